@@ -1,0 +1,54 @@
+"""One call for the mixed-precision optimizer step. The names in `__all__` are the whole public interface."""
+
+from ampstep.adaptive_clip import AdaptiveClip
+from ampstep.clipping import ClipNorm, ClipValue
+from ampstep.decay import biases_and_norms
+from ampstep.diagnosis import Diagnosis, ParameterDiagnosis
+from ampstep.errors import (
+    AmpStepError,
+    BackwardError,
+    CheckpointError,
+    NonFiniteError,
+    StalledError,
+    TrainingCheckError,
+    UnsupportedError,
+)
+from ampstep.hooks.assert_trained import AssertTrained
+from ampstep.hooks.base import Hook
+from ampstep.hooks.ema import EMA
+from ampstep.hooks.grad_norm_logger import GradNormLogger
+from ampstep.hooks.history import History, HistoryPoint
+from ampstep.hooks.restore_buffers import RestoreBuffers
+from ampstep.precision import cast_model
+from ampstep.result import StepResult
+from ampstep.scaling import LossScale
+from ampstep.step import OptimizerStep
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "EMA",
+    "AdaptiveClip",
+    "AmpStepError",
+    "AssertTrained",
+    "BackwardError",
+    "CheckpointError",
+    "ClipNorm",
+    "ClipValue",
+    "Diagnosis",
+    "GradNormLogger",
+    "History",
+    "HistoryPoint",
+    "Hook",
+    "LossScale",
+    "NonFiniteError",
+    "OptimizerStep",
+    "ParameterDiagnosis",
+    "RestoreBuffers",
+    "StalledError",
+    "StepResult",
+    "TrainingCheckError",
+    "UnsupportedError",
+    "biases_and_norms",
+    "cast_model",
+]

@@ -1,0 +1,1 @@
+"""How gradients reach the optimizer, and how weights come back."""

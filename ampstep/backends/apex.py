@@ -1,0 +1,184 @@
+"""Driving `apex.amp`, which scales, unscales and keeps masters by itself. docs/apex.md lists what that rules out."""
+
+import copy
+import importlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ampstep.backends.master import Masters
+from ampstep.backends.native import NativeBackend
+from ampstep.engines.choice import Engines
+from ampstep.errors import UnsupportedError
+from ampstep.parameters import ParameterSet, Slot
+from ampstep.precision import HALF_DTYPES
+from ampstep.scaling import Scale
+from ampstep.window import Window
+
+_SCALER = "loss_scaler0"  # The one that a default `scale_loss` uses.
+_MIN_SCALE = 1.0
+
+
+def _stash(optimizer: Optimizer) -> Any:
+    return getattr(optimizer, "_amp_stash", None)
+
+
+def uses_apex(optimizers: Sequence[Optimizer], mode: str) -> bool:
+    initialized = [_stash(optimizer) is not None for optimizer in optimizers]
+    if (mode == "apex" or any(initialized)) and not all(initialized):
+        raise ValueError(
+            "precision='apex' needs every optimizer to have been through apex.amp.initialize(model, optimizer), with "
+            "enabled=True. Call that first, or choose another precision."
+        )
+    if any(initialized) and mode not in ("auto", "apex"):
+        raise ValueError(
+            f"precision={mode!r} contradicts an optimizer that has been through apex.amp.initialize. Use "
+            "precision='apex', or drop that call."
+        )
+    return any(initialized)
+
+
+def import_amp(optimizers: Sequence[Optimizer]) -> Any:
+    try:
+        amp = importlib.import_module("apex.amp")
+    except ImportError as error:
+        raise UnsupportedError(
+            "The optimizer has an _amp_stash, but apex.amp cannot be imported. NVIDIA removed amp from apex after "
+            "release 25.05. Drop amp.initialize, and use precision='fp16' in place of O1, or ampstep.cast_model with "
+            "precision='fp16-master' in place of O2."
+        ) from error
+    if any(getattr(optimizer, "materialize_master_grads", True) is False for optimizer in optimizers):
+        raise UnsupportedError(
+            "FusedSGD(materialize_master_grads=False) keeps its gradients scaled, so they cannot be summed or "
+            "clipped. Set materialize_master_grads=True."
+        )
+    return amp
+
+
+def make_masters(optimizers: Sequence[Any]) -> None:
+    """apex makes them late, and replaces the parameter groups when it does."""
+    for optimizer in optimizers:
+        optimizer._amp_lazy_init()
+
+
+def has_masters(optimizers: Sequence[Optimizer]) -> bool:
+    return any(hasattr(_stash(optimizer), "all_fp32_from_fp16_params") for optimizer in optimizers)
+
+
+def model_weights(optimizers: Sequence[Optimizer]) -> dict[Tensor, Tensor]:
+    """The fp16 weight for each of apex's masters."""
+    stashes = [_stash(optimizer) for optimizer in optimizers if has_masters([optimizer])]
+    return {m: w for s in stashes for m, w in zip(s.all_fp32_from_fp16_params, s.all_fp16_params, strict=True)}
+
+
+class ApexScale(Scale):
+    """apex moves its scale at each micro-batch. This undoes the moves that should not count."""
+
+    in_gradients = False
+
+    def __init__(self, amp: Any, parameters: ParameterSet) -> None:
+        super().__init__()
+        self._amp = amp
+        self._at_opening: dict[str, Any] | None = None
+        # O0 is the one level with neither fp16 weights nor a scale.
+        self.in_use = self.value != 1 or any(slot.source.dtype in HALF_DTYPES for slot in parameters.slots)
+
+    @property
+    def value(self) -> float:
+        return float(self._amp.state_dict()[_SCALER]["loss_scale"])
+
+    def open_window(self) -> float:
+        if self._at_opening is None:
+            self._at_opening = copy.deepcopy(self._amp.state_dict()[_SCALER])
+        return self.value
+
+    def record_update(self) -> None:
+        self._at_opening = None
+
+    def record_overflow(self, used: float) -> bool:
+        self._at_opening = None
+        self.in_use = True
+        # apex has no floor of its own, and would halve the scale down to 0.
+        if self.value < min(used, _MIN_SCALE):
+            self.align(min(used, _MIN_SCALE), 0)
+        return self.value < used
+
+    def forget_window(self) -> None:
+        if self._at_opening is not None:
+            self.align(self._at_opening["loss_scale"], self._at_opening["unskipped"])
+            self._at_opening = None
+
+    def drift(self) -> tuple[float, float]:
+        return self.value, self._amp.state_dict()[_SCALER]["unskipped"]
+
+    def align(self, value: float, good_updates: float) -> None:
+        state = self._amp.state_dict()
+        state[_SCALER] = {"loss_scale": value, "unskipped": int(good_updates)}
+        self._amp.load_state_dict(state)
+
+    def state_dict(self) -> dict[str, Any]:
+        value, good_updates = self.drift()
+        return {"value": value, "good_updates": good_updates, "overflows": 0, "apex": copy.copy(self._at_opening)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.align(state["value"], state["good_updates"])
+        self._at_opening = copy.copy(state.get("apex"))
+
+
+class ApexBackend(NativeBackend):
+    def __init__(self, parameters: ParameterSet, engines: Engines, masters: Masters, amp: Any) -> None:
+        super().__init__(parameters, engines, masters)
+        self._amp = amp
+
+    def master_of(self, slot: Slot) -> Tensor | None:
+        return None if slot.parameter is slot.source else slot.parameter
+
+    def weight_dtype(self, slot: Slot) -> torch.dtype:
+        return slot.source.dtype
+
+    @contextmanager
+    def fp32_weights(self) -> Iterator[None]:
+        kept = {slot: slot.source.data for slot in self._parameters.slots if slot.source is not slot.parameter}
+        try:
+            for slot in kept:
+                slot.source.data = slot.parameter.data
+            yield
+        finally:
+            for slot, weight in kept.items():
+                slot.parameter.data.copy_(slot.source.data)
+                slot.source.data = weight.copy_(slot.parameter.data)
+
+    def check(self) -> None:
+        lists = ("all_fp16_params", "all_fp32_from_fp32_params", "all_fp32_params")
+        stashes = [_stash(optimizer) for optimizer in self._parameters.optimizers]
+        known = {id(parameter) for stash in stashes for name in lists for parameter in getattr(stash, name, ())}
+        for slot in self._parameters.slots:
+            if slot.source.requires_grad and id(slot.source) not in known:
+                raise UnsupportedError(
+                    f"{slot.name} was unfrozen after apex made its masters, so apex would leave its gradient scaled. "
+                    "Keep it out of the optimizer while it is frozen, and add it with add_param_group."
+                )
+
+    def backward(self, loss: Tensor, factor: float, window: Window, retain_graph: bool) -> None:
+        self.make_editable(window)
+        self._parameters.clear_grads()
+        # A list: apex counts the gradients twice for a tuple.
+        optimizers = list(self._parameters.optimizers)
+        with torch.enable_grad(), self._amp.scale_loss(loss.float() * factor, optimizers) as scaled:
+            scaled.backward(retain_graph=retain_graph)
+        patched = [optimizer for optimizer in optimizers if _stash(optimizer).already_patched]
+        for optimizer in patched:
+            optimizer.step()  # Uses up apex's one-off skip, which would otherwise swallow the next good update.
+        window.overflowed |= bool(patched)
+        for slot in self._parameters.slots:
+            # After an overflow the masters' gradients are garbage, but the model's still show where it happened.
+            grad = (slot.source if patched else slot.parameter).grad
+            if grad is not None:
+                total = window.sums.get(slot)
+                grad = grad.detach().to(torch.promote_types(grad.dtype, torch.float32), copy=total is None)
+                window.sums[slot] = grad if total is None else grad + total if total.is_sparse else total.add_(grad)
+        self._parameters.clear_grads()

@@ -1,0 +1,3 @@
+"""Saving and loading a step. docs/checkpoints.md describes the format."""
+
+VERSION = 1

@@ -1,0 +1,152 @@
+"""`step.load_state_dict()`: first every check, then every change."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ampstep.checkpoint import VERSION, companions, optimizer_state, tensors
+from ampstep.checkpoint.arrival import Arrival
+from ampstep.checkpoint.open_window import restored_window
+from ampstep.checkpoint.sealing import damaged, describe, field, mismatch, unseal
+from ampstep.errors import CheckpointError
+from ampstep.interrupts import Uninterrupted
+from ampstep.parameters import Slot
+from ampstep.parts import Parts
+from ampstep.torch_internals import local
+from ampstep.window import Window
+
+_HALF_DTYPES = {str(dtype): dtype for dtype in (torch.float16, torch.bfloat16)}
+_COUNTERS = ("updates", "skips", "skips_in_a_row", "pending")
+
+
+def load_state(parts: Parts, state: Mapping[str, Any]) -> None:
+    parts.access.check_free("load_state_dict()", CheckpointError)
+    parts.parameters.refresh()
+    parts.backend.masters.refresh_all()
+    _check_version(state)
+    run = unseal(field(state, "run"), "run")
+    _check_run(parts, run)
+    optimizer_state.check_optimizers(parts.parameters, run["optimizers"])
+    names = _match_parameters(parts, run)
+    for key in ("masters", "optimizer_state", "companion_tensors"):
+        if not isinstance(field(state, key), Mapping):
+            raise damaged(f"{key} is {describe(state[key])}, not a dict")
+    masters = _checked_masters(parts, run, state["masters"])
+    window = restored_window(parts, state, run, names)
+    load_optimizers = optimizer_state.prepare_load(parts.parameters, run["optimizers"], state["optimizer_state"], names)
+    load_companions = companions.prepare_load(parts, run["companions"], state["companion_tensors"], names)
+
+    with Uninterrupted(), torch.no_grad():
+        load_companions()  # First: the only part that can still refuse.
+        _load_masters(parts, masters)
+        load_optimizers()
+        parts.parameters.refresh()
+        parts.scale.forget_window()
+        if run["scale"] is not None:
+            parts.scale.load_state_dict(run["scale"])
+        parts.ranks.forget_window()
+        parts.ranks.load_state_dict(run["ranks"])
+        _load_window(parts, window, same_mode=run["precision"][:4] == parts.mode[:4])
+        tally = parts.tally
+        tally.updates, tally.skips, tally.skips_in_a_row = run["updates"], run["skips"], run["skips_in_a_row"]
+        # A changed argument is deliberate, as when the number of ranks changes.
+        if run["built_with_accumulation_steps"] == parts.built_with_accumulation_steps:
+            parts.accumulation_steps = run["accumulation_steps"]
+
+
+def _check_version(state: object) -> None:
+    if isinstance(state, Mapping) and "version" not in state:
+        if "param_groups" in state:
+            raise mismatch(
+                "it is an optimizer's state", "Give it to optimizer.load_state_dict, after building the step."
+            )
+        if "_growth_tracker" in state:
+            raise mismatch("it is a GradScaler's state", "Load it into a GradScaler, and pass that as loss_scale.")
+    version = field(state, "version")
+    if type(version) is not int or version < 1:
+        raise damaged(f"version is {version!r}")
+    if version > VERSION:
+        raise mismatch(f"its format version is {version}, and this release reads up to {VERSION}", "Upgrade ampstep.")
+
+
+def _check_run(parts: Parts, run: Mapping[str, Any]) -> None:
+    for name in _COUNTERS:
+        if type(field(run, name, "run")) is not int or run[name] < 0:
+            raise damaged(f"run.{name} is {run[name]!r}")
+    if run["scale"] is not None and not 0 < run["scale"]["value"] < math.inf:
+        raise damaged(f"run.scale.value is {run['scale']['value']!r}")
+    if parts.mode == "apex" and run["precision"] != "apex":
+        raise mismatch(
+            f"it was saved with precision={run['precision']!r}, which has no meaning for apex's masters and scale",
+            "Resume without apex.",
+        )
+    if run["pending"] and parts.reevaluates:
+        raise mismatch("it has an open window, and this optimizer re-evaluates the loss")
+
+
+def _match_parameters(parts: Parts, run: Mapping[str, Any]) -> dict[Slot, str]:
+    """Parameters are matched by their order in the optimizers. Names must agree if both steps had a model."""
+    names = {}
+    for slot, saved in zip(parts.parameters.slots, run["parameters"], strict=True):
+        if run["named"] and parts.parameters.model is not None and saved["name"] != slot.name:
+            raise mismatch(f"it has parameter {saved['name']} where the step has {slot.name}")
+        if tuple(saved["shape"]) != slot.parameter.shape:
+            raise mismatch(
+                f"{slot.name} has shape {tuple(saved['shape'])} in it, and {tuple(slot.parameter.shape)} here"
+            )
+        if saved["complex"] != slot.parameter.is_complex():
+            raise mismatch(f"{slot.name} is complex in only one of them")
+        names[slot] = saved["name"]
+    return names
+
+
+def _checked_masters(parts: Parts, run: Mapping[str, Any], saved: object) -> dict[Slot, tuple[Tensor, torch.dtype]]:
+    masters = {}
+    for slot, entry in zip(parts.parameters.slots, run["parameters"], strict=True):
+        name, dtype = entry["name"], entry["master_for"]
+        if parts.mode == "apex" and (dtype is None) != (parts.backend.master_of(slot) is None):
+            raise mismatch(f"{name} has a master in only one of them", "Use the opt_level that it was saved with.")
+        if dtype is None:
+            continue
+        if dtype not in _HALF_DTYPES:
+            raise damaged(f"run.parameters has a master for {dtype}")
+        if isinstance(saved, Mapping) and name not in saved:
+            raise damaged(
+                f"masters.{name} is missing. torch.distributed.checkpoint loads masters only into a step that has "
+                "them: load in the mode that saved it, with that parameter unfrozen"
+            )
+        master = tensors.checked(field(saved, name, "masters"), slot, f"masters.{name}", str(torch.float32))
+        masters[slot] = tensors.shard_of(master, slot), _HALF_DTYPES[dtype]
+    return masters
+
+
+def _load_masters(parts: Parts, saved: dict[Slot, tuple[Tensor, torch.dtype]]) -> None:
+    backend = parts.backend
+    parts.ranks.before_weights_change()
+    backend.masters.refresh(list(saved))  # A parameter that is frozen now keeps the low bits that it had.
+    arriving = {}
+    for slot in parts.parameters.slots:
+        master = backend.master_of(slot)
+        if slot in saved and master is not None and saved[slot][1] is backend.weight_dtype(slot):
+            local(master).copy_(saved[slot][0])
+        elif slot in saved:
+            arriving[slot] = saved[slot][0].to("cpu", copy=True), saved[slot][1]
+        elif master is not None:
+            master.copy_(slot.parameter)
+    backend.masters.note_own_writes()
+    backend.masters.weights_are_foreign = True  # The model may be loaded next.
+    parts.arrival = Arrival(arriving, backend.masters, parts.parameters.model) if arriving else None
+
+
+def _load_window(parts: Parts, window: Window, same_mode: bool) -> None:
+    parts.parameters.clear_grads()
+    parts.access.window = window
+    if window.pending and not same_mode:
+        # The remaining micro-batches need this mode's scale, so the sums so far are brought to it.
+        old = window.scale
+        window.open(parts.scale)
+        parts.backend.make_editable(window)
+        window.rescale(window.scale / old)

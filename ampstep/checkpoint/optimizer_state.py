@@ -1,0 +1,212 @@
+"""The optimizers' state, by parameter name rather than by index.
+
+It is read and written in place, not through `Optimizer.load_state_dict`: that rounds state to 16-bit parameters, and
+replaces the dicts that wrappers such as SAM share with their inner optimizer.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ampstep import torch_internals
+from ampstep.checkpoint import tensors
+from ampstep.checkpoint.sealing import damaged, field, mismatch, seal, snapshot, unseal
+from ampstep.checkpoint.template import StateProbe, has_shape_of
+from ampstep.notices import Notices
+from ampstep.optimizers import state_holders
+from ampstep.parameters import Group, ParameterSet, Slot
+
+# How an optimizer runs on this machine, rather than what it computes. The loading run keeps its own.
+_LOCAL_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable")
+
+
+def describe_optimizers(parameters: ParameterSet) -> list[dict[str, Any]]:
+    """All but the state per parameter."""
+    return [
+        {
+            "classes": [type(holder).__name__ for holder in _holders(optimizer)],
+            "groups": [
+                {"size": len(group["params"]), "options": {k: v for k, v in group.items() if k not in _LOCAL_OPTIONS}}
+                for group in optimizer.param_groups
+            ],
+            "shared_state": [
+                {key: value for key, value in holder.state.items() if not isinstance(key, Tensor)}
+                for holder in _holders(optimizer)
+            ],
+            "extras": _extras(optimizer),
+        }
+        for optimizer in parameters.optimizers
+    ]
+
+
+def _holders(optimizer: Optimizer) -> list[Optimizer]:
+    # ZeRO's own `state` is only for consolidating; without it, checkpoints move between ZeRO and a plain optimizer.
+    return [holder for holder in state_holders(optimizer) if not torch_internals.is_zero_redundancy(holder)]
+
+
+def _extras(optimizer: Optimizer) -> dict[str, Any]:
+    """What a subclass or a hook adds to `optimizer.state_dict()`."""
+    if torch_internals.is_zero_redundancy(optimizer):
+        return {}
+    return {key: value for key, value in optimizer.state_dict().items() if key not in ("state", "param_groups")}
+
+
+def _entries(parameters: ParameterSet) -> Iterator[tuple[Slot, int, Optimizer, Group]]:
+    """Each place where state may be on this rank: under ZeRO, only for its own share of the parameters."""
+    slots = {slot.parameter: slot for slot in parameters.slots}
+    for optimizer in parameters.optimizers:
+        for level, holder in enumerate(_holders(optimizer)):
+            for group in holder.param_groups:
+                yield from ((slots[p], level, holder, group) for p in group["params"] if p in slots)
+
+
+def _key(name: str, level: int) -> str:
+    return f"{name}@{level}" if level else name
+
+
+def save_states(parameters: ParameterSet, notices: Notices) -> dict[str, Any]:
+    probe, saved = StateProbe(), {}
+    for slot, level, holder, group in _entries(parameters):
+        state = holder.state.get(slot.parameter) or {}
+        shaped = {key: value for key, value in state.items() if has_shape_of(value, slot.parameter, key)}
+        rest = {
+            "order": list(state),
+            "dtypes": {key: str(value.dtype) for key, value in shaped.items()},
+            "values": {key: value for key, value in state.items() if key not in shaped},
+            "cuts": {k: _cuts(v) for k, v in state.items() if k not in shaped and torch_internals.is_dtensor(v)},
+        }
+        if state or not slot.source.requires_grad:
+            offered = {key: snapshot(value) for key, value in shaped.items()}
+        else:
+            offered = probe.placeholders(holder, group, slot)
+        key = _key(slot.name, level)
+        saved[key] = {"tensors": offered, "rest": seal(rest, f"optimizer_state.{key}", notices)}
+    return saved
+
+
+def _cuts(tensor: Any) -> list[int]:
+    return [getattr(placement, "dim", -1) for placement in tensor.placements]
+
+
+def prepare_load(
+    parameters: ParameterSet, described: list[dict[str, Any]], states: object, names: Mapping[Slot, str]
+) -> Callable[[], None]:
+    """Checks everything, and returns the action that loads it. `names` are the checkpoint's for each slot."""
+    entries = []
+    for slot, level, holder, group in _entries(parameters):
+        key = _key(names[slot], level)
+        if isinstance(states, Mapping) and key not in states and holder is not parameters.owners[slot.group]:
+            raise mismatch(
+                f"optimizer_state.{key} is missing",
+                "A ZeroRedundancyOptimizer's state is spread over the ranks: load each rank's own file, or use "
+                "torch.distributed.checkpoint.",
+            )
+        entries.append((slot, holder, group, *_checked_entry(field(states, key, "optimizer_state"), slot, key)))
+
+    def load() -> None:
+        for optimizer, saved in zip(parameters.optimizers, described, strict=True):
+            for group, saved_group in zip(optimizer.param_groups, saved["groups"], strict=True):
+                _load_options(group, saved_group["options"], parameters.slots[0].parameter.device)
+            for holder, shared in zip(_holders(optimizer), saved["shared_state"], strict=True):
+                for key in [key for key in holder.state if not isinstance(key, Tensor)]:
+                    del holder.state[key]
+                holder.state.update(copy.deepcopy(shared))
+        for slot, holder, group, shaped, rest in entries:
+            _load_entry(slot, holder, group, shaped, rest)
+        for optimizer, saved in zip(parameters.optimizers, described, strict=True):
+            if saved["extras"]:
+                optimizer.load_state_dict(optimizer.state_dict() | copy.deepcopy(saved["extras"]))
+
+    return load
+
+
+def check_optimizers(parameters: ParameterSet, described: list[dict[str, Any]]) -> None:
+    if len(described) != len(parameters.optimizers):
+        raise mismatch(f"it has {len(described)} optimizers, and the step has {len(parameters.optimizers)}")
+    for optimizer, saved in zip(parameters.optimizers, described, strict=True):
+        classes = [type(holder).__name__ for holder in _holders(optimizer)]
+        if saved["classes"] != classes:
+            raise mismatch(f"its optimizer is {' around '.join(saved['classes'])}, not {' around '.join(classes)}")
+        sizes, own = [group["size"] for group in saved["groups"]], [len(g["params"]) for g in optimizer.param_groups]
+        if sizes != own:
+            raise mismatch(
+                f"its optimizer has parameter groups of sizes {sizes}, and this one of {own}",
+                "Build the same groups before loading, including any that add_param_group added.",
+            )
+
+
+def _checked_entry(entry: object, slot: Slot, key: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    path = f"optimizer_state.{key}"
+    rest = unseal(field(entry, "rest", path), f"{path}.rest")
+    offered = field(entry, "tensors", path)
+    if not isinstance(offered, Mapping):
+        raise damaged(f"{path}.tensors is not a dict")
+    shaped = {}
+    for name, dtype in rest["dtypes"].items():
+        if name not in offered:
+            raise damaged(
+                f"{path}.tensors.{name} is missing. torch.distributed.checkpoint loads only state that the step can "
+                "foresee: unfreeze the parameter for loading, or take one update first"
+            )
+        shaped[name] = tensors.checked(offered[name], slot, f"{path}.tensors.{name}", dtype)
+    return shaped, rest
+
+
+def _load_options(group: Group, options: Mapping[str, Any], device: torch.device) -> None:
+    for name, value in options.items():
+        current = group.get(name)
+        if isinstance(current, Tensor) and isinstance(value, Tensor | float):
+            current.copy_(torch.as_tensor(value, dtype=current.dtype))  # Compiled code may hold a tensor lr.
+        elif isinstance(value, Tensor) and value.ndim:
+            group[name] = value.to(device, copy=True)
+        else:
+            group[name] = copy.deepcopy(value)
+
+
+def _load_entry(slot: Slot, holder: Optimizer, group: Group, shaped: dict[str, Tensor], rest: dict[str, Any]) -> None:
+    old, device = holder.state.pop(slot.parameter, {}), torch_internals.local(slot.parameter).device
+    # Between fp32 and fp64 the state follows the parameter. It is never rounded to 16 bits, except under apex's O3.
+    dtype = slot.target.dtype if slot.source.requires_grad else torch.promote_types(slot.target.dtype, torch.float32)
+    counters_on_device = group.get("fused") or group.get("capturable")
+    new = {}
+    for key in rest["order"]:
+        if key in shaped:
+            value = shaped[key]
+            follows = value.dtype in (torch.float32, torch.float64, torch.float16) and dtype.is_floating_point
+            value = tensors.placed_like(value, slot, dtype if follows else value.dtype)
+        elif key in rest["cuts"]:
+            value = _distributed(rest["values"][key], rest["cuts"][key], slot)
+        else:
+            on_host = key in ("step", "mu_product") and not counters_on_device
+            value = _moved(rest["values"][key], torch.device("cpu") if on_host else device)
+        kept = old.get(key)
+        if isinstance(kept, Tensor) and not slot.sharded and kept.is_cpu and kept.is_shared():
+            value = kept.copy_(value)  # Hogwild workers hold the same tensor.
+        new[key] = value
+    if new:
+        holder.state[slot.parameter] = new
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, Tensor):
+        return value.to(device, copy=True)
+    if type(value) is dict:
+        return {key: _moved(item, device) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_moved(item, device) for item in value)
+    return copy.deepcopy(value)
+
+
+def _distributed(whole: Tensor, cuts: list[int], slot: Slot) -> Tensor:
+    """Factored state, such as Adafactor's, was gathered to be saved."""
+    if not slot.sharded:
+        return whole.to(slot.parameter.device, copy=True)
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    mesh = slot.parameter.device_mesh  # type: ignore[attr-defined]
+    cuts = cuts if len(cuts) == mesh.ndim else [-1] * mesh.ndim
+    return distribute_tensor(whole.clone(), mesh, [Replicate() if cut < 0 else Shard(cut) for cut in cuts])

@@ -1,0 +1,108 @@
+"""Sealed parts of a checkpoint: a pair of an outline and a value.
+
+The outline lists every field with its kind, so that damage is found by name even in the state of a scheduler, an
+optimizer or a hook that the library knows nothing about. And `torch.distributed.checkpoint` stores a tuple whole,
+so it needs no template for what is inside.
+"""
+
+import copy
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ampstep import torch_internals
+from ampstep.errors import CheckpointError
+from ampstep.notices import Notices
+
+Sealed = tuple[dict[str, str], Any]
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """A copy on the CPU: saving takes no device memory, and training may go on while the copy is written."""
+    return tensor.detach().to("cpu", copy=True)
+
+
+def seal(value: Any, path: str, notices: Notices) -> Sealed:
+    plain = _plain(value, path, notices)
+    return dict(_outline(plain, "")), plain
+
+
+def _plain(value: Any, path: str, notices: Notices) -> Any:
+    """A deep copy that `torch.load(weights_only=True)` accepts."""
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, Tensor):
+        return snapshot(torch_internals.gathered(value))
+    if isinstance(value, np.generic):  # A learning rate from np.cos, say.
+        return value.item()
+    if isinstance(value, Mapping):
+        items = {_plain(key, path, notices): _plain(item, f"{path}.{key}", notices) for key, item in value.items()}
+        return Counter(items) if isinstance(value, Counter) else items
+    if type(value) in (list, tuple, set):
+        return type(value)(_plain(item, path, notices) for item in value)
+    notices.warn_once(
+        f"unsafe {path}",
+        f"The checkpoint's {path} holds a {type(value).__name__}, which torch.load(weights_only=True) refuses unless "
+        "it is allowed with torch.serialization.add_safe_globals. Tensors, numbers, strings, lists and dicts load.",
+    )
+    return copy.deepcopy(value)
+
+
+def _outline(value: Any, path: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, Mapping):
+        yield path, "a dict"
+        for key, item in value.items():
+            yield from _outline(item, f"{path}.{key}")
+    elif isinstance(value, list | tuple) and not isinstance(value, torch.Size):
+        if all(isinstance(item, int | float) for item in value):
+            yield path, f"a list of {len(value)} numbers"
+        else:
+            yield path, f"a list of {len(value)}"
+            for index, item in enumerate(value):
+                yield from _outline(item, f"{path}[{index}]")
+    else:
+        yield path, describe(value)
+
+
+def describe(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return "a number"
+    return "None" if value is None else f"a {type(value).__name__}"
+
+
+def unseal(sealed: object, path: str) -> Any:
+    if not (isinstance(sealed, tuple | list) and len(sealed) == 2 and isinstance(sealed[0], Mapping)):
+        raise damaged(f"{path} is {describe(sealed)}, not a pair of an outline and a value")
+    expected, found = sealed[0], dict(_outline(sealed[1], ""))
+    for field, kind in expected.items():
+        if field not in found:
+            raise damaged(f"{path}{field} is missing")
+        if found[field] != kind:
+            raise damaged(f"{path}{field} is {found[field]}, and was saved as {kind}")
+    for field in found.keys() - expected.keys():
+        raise damaged(f"{path}{field} is not in the outline that was saved with it")
+    return sealed[1]
+
+
+def field(container: object, key: str, path: str = "") -> Any:
+    if not isinstance(container, Mapping):
+        raise damaged(f"{path or 'it'} is {describe(container)}, not a dict")
+    if key not in container:
+        raise damaged(f"{path}{'.' if path else ''}{key} is missing")
+    return container[key]
+
+
+def damaged(what: str) -> CheckpointError:
+    return CheckpointError(f"The checkpoint is damaged or incomplete: {what}. Nothing was loaded.")
+
+
+def mismatch(what: str, fix: str = "Build the step as it was built for that run.") -> CheckpointError:
+    return CheckpointError(f"The checkpoint does not fit: {what}. {fix} Nothing was loaded.")

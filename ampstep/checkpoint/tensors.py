@@ -1,0 +1,47 @@
+"""Tensors of a parameter's shape. They stay outside the seals, where a distributed checkpoint can reshard them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ampstep import torch_internals
+from ampstep.checkpoint.sealing import damaged, describe, mismatch
+from ampstep.parameters import Slot
+from ampstep.torch_internals import local
+
+
+def checked(value: object, slot: Slot, path: str, dtype: str | None = None) -> Tensor:
+    """`dtype`: the one that it was saved with, where that is known."""
+    if not isinstance(value, Tensor) or value.shape != slot.parameter.shape or value.is_meta:
+        raise damaged(f"{path} is {describe(value)}, and the parameter's shape is {tuple(slot.parameter.shape)}")
+    if dtype is not None and str(value.dtype) != dtype:
+        raise damaged(f"{path} is {value.dtype}, and was saved as {dtype}")
+    if torch_internals.is_dtensor(value) and _spread(value) != _spread(slot.parameter):
+        raise mismatch(f"{path} is sharded in another way", "Load it through torch.distributed.checkpoint.")
+    return value
+
+
+def _spread(tensor: Any) -> object:
+    if not torch_internals.is_dtensor(tensor):
+        return None
+    return tensor.placements, tuple(tensor.device_mesh.shape), local(tensor).shape
+
+
+def placed_like(value: Tensor, slot: Slot, dtype: torch.dtype) -> Tensor:
+    """A copy of `value` with the parameter's device, memory format and sharding."""
+    if value.is_sparse:
+        return value.to(slot.parameter.device, dtype, copy=True)
+    placed = torch.empty_like(slot.parameter, dtype=dtype, requires_grad=False)
+    local(placed).copy_(shard_of(value, slot).detach())
+    return placed
+
+
+def shard_of(value: Tensor, slot: Slot) -> Tensor:
+    """This rank's part of `value`, which may be whole or sharded already."""
+    if slot.sharded and not torch_internals.is_dtensor(value):
+        from torch.distributed.tensor import distribute_tensor
+
+        like: Any = slot.parameter
+        value = distribute_tensor(value, like.device_mesh, like.placements)
+    return local(value)

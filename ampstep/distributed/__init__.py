@@ -1,0 +1,1 @@
+"""What several ranks add to a window: one gradient, one norm and one decision."""

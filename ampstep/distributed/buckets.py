@@ -1,0 +1,136 @@
+"""Summing gradients over ranks: dense ones in flat fp32 buckets, sparse ones by the rows that any rank touched."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ampstep import torch_internals
+from ampstep.engines.choice import sparse_weights
+from ampstep.parameters import ParameterSet, Slot
+
+DEFAULT_BUCKET_BYTES = 25 * 2**20
+# As in DDP, the first bucket is small so that communication starts early.
+_FIRST_BUCKET_BYTES = 2**20
+# Each tensor starts on a multiple of this many elements, for the kernels' vector loads.
+_ALIGNMENT = 4
+
+
+@dataclass(eq=False, slots=True)
+class Bucket:
+    dtype: torch.dtype
+    device: torch.device
+    slots: list[Slot] = field(default_factory=list)
+    views: list[tuple[torch.Size, tuple[int, ...], int]] = field(default_factory=list)
+    """Shape, strides and offset of each slot's gradient."""
+    size: int = 0
+
+
+class BucketPlan:
+    """The same on every rank: the model's parameters last to first, which is roughly how gradients arrive."""
+
+    def __init__(self, slots: Sequence[Slot], parameters: ParameterSet, bucket_bytes: int) -> None:
+        model = parameters.model
+        order: dict[Tensor, int] = {} if model is None else {p: index for index, p in enumerate(model.parameters())}
+        sparse = _always_sparse(model)
+        self.slots = list(slots)
+        self.sparse = [slot for slot in slots if slot.source in sparse]
+        self.buckets: list[Bucket] = []
+        filling: dict[tuple[torch.dtype, torch.device], Bucket] = {}
+        for slot in sorted(slots, key=lambda slot: -order.get(slot.source, len(order))):
+            if slot.source in sparse:
+                continue
+            kind = torch.promote_types(slot.source.dtype, torch.float32), slot.source.device
+            bucket = filling.get(kind)
+            limit = min(bucket_bytes, _FIRST_BUCKET_BYTES) if len(self.buckets) == 1 else bucket_bytes
+            if bucket is None or (bucket.size + slot.source.numel()) * kind[0].itemsize > limit:
+                bucket = filling[kind] = Bucket(*kind)
+                self.buckets.append(bucket)
+            bucket.slots.append(slot)
+            bucket.views.append((slot.source.shape, torch.empty_like(slot.source, device="meta").stride(), bucket.size))
+            bucket.size += -(-slot.source.numel() // _ALIGNMENT) * _ALIGNMENT
+
+
+def _always_sparse(model: torch.nn.Module | None) -> set[Tensor]:
+    """Sparse embeddings, but for those tied to a layer that gives them a dense gradient."""
+    sparse = sparse_weights(model)
+    for module in model.modules() if model is not None and sparse else ():
+        if not getattr(module, "sparse", False):
+            sparse -= set(module.parameters(recurse=False))
+    return sparse
+
+
+class Reduction:
+    """One round of all-reduces. They come in the plan's order on every rank, however early each is started.
+
+    A slot with no sum on this rank counts as zeros. `ratio()` is what this rank's sums are multiplied by.
+    """
+
+    def __init__(self, plan: BucketPlan, group: Any, ratio: Callable[[], Tensor | float]) -> None:
+        self._plan, self._group, self._ratio = plan, group, ratio
+        self._reduced: dict[Slot, Tensor] = {}
+        self._works: list[Any] = []
+        self.started = 0
+        self.had_sum: set[Slot] = set()
+
+    def start_next(self, sums: dict[Slot, Tensor], tail: Tensor | None = None) -> Tensor:
+        """Moves the next bucket's gradients out of `sums`, and returns where the sum of the ranks' `tail` will be."""
+        bucket = self._plan.buckets[self.started]
+        extra = 0 if tail is None else len(tail)
+        # Allocated as the gradients are freed, so that the two are never alive at full size together.
+        flat = torch.empty(bucket.size + extra, dtype=bucket.dtype, device=bucket.device)
+        targets, sources = [], []
+        for slot, view in zip(bucket.slots, bucket.views, strict=True):
+            target = self._reduced[slot] = flat.as_strided(*view)
+            if (total := sums.pop(slot, None)) is None:
+                target.zero_()
+            else:
+                self.had_sum.add(slot)
+                targets.append(target)
+                sources.append(total.to_dense() if total.is_sparse else total)
+        torch_internals.foreach_copy_(targets, sources)
+        flat.mul_(self._ratio_on(flat.device))
+        if tail is not None:
+            flat[bucket.size :] = tail
+        self._works.append(dist.all_reduce(flat, group=self._group, async_op=True))
+        self.started += 1
+        return flat[bucket.size :].real
+
+    def finish(self, sums: dict[Slot, Tensor], tail: Tensor | None = None) -> tuple[list[Tensor], Tensor | None]:
+        """Reduces the rest, and returns a tensor for each of the plan's slots. `tail` rides on the last bucket."""
+        buckets, summed_tail = self._plan.buckets, None
+        while self.started < len(buckets):
+            summed_tail = self.start_next(sums, tail if self.started == len(buckets) - 1 else None)
+        if tail is not None and not buckets:
+            summed_tail = tail.to(self._plan.slots[0].source.device) if self._plan.slots else tail
+            dist.all_reduce(summed_tail, group=self._group)
+        for slot in self._plan.sparse:
+            self._reduced[slot] = self._reduce_rows(slot, sums.pop(slot, None))
+        for work in self._works:
+            work.wait()
+        self._works = []
+        return [self._reduced.pop(slot) for slot in self._plan.slots], summed_tail
+
+    def _ratio_on(self, device: torch.device) -> Tensor | float:
+        ratio = self._ratio()
+        return ratio.to(device) if isinstance(ratio, Tensor) else ratio
+
+    def _reduce_rows(self, slot: Slot, total: Tensor | None) -> Tensor:
+        """Two dense all-reduces, since NCCL has none for sparse tensors: which rows, then their values."""
+        weight = slot.source
+        dtype = torch.promote_types(weight.dtype, torch.float32)
+        touched = torch.zeros(len(weight), dtype=torch.uint8, device=weight.device)
+        if total is not None:
+            self.had_sum.add(slot)
+            total = (total if total.is_sparse else total.to_sparse(1)).to(dtype).coalesce()
+            touched[total.indices()[0]] = 1
+        dist.all_reduce(touched, dist.ReduceOp.MAX, self._group)
+        rows = touched.nonzero()[:, 0]
+        values = torch.zeros(len(rows), *weight.shape[1:], dtype=dtype, device=weight.device)
+        if total is not None:
+            values[torch.searchsorted(rows, total.indices()[0])] = total.values() * self._ratio_on(weight.device)
+        dist.all_reduce(values, group=self._group)
+        return torch.sparse_coo_tensor(rows[None], values, weight.shape, is_coalesced=True, check_invariants=False)

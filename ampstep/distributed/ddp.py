@@ -1,0 +1,207 @@
+"""DistributedDataParallel. Its own reduction is turned off, and the step reduces fp32 sums once per update.
+
+DDP decides in the forward pass whether to reduce, before anyone knows that the window will close, and it reduces
+16-bit gradients in 16 bits. The step's collectives are the same with and without overlap: the table of scalars, then
+each bucket. Overlap only starts buckets earlier, so ranks need not agree on it.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ampstep import torch_internals
+from ampstep.distributed import ledger
+from ampstep.distributed.buckets import BucketPlan, Reduction
+from ampstep.distributed.many import Local, ManyRanks
+from ampstep.distributed.single import norms_from
+from ampstep.engines.layout import signature
+from ampstep.errors import AmpStepError, UnsupportedError
+from ampstep.gradients import Gradients
+from ampstep.measurement import Meter, Survey, read
+from ampstep.parameters import Slot
+from ampstep.window import Window
+
+
+def check_ddp(ddp: DistributedDataParallel) -> None:
+    if mode := torch_internals.ddp_special_mode(ddp):
+        fix = "A rank that runs out of data passes any batch with weight=0." if mode == "Join" else "Turn it off."
+        raise UnsupportedError(f"DDP's {mode} cannot work with the step, which reduces gradients itself. {fix}")
+
+
+def check_comm_hook(ddp: DistributedDataParallel) -> None:
+    if hook := torch_internals.ddp_comm_hook_name(ddp):
+        raise UnsupportedError(
+            f"DDP has the communication hook {hook}, which would never run: the step reduces gradients itself, in "
+            "fp32. Do not call register_comm_hook."
+        )
+
+
+class _Takeover:
+    """While one is alive, DDP does not reduce. Steps on one model share it; the last gives DDP its job back."""
+
+    def __init__(self, ddp: DistributedDataParallel) -> None:
+        settings = {"static_graph": ddp.static_graph, "require_backward_grad_sync": True}
+        weakref.finalize(self, _give_back, weakref.ref(ddp), settings)
+        # Without the last, the next forward pass would overwrite this rank's buffers of a resumed window.
+        ddp.static_graph = ddp.require_backward_grad_sync = ddp.require_forward_param_sync = False
+
+
+def _give_back(ddp: "weakref.ref[DistributedDataParallel]", settings: dict[str, bool]) -> None:
+    if (alive := ddp()) is not None:
+        vars(alive).update(settings, require_forward_param_sync=True)
+
+
+_takeovers: "weakref.WeakValueDictionary[int, _Takeover]" = weakref.WeakValueDictionary()
+
+
+def _take_over(ddp: DistributedDataParallel) -> _Takeover:
+    return _takeovers.get(id(ddp)) or _takeovers.setdefault(id(ddp), _Takeover(ddp))
+
+
+class DataParallel(ManyRanks):
+    def __init__(self, local: Local, wrappers: Sequence[DistributedDataParallel]) -> None:
+        super().__init__(local, wrappers[0].process_group, local.parameters.slots[0].source.device)
+        self._wrappers = wrappers
+        self._takeovers = [_take_over(ddp) for ddp in wrappers]
+        self.never_skips_backward = any(isinstance(m, nn.SyncBatchNorm) for ddp in wrappers for m in ddp.modules())
+        self._overlaps = local.scale.in_gradients
+        self._trainable: set[Slot] = set()
+        self._plan: tuple[object, BucketPlan] | None = None
+        self._round: tuple[Tensor, Any, Reduction] | None = None
+
+    def check(self) -> None:
+        for ddp in self._wrappers:
+            check_ddp(ddp)
+            if ddp.require_backward_grad_sync:
+                raise UnsupportedError(
+                    "DDP's require_backward_grad_sync was turned back on, so gradients would be reduced twice. Leave "
+                    "it alone, and do not build the step inside no_sync()."
+                )
+
+    @contextlib.contextmanager
+    def during_backward(self, window: Window, weight: float, closes: bool, one_pass: bool) -> Iterator[None]:
+        self._trainable.update(slot for slot in self._parameters.slots if slot.source.requires_grad)
+        handles = []
+        try:
+            if closes and one_pass and self._overlaps:
+                handles = self._watch_gradients(window, self._begin(window))
+            yield
+        except Exception:
+            if closes:
+                self._tell_of_failure(window)
+            raise
+        finally:
+            for handle in handles:
+                handle.remove()
+
+    def _begin(self, window: Window) -> Reduction:
+        if self._round is None:
+            table = self._own_table(window)
+            work = dist.all_reduce(table, group=self._group, async_op=True)
+            self._round = table, work, self._reduction(self._current_plan(window), table, work)
+        return self._round[2]
+
+    def _reduction(self, plan: BucketPlan, table: Tensor, work: Any) -> Reduction:
+        rank = self.rank
+
+        @cache
+        def ratio() -> Tensor:
+            work.wait()
+            references = table[:, ledger.REFERENCE]
+            return (references[rank] / references.max()).nan_to_num_(0.0)
+
+        return Reduction(plan, self._group, ratio)
+
+    def _current_plan(self, window: Window) -> BucketPlan:
+        # A parameter that was frozen in mid-window may have a sum on some rank.
+        wanted = self._trainable | window.sums.keys()
+        slots = [slot for slot in self._parameters.slots if slot in wanted or slot.source.requires_grad]
+        key = slots, signature([slot.source for slot in slots])
+        if self._plan is None or self._plan[0] != key:
+            self._plan = key, BucketPlan(slots, self._parameters, self._wrappers[0].bucket_bytes_cap)
+        return self._plan[1]
+
+    def _watch_gradients(self, window: Window, reduction: Reduction) -> list[Any]:
+        """Starts each bucket as soon as it and those before it are complete. The last carries flags, and waits."""
+        assert self._plan is not None
+        early = self._plan[1].buckets[:-1]
+        if any(bucket.device != self._device for bucket in early):
+            return []  # Autograd would call from one thread per device.
+        missing = [{slot for slot in bucket.slots if slot.source.requires_grad} for bucket in early]
+
+        def arrived(index: int, slot: Slot, _: Tensor) -> None:
+            missing[index].discard(slot)
+            while reduction.started < len(early) and not missing[reduction.started]:
+                self._backend.collect(window, early[reduction.started].slots)
+                reduction.start_next(window.sums)
+
+        return [
+            slot.source.register_post_accumulate_grad_hook(partial(arrived, index, slot))
+            for index, slots in enumerate(missing)
+            for slot in slots
+        ]
+
+    def _finish(self, window: Window, reduction: Reduction, failed: bool) -> tuple[Gradients, Tensor]:
+        """Returns the sums of all slots, and over how many ranks each was used, came late, or failed."""
+        assert self._plan is not None
+        plan, sums = self._plan[1], window.sums
+        used = [(slot in sums or slot in reduction.had_sum) and slot not in window.weightless for slot in plan.slots]
+        late = any(slot in sums for bucket in plan.buckets[: reduction.started] for slot in bucket.slots)
+        tensors, flags = reduction.finish(sums, torch.tensor([*used, late, failed], dtype=torch.float32))
+        assert flags is not None
+        return Gradients(plan.slots, tensors), flags
+
+    def _tell_of_failure(self, window: Window) -> None:
+        """The other ranks are in this window's collectives. Goes through them too, so that nothing hangs."""
+        with contextlib.suppress(Exception):  # The first error is the one to report.
+            window.sums.clear()
+            self._parameters.clear_grads()
+            self._finish(window, self._begin(window), failed=True)
+
+    def survey(self, window: Window, meter: Meter) -> Survey:
+        reduction = self._begin(window)
+        assert self._round is not None and self._plan is not None
+        (table, work, _), self._round = self._round, None
+        gradients, flags = self._finish(window, reduction, failed=False)
+        work.wait()
+        values = read(meter(gradients), flags, table.reshape(-1))
+        split = len(values) - table.numel()
+        measured, (*used, late, failed) = values[: split - len(flags)], values[split - len(flags) : split]
+        if failed:
+            raise AmpStepError("Another rank raised in this window's last backward pass, so all ranks dropped it.")
+        for ddp in self._wrappers:
+            check_comm_hook(ddp)
+        if late:
+            # Reentrant checkpointing gave a parameter more gradient after its bucket had left. Send the rest.
+            self._overlaps = False
+            rest, _ = self._reduction(self._plan[1], table, work).finish(window.sums)
+            gradients = Gradients(gradients.slots, [a + b for a, b in zip(gradients.tensors, rest, strict=True)])
+            measured = read(meter(gradients))
+        totals = self._settle(values[split:], window)
+        gradients = gradients.select(used)
+        gradients.unscale = 1 / (window.scale * totals.share) if totals.share else 1.0
+        kept = [value for index, value in enumerate(measured) if used[index % len(used)]]
+        norms = norms_from(kept, gradients, meter)
+        return Survey(gradients, norms, totals.loss, totals.weight, totals.overflowed, totals.penalty_overflowed)
+
+    def after_window(self) -> None:
+        self._trainable = set()
+        for ddp in self._wrappers:
+            torch_internals.ddp_broadcast_buffers(ddp)
+
+    def forget_window(self) -> None:
+        self._trainable, self._round = set(), None
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"overlaps": self._overlaps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._overlaps = self._overlaps and state.get("overlaps", True)

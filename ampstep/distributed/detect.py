@@ -1,0 +1,98 @@
+"""Finding out from the model how it is spread over ranks."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ampstep import torch_internals
+from ampstep.backends.native import NativeBackend
+from ampstep.distributed.single import SingleProcess
+from ampstep.errors import UnsupportedError
+from ampstep.notices import Notices
+from ampstep.parameters import ParameterSet
+from ampstep.scaling import Scale
+from ampstep.verdict import Tally
+
+
+class Wrappers:
+    """The DDP and FSDP modules within a model.
+
+    The modules that drive them are imported only when needed: some builds of torch have no `torch.distributed`.
+    """
+
+    def __init__(self, model: nn.Module | None) -> None:
+        modules = [] if model is None else list(model.modules())
+        if any(map(torch_internals.is_fsdp1, modules)):
+            raise UnsupportedError(
+                "model uses FullyShardedDataParallel (FSDP1), which is not supported. Use FSDP2: "
+                "torch.distributed.fsdp.fully_shard."
+            )
+        if any(map(torch_internals.is_composable_ddp, modules)):
+            raise UnsupportedError("model uses replicate(), which is not supported. Use DistributedDataParallel.")
+        self._has_model = model is not None
+        self._ddp = [module for module in modules if isinstance(module, DistributedDataParallel)]
+        self._fsdp: list[Any] = [module for module in modules if torch_internals.is_fsdp2(module)]
+        self.any = bool(self._ddp or self._fsdp)
+        self.computes_in_fp16 = torch.float16 in torch_internals.fsdp_compute_dtypes(self._fsdp)
+        for module in self._fsdp:
+            module.reshard()  # After a forward pass, the model shows other tensors than the optimizer has.
+
+    def check(self, parameters: ParameterSet) -> None:
+        if parameters.any_sharded and not self._has_model:
+            raise ValueError("The parameters are DTensors, so the step needs the sharded model. Pass it as model.")
+        for optimizer in parameters.optimizers:
+            if getattr(optimizer, "parameters_as_bucket_view", False) and any(
+                slot.parameter.element_size() == 2 for slot in parameters.slots
+            ):
+                raise UnsupportedError(
+                    "ZeroRedundancyOptimizer(parameters_as_bucket_view=True) cannot work with masters. Turn it off."
+                )
+        if self._ddp:
+            self._check_ddp(parameters)
+        elif self._fsdp or parameters.any_sharded:
+            from ampstep.distributed.sharded import check_fsdp, mesh_group
+
+            check_fsdp(self._fsdp)
+            if parameters.any_sharded:
+                mesh_group(parameters)
+
+    def _check_ddp(self, parameters: ParameterSet) -> None:
+        from ampstep.distributed.ddp import check_comm_hook, check_ddp
+
+        if self._fsdp or parameters.any_sharded or any(getattr(ddp, "device_mesh", None) for ddp in self._ddp):
+            raise UnsupportedError(
+                "DDP cannot be combined with FSDP, DTensor parameters or device_mesh. Use fully_shard on a 2-D mesh."
+            )
+        if any(ddp.process_group is not self._ddp[0].process_group for ddp in self._ddp):
+            raise UnsupportedError("model has DDP modules on different process groups. Give each its own step.")
+        ours = {slot.source for slot in parameters.slots}
+        for ddp in self._ddp:
+            check_ddp(ddp)
+            check_comm_hook(ddp)
+            for name, parameter in ddp.module.named_parameters():
+                if name in ddp.parameters_to_ignore and parameter in ours:
+                    raise UnsupportedError(
+                        f"DDP is told to ignore {name}, and the step would reduce it. Give it a step of its own."
+                    )
+
+    def take_over(
+        self, parameters: ParameterSet, backend: NativeBackend, scale: Scale, tally: Tally, notices: Notices, mode: str
+    ) -> SingleProcess:
+        if not (self.any or parameters.any_sharded):
+            if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+                notices.warn_once(
+                    "unknown ranks",
+                    f"There are {dist.get_world_size()} ranks, but the step was given "
+                    f"{'a model that is not wrapped' if self._has_model else 'model=None'}, so it acts on this rank "
+                    "alone. To reduce gradients, weights and skips across ranks, pass the DDP or FSDP model as model.",
+                )
+            return SingleProcess(backend)
+        from ampstep.distributed.ddp import DataParallel
+        from ampstep.distributed.many import Local
+        from ampstep.distributed.sharded import Sharded
+
+        local = Local(parameters, backend, scale, tally, notices, mode.startswith("fp16") or self.computes_in_fp16)
+        return DataParallel(local, self._ddp) if self._ddp else Sharded(local, self._fsdp)

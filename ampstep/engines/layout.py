@@ -1,0 +1,61 @@
+"""Where tensors lie in memory, for kernels that reach them through raw pointers."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+# How kernels name element types. NONE: there is no such tensor.
+NONE, FP32, FP16, BF16 = range(4)
+KINDS = {torch.float32: FP32, torch.float16: FP16, torch.bfloat16: BF16}
+
+Table = NDArray[np.int64]
+Signature = tuple[list[object], ...]
+
+_dtype, _device = attrgetter("dtype"), attrgetter("device")
+
+
+def pointers(tensors: Sequence[Tensor]) -> list[int]:
+    return list(map(Tensor.data_ptr, tensors))
+
+
+def signature(tensors: Sequence[Tensor]) -> Signature:
+    """Equal for two lists when kernels may treat them alike. This runs at every update, hence `map`."""
+    return (
+        list(map(Tensor.numel, tensors)),
+        list(map(Tensor.stride, tensors)),
+        list(map(_dtype, tensors)),
+        list(map(_device, tensors)),
+    )
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill one block of memory, in any order of dimensions."""
+    if tensor.is_contiguous():
+        return True
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def same_order(one: Tensor, other: Tensor) -> bool:
+    """Whether the n-th element in memory is the same element of both."""
+    if one.shape != other.shape:
+        return False
+    sizes = zip(one.shape, one.stride(), other.stride(), strict=True)
+    return one.numel() == 0 or all(size == 1 or this == that for size, this, that in sizes)
+
+
+def chunks(sizes: Sequence[int], indices: Sequence[int], length: int) -> Table:
+    """Rows of (tensor index, first element, element count) that cover the chosen tensors. An empty one gets a row."""
+    chosen = np.asarray(indices, dtype=np.int64)
+    totals = np.asarray(sizes, dtype=np.int64)[chosen]
+    counts = np.maximum(1, -(-totals // length))
+    starts = (np.arange(counts.sum(), dtype=np.int64) - np.repeat(counts.cumsum() - counts, counts)) * length
+    return np.stack([np.repeat(chosen, counts), starts, np.minimum(length, np.repeat(totals, counts) - starts)], axis=1)

@@ -1,0 +1,116 @@
+"""The table of pointers that a fused update runs on, and the check that it still tells the truth."""
+
+from collections.abc import Sequence
+from itertools import chain, groupby
+from operator import attrgetter, itemgetter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ampstep import torch_internals
+from ampstep.engines import layout, rules
+from ampstep.engines.base import Update
+from ampstep.engines.layout import KINDS, NONE, Signature
+from ampstep.parameters import ParameterSet, Slot
+
+# Rows of `Plan.table`, which has a column per tensor. The first seven are addresses, 0 where there is no such tensor.
+GRAD, TARGET, WEIGHT, MOMENT1, MOMENT2, MOMENT3, STEP, GROUP, DECAYS, FRESH = range(10)
+ROWS = 10
+
+Variant = tuple[int, int, int]
+"""What a kernel is compiled for: the rule, the gradient's kind and the 16-bit weight's kind."""
+
+_nbytes = attrgetter("nbytes")
+
+
+def group_rules(parameters: ParameterSet) -> list[int]:
+    return list(map(rules.rule_of, parameters.owners, parameters.groups))
+
+
+def variant_of(slot: Slot, gradient: Tensor, rule: int) -> Variant:
+    return rule, KINDS[gradient.dtype], NONE if slot.master is None else KINDS[slot.parameter.dtype]
+
+
+class Plan:
+    """Addresses of everything that one update of `slots` touches. Building it creates missing optimizer state.
+
+    It holds no tensor of the optimizer's, so it never keeps memory from being freed; `is_current` must pass before
+    each use. The caller has checked that the tensors are dense fp32 or 16-bit ones on its device.
+    """
+
+    def __init__(self, update: Update, gradient_signature: Signature) -> None:
+        parameters, self.slots = update.parameters, list(update.gradients.slots)
+        self._generation, self._gradient_signature = parameters.generation, gradient_signature
+        self._rules = group_rules(parameters)
+        self._sharded = parameters.any_sharded
+        self.weights = [slot.parameter for slot in self.slots]
+        self.sizes = [tensor.numel() for tensor in update.gradients.tensors]
+        self.table = np.zeros((ROWS, len(self.slots)), dtype=np.int64)
+        """FRESH marks momentum buffers that this update must fill; the engine clears it afterwards."""
+        self.variants: dict[Variant, list[int]] = {}
+        self.launch_data: Any = None
+        """What an engine derives from the table."""
+        fresh = self._complete_state(parameters)
+        for index, (slot, gradient) in enumerate(zip(self.slots, update.gradients.tensors, strict=True)):
+            rule, state, column = self._rules[slot.group], parameters.state_of(slot), self.table[:, index]
+            self.variants.setdefault(variant_of(slot, gradient, rule), []).append(index)
+            column[TARGET] = _address(slot.target)
+            column[WEIGHT] = 0 if slot.master is None else _address(slot.parameter)
+            for row, key in enumerate(rules.MOMENTS[rule], MOMENT1):
+                column[row] = _address(state[key])
+            column[STEP] = _address(state["step"]) if rule >= rules.ADAM else 0
+            column[GROUP], column[DECAYS], column[FRESH] = slot.group, slot.decays, slot in fresh
+        self._runs = [
+            (group, [slot.parameter for slot in run], itemgetter(*keys), len(keys) > 1)
+            for group, run in groupby(self.slots, attrgetter("group"))
+            if (keys := rules.MOMENTS[self._rules[group]] + (("step",) if self._rules[group] >= rules.ADAM else ()))
+        ]
+        self._fingerprint = self._take_fingerprint(parameters)
+
+    def _complete_state(self, parameters: ParameterSet) -> set[Slot]:
+        created = {}
+        for slot in self.slots:
+            rule, state = self._rules[slot.group], parameters.state_of(slot)
+            if not rules.has_state(state, rule):
+                created[slot] = rules.new_state(slot, parameters.groups[slot.group], rule)
+                continue
+            for key in rules.MOMENTS[rule]:
+                if not layout.same_order(torch_internals.local(state[key]), torch_internals.local(slot.target)):
+                    state[key] = torch.empty_like(slot.target).copy_(state[key])
+        # Only now, so that running out of memory above leaves no parameter with a zero momentum buffer.
+        for slot, new in created.items():
+            parameters.owners[slot.group].state[slot.parameter].update(new)
+        return set(created)
+
+    def is_current(self, update: Update, gradient_signature: Signature) -> bool:
+        parameters = update.parameters
+        if (
+            parameters.generation != self._generation
+            or update.gradients.slots != self.slots
+            or (gradient_signature is not self._gradient_signature and gradient_signature != self._gradient_signature)
+            or group_rules(parameters) != self._rules
+        ):
+            return False
+        try:
+            return self._take_fingerprint(parameters) == self._fingerprint
+        except (AttributeError, KeyError, RuntimeError, TypeError):  # State is gone, or no longer a dense tensor.
+            return False
+
+    def _take_fingerprint(self, parameters: ParameterSet) -> tuple[object, ...]:
+        weights: Sequence[Tensor] = self.weights
+        wide = [slot.master for slot in self.slots if slot.master is not None]
+        for group, members, get, several in self._runs:
+            found = map(get, map(parameters.owners[group].state.get, members))
+            wide.extend(chain.from_iterable(found) if several else found)
+        identities = list(map(id, wide))
+        if self._sharded:
+            weights, wide = list(map(torch_internals.local, weights)), list(map(torch_internals.local, wide))
+        # An allocator hands a freed address out again, so the address alone proves nothing.
+        sizes = list(map(_nbytes, wide))
+        return layout.pointers(weights), layout.signature(weights), layout.pointers(wide), sizes, identities
+
+
+def _address(tensor: Tensor) -> int:
+    return torch_internals.local(tensor).data_ptr()

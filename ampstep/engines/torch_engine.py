@@ -1,0 +1,162 @@
+"""The engine that serves every optimizer and device, and is the reference for the others."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from ampstep import torch_internals
+from ampstep.engines.base import Merge, Update
+from ampstep.gradients import Gradients, real_values_of
+from ampstep.parameters import Group
+from ampstep.precision import HALF_DTYPES
+from ampstep.window import widest_float
+
+# torch's CPU norm sums in fp32 from end to end, which is 0.4% off on 50M elements. Longer tensors go in blocks.
+_SHORT = 2**15
+_BLOCK = 2**19
+
+
+def measure(gradients: Gradients, peaks: bool) -> Tensor:
+    """Per tensor the sum of squares; then, with `peaks`, per tensor the largest magnitude. There must be a tensor."""
+    tensors = [t if t.dtype is torch.float32 and not t.is_sparse else real_values_of(t) for t in gradients.tensors]
+    by_kind: dict[tuple[torch.device, torch.dtype], list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        by_kind.setdefault((tensor.device, tensor.dtype), []).append(index)
+    home = tensors[0].device
+    parts = [_measure_alike([tensors[i] for i in indices], peaks) for indices in by_kind.values()]
+    if len(parts) == 1:
+        return parts[0].reshape(-1)
+    order = torch.tensor([index for indices in by_kind.values() for index in indices]).argsort()
+    return torch.cat([part.to(home) for part in parts], dim=1)[:, order.to(home, non_blocking=True)].reshape(-1)
+
+
+def _measure_alike(tensors: list[Tensor], peaks: bool) -> Tensor:
+    first = tensors[0]
+    wide = torch.float32 if first.dtype in HALF_DTYPES else None
+    if first.is_cpu:
+        tensors_or_norms = [_blocked_norm(tensor) if tensor.numel() > _SHORT else tensor for tensor in tensors]
+        norms = torch_internals.foreach_norm(tensors_or_norms, 2, wide)
+    else:
+        norms = torch_internals.foreach_norm(tensors, 2, wide)
+    rows = [torch.stack(list(norms)).to(widest_float(first.device)).square_()]
+    if peaks:
+        filled = [tensor if tensor.numel() else tensor.new_zeros(1) for tensor in tensors]
+        largest = map(_peak, filled) if first.is_cpu else torch_internals.foreach_norm(filled, math.inf, wide)
+        rows.append(torch.stack(list(largest)).to(rows[0].dtype))
+    return torch.stack(rows)
+
+
+def _blocked_norm(tensor: Tensor) -> Tensor:
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    blocks = (block.float() if block.dtype in HALF_DTYPES else block for block in tensor.reshape(-1).split(_BLOCK))
+    return torch.stack([block.dot(block) for block in blocks]).sum().sqrt()
+
+
+def _peak(tensor: Tensor) -> Tensor:
+    # Several times faster on a CPU than the infinity norm.
+    low, high = tensor.aminmax()
+    return torch.maximum(-low, high)
+
+
+def merge(how: Merge, wide: Sequence[Tensor], narrow: Sequence[Tensor]) -> None:
+    if how is Merge.COPY:
+        torch_internals.foreach_copy_(wide, narrow)
+    elif how is Merge.ADD:
+        torch_internals.foreach_add_(wide, narrow)
+    else:
+        for master, weight in zip(wide, narrow, strict=True):
+            torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
+
+
+def apply(update: Update) -> None:
+    """Runs the optimizers. The gradients must be editable, and masters must stand in for their parameters."""
+    gradients = update.gradients
+    folded = _foldable(update)
+    if folded is None:
+        gradients.multiply(update.factors, update.limit)
+    gradients.attach([slot.parameter for slot in gradients.slots])
+    decay(update)
+    for optimizer in update.parameters.optimizers:
+        run_optimizer(update, optimizer, grad_scale=folded)
+
+
+def decay(update: Update) -> None:
+    if update.decay is None:
+        return
+    by_factor: dict[float, list[Tensor]] = {}
+    for slot in update.gradients.slots:
+        if slot.decays and update.decay[slot.group] != 1:
+            by_factor.setdefault(update.decay[slot.group], []).append(torch_internals.local(slot.parameter))
+    with torch.no_grad():
+        for factor, weights in by_factor.items():
+            torch_internals.foreach_mul_(weights, factor)
+
+
+def run_optimizer(
+    update: Update,
+    optimizer: Optimizer,
+    closure: Callable[[], Any] | None = None,
+    grad_scale: Tensor | None = None,
+) -> None:
+    arguments = () if closure is None else (closure,)
+    with _options(update, optimizer):
+        if grad_scale is None:
+            optimizer.step(*arguments)
+            return
+        vars(optimizer).update(grad_scale=grad_scale, found_inf=None)
+        try:
+            optimizer.step()
+        finally:
+            del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]
+
+
+def _foldable(update: Update) -> Tensor | None:
+    """The factor as torch's `grad_scale`, if every optimizer can divide by it inside its own fused kernel."""
+    factor, parameters, tensors = update.factors[0], update.parameters, update.gradients.tensors
+    if factor == 1 or update.limit is not None or any(other != factor for other in update.factors) or not tensors:
+        return None
+    if not all(group.get("fused") for group in parameters.groups):
+        return None
+    for optimizer in parameters.optimizers:
+        # Hooks and overrides must see true gradients.
+        if type(optimizer) not in (Adam, AdamW, SGD) or torch_internals.step_is_replaced(optimizer):
+            return None
+        if torch_internals.has_step_hooks(optimizer):
+            return None
+        if any(_breaks_fused_sgd(optimizer, group) for group in optimizer.param_groups):
+            return None
+    # grad_scale is fp32, which would cost an fp64 model its digits.
+    if any(tensor.dtype is not torch.float32 or tensor.is_sparse for tensor in tensors):
+        return None
+    return torch.full((), 1 / factor, dtype=torch.float32, device=tensors[0].device)
+
+
+def _breaks_fused_sgd(optimizer: Optimizer, group: Group) -> bool:
+    """Fused SGD crashes when some parameters of a group have a momentum buffer and others do not yet."""
+    if not (isinstance(optimizer, SGD) and group.get("fused") and group["momentum"]):
+        return False
+    return len({optimizer.state.get(p, {}).get("momentum_buffer") is None for p in group["params"]}) > 1
+
+
+@contextmanager
+def _options(update: Update, optimizer: Optimizer) -> Iterator[None]:
+    """Overrides options of the groups for one call of `optimizer.step()`."""
+    kept: list[tuple[Group, str, object]] = []
+    try:
+        for group in optimizer.param_groups:
+            if update.decay is not None and group.get("weight_decay"):
+                kept.append((group, "weight_decay", group["weight_decay"]))
+                group["weight_decay"] = 0.0
+            if _breaks_fused_sgd(optimizer, group):
+                kept.append((group, "fused", group["fused"]))
+                group["fused"] = False
+        yield
+    finally:
+        for group, option, value in kept:
+            group[option] = value

@@ -1,0 +1,1 @@
+"""The base class of hooks, and the ready-made ones."""

@@ -1,0 +1,38 @@
+"""`torch.autograd.grad` under a loss scale."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from ampstep.gradients import values_of
+from ampstep.torch_internals import local
+from ampstep.window import Window
+
+
+def scaled_grad(
+    outputs: Tensor | Sequence[Tensor],
+    inputs: Tensor | Iterable[Tensor],
+    scale: float,
+    create_graph: bool,
+    window: Window | None,
+) -> tuple[Tensor, ...]:
+    """With a `window`, tells it whether the scale made a gradient overflow. Nothing is read from the device."""
+    outputs = [outputs] if isinstance(outputs, Tensor) else list(outputs)
+    inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+    seeds = [torch.full_like(output, scale, dtype=_wide(output)) for output in outputs]
+    with torch.autocast(outputs[0].device.type, enabled=False):
+        scaled = torch.autograd.grad(outputs, inputs, seeds, create_graph=create_graph)
+    if window is not None:
+        window.note_penalty(_all_finite(outputs) & ~_all_finite(scaled).to(outputs[0].device))
+    # Widened first: unscaling in 16 bits would lose what the scale has saved.
+    return tuple(grad.to(_wide(grad)) / scale for grad in scaled)
+
+
+def _wide(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def _all_finite(tensors: Sequence[Tensor]) -> Tensor:
+    flags = [values_of(local(tensor.detach())).isfinite().all() for tensor in tensors]
+    return torch.stack([flag.to(flags[0].device) for flag in flags]).all()

@@ -1,0 +1,508 @@
+"""`OptimizerStep`: the order in which things happen. The parts that it calls hold the details."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+
+from ampstep import mistakes, schedulers
+from ampstep import precision as modes
+from ampstep.adaptive_clip import AdaptiveClip
+from ampstep.checkpoint.load import load_state
+from ampstep.checkpoint.save import save_state
+from ampstep.clipping import ClipFunction, ClipNorm, ClipValue
+from ampstep.diagnosis import Diagnosis, diagnose
+from ampstep.errors import BackwardError
+from ampstep.gradients import Gradients
+from ampstep.hooks.base import Hook, named_norms
+from ampstep.interrupts import Uninterrupted
+from ampstep.measurement import Survey
+from ampstep.parts import assemble, checked_accumulation
+from ampstep.penalty import scaled_grad
+from ampstep.reevaluation import Reevaluation
+from ampstep.result import StepResult
+from ampstep.scaling import LossScale
+from ampstep.schedulers import Scheduler
+from ampstep.updating import apply_on_device, reporting_damage, update_for
+from ampstep.validation import Loss, checked_loss, checked_weight
+from ampstep.verdict import Verdict, reason_to_skip
+from ampstep.window import Window
+
+T = TypeVar("T")
+
+
+class OptimizerStep:
+    """Everything between the loss and the next forward pass, as one call around any optimizer.
+
+    ```python
+    step = OptimizerStep(optimizer, model, precision="fp16", accumulation_steps=4, max_grad_norm=1.0)
+    for x, y in loader:
+        with step.autocast():
+            loss = loss_fn(model(x), y)
+        step(loss)
+    step.flush()
+    ```
+
+    Each `step(loss)` is a micro-batch, and the micro-batches of one update are a window. An update uses the weighted
+    mean of their gradients over all ranks. A window with a NaN or an infinity is skipped, and changes nothing.
+
+    Args:
+        optimizer: Any `torch.optim.Optimizer`, or several that share the loss. It stays yours to edit and save.
+        model: Gives the parameters their names. Pass a DDP or FSDP model as wrapped; the loop needs no `no_sync()`.
+        precision: `"fp32"`, `"fp16"`, `"bf16"`, `"fp16-master"`, `"bf16-master"` or `"apex"`. `"auto"` goes by the
+            optimizer, the parameters' dtype and `loss_scale`, never by the hardware.
+        loss_scale: `None` is dynamic for fp16 and none otherwise. Or a fixed number, a `LossScale`, or a `GradScaler`.
+        accumulation_steps: Micro-batches per update. With `None`, only `flush()` closes a window.
+        max_grad_norm: Short for `clip=ClipNorm(max_grad_norm)`.
+        clip: `ClipNorm`, `ClipValue`, `AdaptiveClip`, or a function that edits `.grad` of a list of parameters.
+        weight_decay: A number for decoupled decay, `p *= 1 - lr * weight_decay`. `"decouple"` does the same with each
+            group's own value, in place of the optimizer. `None` leaves decay to the optimizer.
+        no_decay: `fn(name, parameter)`, true for those exempt from that decay, such as `biases_and_norms`.
+        scheduler: `LRScheduler`s or functions of the number of updates, advanced once per applied update.
+        hooks: `Hook` objects, called in order.
+        on_nonfinite: `"raise"` for a `NonFiniteError` at a NaN or infinity that a dynamic scale cannot cure.
+        max_consecutive_skips: That many skips in a row raise `StalledError`. `None`: never.
+        shared_model: For Hogwild and A3C: the model that the optimizer is built on. `model` is this worker's copy.
+        reevaluate: Whether the optimizer calls the closure itself, as SAM does. By default: if its `step` needs one.
+        cuda_sync: Wait for the GPU after each update, for readers on other streams or in other processes.
+        engine: `"torch"`, `"numba"` or `"triton"`. `"auto"` takes the fastest that is installed, verified and fits.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer | Sequence[Optimizer],
+        model: nn.Module | None = None,
+        *,
+        precision: str | torch.dtype = "auto",
+        loss_scale: float | LossScale | GradScaler | None = None,
+        accumulation_steps: int | None = 1,
+        max_grad_norm: float | None = None,
+        clip: ClipNorm | ClipValue | AdaptiveClip | ClipFunction | None = None,
+        weight_decay: float | Literal["decouple"] | None = None,
+        no_decay: Callable[[str, Tensor], bool] | None = None,
+        scheduler: Scheduler | Sequence[Scheduler] | None = None,
+        hooks: Iterable[Hook] = (),
+        on_nonfinite: Literal["skip", "raise"] = "skip",
+        max_consecutive_skips: int | None = 100,
+        shared_model: nn.Module | None = None,
+        reevaluate: bool | None = None,
+        cuda_sync: bool = False,
+        engine: str = "auto",
+    ) -> None:
+        self._parts = assemble(
+            optimizer,
+            model,
+            precision=precision,
+            loss_scale=loss_scale,
+            accumulation_steps=accumulation_steps,
+            max_grad_norm=max_grad_norm,
+            clip=clip,
+            weight_decay=weight_decay,
+            no_decay=no_decay,
+            scheduler=scheduler,
+            hooks=hooks,
+            on_nonfinite=on_nonfinite,
+            max_consecutive_skips=max_consecutive_skips,
+            shared_model=shared_model,
+            reevaluate=reevaluate,
+            engine=engine,
+        )
+        self._access = self._parts.access
+        self._cuda_sync = bool(cuda_sync)
+        self._hook_backward: Callable[[Tensor, bool], None] | None = None
+        self._first_loss = True
+
+    def step(
+        self, loss: Loss | Callable[[], Loss], *, weight: float | Tensor = 1.0, retain_graph: bool = False
+    ) -> StepResult:
+        """One micro-batch: the backward pass, and the update if that closes the window. Also `step(loss)`.
+
+        Args:
+            loss: A one-element tensor; a list, tuple or dict of them, which are summed; or a closure that only
+                computes one of these, and is run under `autocast()`.
+            weight: What this loss counts for in the window, such as the number of tokens that it is a mean over.
+                With 0 it adds nothing, even if it is NaN.
+            retain_graph: As for `Tensor.backward`.
+        """
+        parts = self._parts
+        weight = checked_weight(weight)
+        self._begin("step(loss)")
+        if parts.reevaluates:
+            return self._protected(self._reevaluating_step, _as_closure(loss), weight, retain_graph)
+        total = checked_loss(self._protected(self._evaluate, loss) if callable(loss) else loss)
+        closes = parts.accumulation_steps is not None and self.pending + 1 >= parts.accumulation_steps
+        return self._protected(self._ordinary_step, total, weight, retain_graph, closes)
+
+    __call__ = step
+
+    def flush(self) -> StepResult:
+        """Closes the window now, as after the last batch of an epoch. With none open it does nothing."""
+        self._begin("flush()")
+        if not self.pending:
+            return StepResult(loss_scale=self.loss_scale)
+        self._parts.parameters.clear_grads()
+        return self._protected(self._close)
+
+    def discard(self) -> None:
+        """Drops the open window, as after an out-of-memory error in the forward pass. That is not a skip."""
+        self._access.check_free("discard()")
+        self._drop_window()
+
+    def _ordinary_step(self, loss: Tensor, weight: float, retain_graph: bool, closes: bool) -> StepResult:
+        self._micro_batch(loss, weight, retain_graph, closes)
+        return self._close() if closes else StepResult(loss_scale=self._access.window.loss_scale)
+
+    def _micro_batch(self, loss: Tensor, weight: float, retain_graph: bool, closes: bool) -> None:
+        parts, window = self._parts, self._access.window
+        if self._first_loss:
+            self._first_loss = False
+            mistakes.check_first_loss(parts, loss)
+        if not window.pending:
+            window.open(parts.scale)
+        parts.backend.make_editable(window)
+        factor = window.scale * window.add(loss, weight, parts.ranks.reference(weight, window))
+
+        def backward(part: Tensor, retain: bool) -> None:
+            if weight or parts.ranks.never_skips_backward:
+                parts.backend.backward(part, factor, window, retain or retain_graph)
+            else:
+                parts.parameters.clear_grads()
+
+        with parts.ranks.during_backward(window, weight, closes, one_pass=not parts.hooks.on_backward):
+            if not (parts.hooks.on_backward and self._hooks_take_over(loss, backward)):
+                backward(loss, False)
+
+    def _close(self) -> StepResult:
+        parts = self._parts
+        parts.review()
+        if parts.engines.decides_on_device:
+            with Uninterrupted():
+                verdict = apply_on_device(parts)
+                result = None if verdict is None else self._count_update(verdict)
+            if result is not None:
+                return self._after_update(result)
+        verdict = self._judge()
+        if verdict.update is None:
+            return self._skip(verdict)
+        parts.ranks.before_weights_change()
+        apply = parts.backend.prepare(verdict.update)
+        with Uninterrupted():
+            with reporting_damage(parts):
+                apply()  # Unscale, clip, decay, optimizer, copy masters back.
+            result = self._count_update(verdict)
+        return self._after_update(result)
+
+    def _judge(self, log: bool = True) -> Verdict:
+        """Reduce across ranks, check, `before_update`, `log_grad_norm`, and work out the clipping."""
+        parts = self._parts
+        survey = parts.ranks.survey(self._access.window, parts.meter)
+        if reason := reason_to_skip(survey, parts.scale.in_use):
+            return Verdict.to_skip(survey, reason)
+        if parts.hooks.before_update:
+            parts.backend.expose(survey.gradients)
+            for before_update in parts.hooks.before_update:
+                before_update(self)
+            if not self._check_again(survey):
+                return Verdict.to_skip(survey, "nonfinite_grad")
+        norm = survey.norms.total
+        for log_grad_norm in parts.hooks.log_grad_norm if log else ():
+            log_grad_norm(self, named_norms(survey.gradients.slots, survey.norms.each, norm))
+        clipping = parts.clipper._decide(survey.norms, survey.gradients.slots, len(parts.parameters.groups))
+        if clipping.skip:
+            return Verdict.to_skip(survey, "spike")
+        clipped = clipping.clipped
+        if parts.clip_function is not None:
+            parts.backend.expose(survey.gradients)
+            survey.gradients.unscale = 1.0
+            unclipped = parts.ranks.norms(survey.gradients, parts.meter)
+            parts.clip_function([slot.target for slot in survey.gradients.slots])
+            if not self._check_again(survey):
+                return Verdict.to_skip(survey, "nonfinite_grad")
+            clipped = survey.norms.each != unclipped.each
+        return Verdict(survey.loss, norm, survey.weight, update_for(parts, survey.gradients, clipping), clipped)
+
+    def _check_again(self, survey: Survey) -> bool:
+        survey.gradients = Gradients.detach(self._parts.parameters.slots)
+        survey.norms = self._parts.ranks.norms(survey.gradients, self._parts.meter)
+        return math.isfinite(survey.norms.total)
+
+    def _count_update(self, verdict: Verdict) -> StepResult:
+        parts = self._parts
+        result = verdict.result(self._access.window.loss_scale)
+        verdict.update = None  # Frees the gradients before user code runs.
+        parts.tally.count_update(parts.scale)
+        parts.clipper._observe(verdict.grad_norm)
+        parts.backend.after_update()
+        torch.clear_autocast_cache()
+        self._end_window()
+        if self._cuda_sync:
+            for device in {slot.parameter.device for slot in parts.parameters.slots if slot.parameter.is_cuda}:
+                torch.cuda.synchronize(device)
+        schedulers.advance(parts.schedulers, self.updates)
+        return result
+
+    def _after_update(self, result: StepResult) -> StepResult:
+        for after_update in self._parts.hooks.after_update:
+            after_update(self, result)
+        self._parts.backend.masters.publish_edits()
+        return result
+
+    def _skip(self, verdict: Verdict) -> StepResult:
+        parts = self._parts
+        result = verdict.result(self._access.window.loss_scale)
+        with Uninterrupted():
+            error = parts.tally.count_skip(result, parts.scale)
+            if result.reason == "spike":
+                parts.clipper._observe(verdict.grad_norm)
+            self._end_window()
+        for on_skip in parts.hooks.on_skip:
+            on_skip(self, result)
+        if error is not None:
+            raise error
+        return result
+
+    def _reevaluating_step(self, closure: Callable[[], Loss], weight: float, retain_graph: bool) -> StepResult:
+        parts = self._parts
+
+        def evaluate(log: bool = False) -> Verdict:
+            self._access.window = Window()
+            self._micro_batch(checked_loss(self._evaluate(closure)), weight, retain_graph, closes=True)
+            return self._judge(log)
+
+        parts.review()
+        verdict = evaluate(log=True)
+        if verdict.reason is None:
+            verdict = Reevaluation(parts, verdict, evaluate).run()
+        if verdict.reason is not None:
+            return self._skip(verdict)
+        with Uninterrupted():
+            result = self._count_update(verdict)
+        return self._after_update(result)
+
+    def _hooks_take_over(self, loss: Tensor, backward: Callable[[Tensor, bool], None]) -> bool:
+        calls, taken = 0, False
+
+        def counted(part: Tensor, retain: bool) -> None:
+            nonlocal calls
+            calls += 1
+            backward(part, retain)
+
+        self._hook_backward = counted
+        try:
+            for on_backward in self._parts.hooks.on_backward:
+                calls = 0
+                claims = bool(on_backward(self, loss, taken))
+                name = getattr(on_backward, "__qualname__", "on_backward")
+                if claims and taken:
+                    raise BackwardError(f"{name} returned True, but an earlier hook had. Check backward_called first.")
+                if claims and not calls:
+                    raise BackwardError(
+                        f"{name} returned True without calling step.backward. Call it, or return False."
+                    )
+                if calls and not claims:
+                    raise BackwardError(f"{name} called step.backward, and so must return True.")
+                taken |= claims
+        finally:
+            self._hook_backward = None
+        return taken
+
+    def _evaluate(self, closure: Callable[[], Loss]) -> Loss:
+        with torch.enable_grad(), self.autocast():
+            return closure()
+
+    def _begin(self, action: str) -> None:
+        parts = self._parts
+        self._access.check_free(action)
+        parts.parameters.refresh()
+        parts.backend.check()
+        parts.ranks.check()
+        parts.backend.masters.weights_are_foreign = False
+
+    def _protected(self, action: Callable[..., T], *args: object) -> T:
+        """Runs `action` outside the user's autocast. If it fails, the window goes and the next call starts clean."""
+        device_type = self._device_type()
+        self._access.busy = True
+        try:
+            if not torch.is_autocast_enabled(device_type):
+                return action(*args)
+            with torch.autocast(device_type, enabled=False):
+                return action(*args)
+        except BaseException:
+            if self._access.busy:
+                self._drop_window()
+            raise
+        finally:
+            self._access.busy = False
+
+    def _end_window(self) -> None:
+        self._access.window, self._access.busy = Window(), False
+        self._parts.ranks.after_window()
+
+    def _drop_window(self) -> None:
+        parts = self._parts
+        with Uninterrupted():
+            self._access.window = Window()
+            parts.parameters.clear_grads()
+            parts.scale.forget_window()
+            parts.ranks.forget_window()
+            for on_discard in parts.hooks.on_discard:
+                on_discard()
+
+    def _device_type(self) -> str:
+        return self._parts.ranks.device_type or self._parts.parameters.slots[0].source.device.type
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """The context for the forward pass: `torch.autocast` with this mode's dtype, on the parameters' device type."""
+        if self._access.busy:
+            # A hook may have edited weights that an enclosing autocast has cached.
+            torch.clear_autocast_cache()
+        else:
+            self._parts.backend.masters.publish_edits()
+        dtype = modes.compute_dtype(self._parts.mode)
+        return torch.autocast(self._device_type(), dtype, enabled=dtype is not None)
+
+    def backward(self, loss: Loss, *, retain_graph: bool = False) -> None:
+        """Inside `Hook.on_backward`: a backward pass with this micro-batch's scale and weight. Calls add up."""
+        if self._hook_backward is None:
+            raise BackwardError("step.backward works only inside Hook.on_backward. In the loop, call step(loss).")
+        with torch.autocast(self._device_type(), enabled=False):
+            self._hook_backward(checked_loss(loss), retain_graph)
+
+    def grad(
+        self, outputs: Tensor | Sequence[Tensor], inputs: Tensor | Iterable[Tensor], *, create_graph: bool = False
+    ) -> tuple[Tensor, ...]:
+        """`torch.autograd.grad` under the loss scale, returned unscaled and in at least fp32, for gradient penalties.
+
+        Outputs of several elements are summed. If the scale makes a result overflow, the window whose loss uses it is
+        skipped as an `"overflow"`.
+        """
+        window = self._access.window
+        scale = window.loss_scale if window.pending else self.loss_scale
+        return scaled_grad(outputs, inputs, scale, create_graph, window if self._parts.scale.in_use else None)
+
+    def gradient(self, parameter: Tensor) -> Tensor | None:
+        """A copy of `parameter`'s true gradient so far: the weighted mean over this rank's open window, in fp32.
+
+        `None` if it has none yet. It is for `on_backward` and for between calls; later hooks have `.grad`. It is not
+        finite if the window is going to be skipped.
+        """
+        self._parts.parameters.refresh()
+        return self._parts.ranks.gradient_so_far(self._access.window, self._parts.parameters.find(parameter))
+
+    def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
+        """`(name, tensor)` for all that the optimizers update: the fp32 master where there is one."""
+        parts = self._parts
+        if not self._access.busy:
+            parts.parameters.refresh()
+        # In on_backward a hook may have perturbed the weights, and will put them back.
+        if self._hook_backward is None:
+            parts.backend.masters.reconcile()
+            parts.backend.masters.watch()
+        return iter([(slot.name, slot.target) for slot in parts.parameters.slots])
+
+    @contextmanager
+    def fp32_weights(self) -> Iterator[None]:
+        """Inside, the model's 16-bit parameters are their fp32 masters. Changes reach the 16-bit weights at the end.
+
+        Use it to save or load full-precision weights, and for optimizer methods that write weights, such as a
+        schedule-free optimizer's `eval()`. Without masters it changes nothing.
+        """
+        parts = self._parts
+        self._access.check_free("fp32_weights()")
+        parts.parameters.refresh()
+        parts.ranks.before_weights_change()
+        with self._access.blocked("step.fp32_weights()"), parts.backend.fp32_weights():
+            yield
+
+    def diagnose(self, loss: Loss | None = None) -> Diagnosis:
+        """Per parameter, the gradient norm and how well it fits fp16 at the current scale, with advice. Print it.
+
+        With a `loss`, it runs backward passes of its own, which leave the run and any open window as they were.
+        Without one it looks at the open window.
+        """
+        self._begin("diagnose()")
+        with torch.autocast(self._device_type(), enabled=False):
+            return diagnose(self._parts, None if loss is None else checked_loss(loss))
+
+    def state_dict(self, *, mid_window: bool = False) -> dict[str, Any]:
+        """A snapshot, on the CPU, of everything but the model's own `state_dict()`. It may be taken at any micro-batch.
+
+        `mid_window=True` is only for `torch.distributed.checkpoint` on several ranks. It gives the template into
+        which a checkpoint with an open window is loaded.
+        """
+        return save_state(self._parts, mid_window)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continues from `state`, before or after the model is loaded. `CheckpointError` if it does not fit."""
+        load_state(self._parts, state)
+
+    @property
+    def accumulation_steps(self) -> int | None:
+        """Micro-batches per update. Writable: a call closes the window when `pending` reaches or passes it."""
+        return self._parts.accumulation_steps
+
+    @accumulation_steps.setter
+    def accumulation_steps(self, steps: int | None) -> None:
+        self._parts.accumulation_steps = checked_accumulation(steps, self._parts.reevaluates)
+
+    @property
+    def precision(self) -> str:
+        """The resolved mode, never `"auto"`."""
+        mode = self._parts.mode
+        return f"{mode}-master" if mode in ("fp16", "bf16") and self._parts.backend.masters.slots() else mode
+
+    @property
+    def engine(self) -> str:
+        """The engine that made the last update, or is set to make the first."""
+        return self._parts.engines.name
+
+    @property
+    def loss_scale(self) -> float:
+        """The current loss scale; 1.0 if there is none."""
+        return self._parts.scale.value
+
+    @property
+    def updates(self) -> int:
+        """Updates applied so far."""
+        return self._parts.tally.updates
+
+    @property
+    def skips(self) -> int:
+        """Windows skipped so far."""
+        return self._parts.tally.skips
+
+    @property
+    def pending(self) -> int:
+        """Micro-batches in the open window."""
+        return self._access.window.pending
+
+    @property
+    def pending_weight(self) -> float:
+        """The sum of their weights on this rank."""
+        return self._access.window.weight
+
+    def __repr__(self) -> str:
+        why = self._parts.engines.why_not_faster
+        return (
+            f"OptimizerStep(precision={self.precision!r}, engine={self.engine!r}{f' ({why})' if why else ''}, "
+            f"loss_scale={self.loss_scale:g}, accumulation_steps={self.accumulation_steps}, updates={self.updates}, "
+            f"skips={self.skips}, pending={self.pending})"
+        )
+
+    def __del__(self) -> None:
+        if hasattr(self, "_parts"):
+            mistakes.check_dropped(self._parts)
+
+
+def _as_closure(loss: Loss | Callable[[], Loss]) -> Callable[[], Loss]:
+    if not callable(loss):
+        raise TypeError(
+            "This optimizer re-evaluates the loss, so it needs a closure: step(lambda: loss_fn(model(x), y)). If it "
+            "does not, pass reevaluate=False."
+        )
+    return loss
