@@ -1,0 +1,1 @@
+"""`python -m ampstep`: trains a small language model on real text, once per precision mode."""

@@ -1,0 +1,131 @@
+"""Arguments, progress and the final table."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from ampstep import AmpStepError, History, __version__
+from ampstep.demo.ranks import is_first_rank, joined, under_torchrun
+from ampstep.demo.text import Text, TextError, read_text
+from ampstep.demo.training import Report, train
+from ampstep.engines.choice import ENGINES
+from ampstep.hooks.history import new_figure, plot_histories
+
+MODES = ["fp32", "fp16", "bf16", "fp16-master", "bf16-master"]
+
+
+class UsageError(Exception):
+    pass
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m ampstep",
+        description="Trains a small byte-level transformer once per precision mode. Under torchrun it uses DDP.",
+    )
+    add = parser.add_argument
+    add("--precision", nargs="+", action="extend", choices=MODES, metavar="MODE", help=f"of {', '.join(MODES)} (all)")
+    add("--updates", type=int, default=120, help="updates per mode (%(default)s)")
+    add("--text", type=Path, metavar="FILE", help="any file; its first 64 MiB are read (Python's help topics)")
+    add("--device", help="cpu, cuda, cuda:1 and so on (cuda if there is one)")
+    add("--engine", choices=ENGINES, default="auto", help="(%(default)s)")
+    add("--seed", type=int, default=0, help="(%(default)s)")
+    add("--json", action="store_true", help="print only a JSON list, with one object per mode")
+    add("--plot", type=Path, metavar="FILE", help="draw every mode's curves into a .png, .svg or .pdf file")
+    add("--fsdp", action="store_true", help="under torchrun, shard the model with FSDP2")
+    add("--version", action="version", version=f"ampstep {__version__}")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        _run(options)
+    except (AmpStepError, TextError, UsageError) as error:
+        _say(f"ampstep: {error}")
+        return 1
+    except KeyboardInterrupt:
+        _say("\nampstep: interrupted.")
+        return 130
+    return 0
+
+
+def _run(options: argparse.Namespace) -> None:
+    _check(options)
+    device, data = _device(options.device), read_text(options.text)
+    text, reports = Text(data), []
+    histories = {mode: History() for mode in options.precision or MODES}
+    with joined(device, options.fsdp) as world:
+        for mode, history in histories.items():
+            settings = {"updates": options.updates, "engine": options.engine, "seed": options.seed % 2**32}
+            progress = partial(_show_progress, mode, options.updates)
+            reports.append(train(mode, text, world, history=history, progress=progress, **settings))
+    if not is_first_rank():
+        return
+    if options.json:
+        print(json.dumps([asdict(report) for report in reports], indent=2))
+    else:
+        ranks = f", {world.size} ranks with {world.wrapper}" if world.wrapper else ""
+        print(
+            f"\nLoss in nats per byte, on {len(data):,} bytes of text ({world.device.type}{ranks})\n{_table(reports)}"
+        )
+    if options.plot is not None:
+        try:
+            plot_histories(histories, options.plot)
+        except OSError as error:
+            raise UsageError(f"cannot write {options.plot}: {error.strerror}.") from None
+
+
+def _check(options: argparse.Namespace) -> None:
+    """Before training, so that a minute's work is not lost to a typing error."""
+    if options.updates < 1:
+        raise UsageError(f"--updates must be 1 or more, got {options.updates}.")
+    if options.fsdp and not under_torchrun():
+        raise UsageError("--fsdp needs several ranks: torchrun --nproc-per-node 2 -m ampstep --fsdp")
+    if options.plot is not None:
+        try:
+            formats = new_figure().canvas.get_supported_filetypes()
+        except ImportError as error:
+            raise UsageError(f"--plot: {error}") from None
+        if options.plot.suffix.lstrip(".").lower() not in formats or not options.plot.parent.is_dir():
+            raise UsageError(f"cannot write {options.plot}. Give --plot a .png, .svg or .pdf in a folder that exists.")
+
+
+def _device(name: str | None) -> torch.device:
+    if name is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        torch.ones(1, device=name).item()
+    except Exception as error:  # torch raises a different kind for each missing backend.
+        reason = str(error).splitlines()[0].split(". ")[0][:100]
+        raise UsageError(f"--device {name} cannot be used ({reason}). Try --device cpu.") from None
+    return torch.device(name)
+
+
+def _show_progress(mode: str, total: int, update: int, loss: float) -> None:
+    line = f"{mode:<12} update {update:>{len(str(total))}}/{total}  loss {loss:.3f}"
+    if sys.stderr.isatty():
+        _say(f"\r{line}", end="\n" if update == total else "")
+    elif update == total or update % max(1, total // 4) == 0:
+        _say(line)
+
+
+def _say(message: str, end: str = "\n") -> None:
+    if is_first_rank():
+        print(message, end=end, file=sys.stderr, flush=True)
+
+
+def _table(reports: Sequence[Report]) -> str:
+    lines = ["mode         engine  first loss  final loss  held-out loss  updates  skips  final scale  ms/update"]
+    lines += [
+        f"{r.precision:<12} {r.engine:<7} {r.first_loss:10.3f}  {r.final_loss:10.3f}  {r.held_out_loss:13.3f}  "
+        f"{r.updates:7}  {r.skips:5}  {r.final_scale:11.0f}  {r.ms_per_update:9.1f}"
+        for r in reports
+    ]
+    return "\n".join(lines)
