@@ -140,15 +140,15 @@ def set_data(parameter: Tensor, value: Tensor) -> None:
     """`parameter.data = value`, which by itself leaves a DTensor on its old shard."""
     parameter.data = value
     if is_dtensor(value):
-        sharded: Any = value
-        vars(parameter).update(_local_tensor=sharded._local_tensor, _spec=sharded._spec)
+        target, source = cast(Any, parameter), cast(Any, value)
+        target._local_tensor, target._spec = source._local_tensor, source._spec
 
 
 def get_data(parameter: Tensor) -> Tensor:
     """What `set_data` takes to put `parameter` back as it is now."""
     data = parameter.detach()
     if is_dtensor(parameter):
-        vars(data).update(_local_tensor=local(parameter))
+        cast(Any, data)._local_tensor = local(parameter)
     return data
 
 

@@ -1,0 +1,111 @@
+"""Real processes in a process group on loopback. They are kept between tests, since starting them is slow."""
+
+import gc
+import importlib
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+import torch.distributed as dist
+
+TIME_LIMIT = 300
+# Once a rank has failed the others may be waiting for it, so they get only this long to report.
+GRACE = 2
+PRELOADED = ["ampstep", "pytest", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"]
+
+
+class RankFailure(Exception):
+    pass
+
+
+class Pool:
+    def __init__(self, size, device):
+        method = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
+        context = multiprocessing.get_context(method)
+        context.set_forkserver_preload(PRELOADED)
+        self._folder = tempfile.TemporaryDirectory()
+        self._pipes, self.processes = [], []
+        self.closed = False
+        for rank in range(size):
+            ours, theirs = context.Pipe()
+            arguments = theirs, rank, size, device, os.path.join(self._folder.name, "store")
+            self.processes.append(context.Process(target=_serve, args=arguments, daemon=True))
+            self.processes[-1].start()
+            theirs.close()
+            self._pipes.append(ours)
+
+    def run(self, function, time_limit=TIME_LIMIT, **arguments):
+        """Calls a module-level function on every rank, and returns the results. Any failure closes the pool."""
+        try:
+            for pipe in self._pipes:
+                pipe.send((function.__module__, function.__name__, arguments))
+            replies = self._replies(time_limit)
+        except BaseException:
+            self.close()
+            raise
+        if {kind for kind, _ in replies} == {"skipped"}:
+            pytest.skip(replies[0][1])
+        if failures := [f"rank {rank} {kind}: {value}" for rank, (kind, value) in enumerate(replies) if kind != "ok"]:
+            self.close()
+            raise RankFailure("\n".join(failures))
+        return [value for _, value in replies]
+
+    def _replies(self, time_limit):
+        replies, deadline = {}, time.monotonic() + time_limit
+        while waiting := [pipe for pipe in self._pipes if pipe not in replies]:
+            if not (ready := wait(waiting, max(0, deadline - time.monotonic()))):
+                break
+            for pipe in ready:
+                try:
+                    replies[pipe] = pipe.recv()
+                except (EOFError, ConnectionError):
+                    replies[pipe] = "died", "its process ended"
+                if replies[pipe][0] == "failed":
+                    deadline = min(deadline, time.monotonic() + GRACE)
+        return [replies.get(pipe, ("hung", "no answer in time")) for pipe in self._pipes]
+
+    def close(self):
+        self.closed = True
+        for process in self.processes:
+            process.kill()
+        for process, pipe in zip(self.processes, self._pipes, strict=True):
+            process.join()
+            pipe.close()
+        self._folder.cleanup()
+
+
+def _serve(pipe, rank, size, device, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    torch.set_num_threads(1)
+    if device == "cuda":
+        torch.cuda.set_device(rank)
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo",
+        store=dist.FileStore(store, size),
+        rank=rank,
+        world_size=size,
+        timeout=timedelta(seconds=2 * TIME_LIMIT),
+    )
+    if device == "cuda":
+        torch.set_default_device(f"cuda:{rank}")
+    gc.freeze()  # Makes the collection after each test cheap.
+    while True:
+        try:
+            module, name, arguments = pipe.recv()
+        except EOFError:
+            return
+        try:
+            torch.manual_seed(0)
+            pipe.send(("ok", getattr(importlib.import_module(module), name)(**arguments)))
+        except pytest.skip.Exception as skipped:
+            pipe.send(("skipped", str(skipped)))
+        except BaseException:
+            pipe.send(("failed", traceback.format_exc()))
+        gc.collect()
