@@ -23,8 +23,12 @@ from ampstep.engines.plan import STEP, Plan, Variant
 CHUNK = 2**13
 
 # Fused multiply-adds would save no time, and would let the bits depend on which loop of a kernel an element is in.
-_OPTIONS = {"enable_fp_fusion": False, "num_warps": 4}
-_ONE_WARP = _OPTIONS | {"num_warps": 1}
+_STRICT = {"enable_fp_fusion": False}
+_ONE_WARP = _STRICT | {"num_warps": 1}
+# 8 elements a thread make a 16-byte load of a 16-bit gradient. Kernels that write take 4, a 16-byte store of fp32:
+# with more, the compiler passes every store through shared memory.
+_READING = _STRICT | {"num_warps": 4}
+_WRITING = _STRICT | {"num_warps": 8}
 
 _INTERPRETED = not isinstance(kernels.apply, triton.JITFunction)
 
@@ -152,7 +156,7 @@ class TritonEngine(FusedEngine):
             partials = torch.empty((sum(launch.lengths), 2), dtype=torch.float64, device=device)
             results = torch.empty(2 * tensors if peaks else tensors, dtype=torch.float64, device=device)
             for kind, chunks, rows in zip(launch.kinds, tables, partials.split_with_sizes(launch.lengths), strict=True):
-                kernels.measure[(len(rows),)](chunks, gradients, rows, kind, peaks, **_OPTIONS)
+                kernels.measure[(len(rows),)](chunks, gradients, rows, kind, peaks, **_READING)
             kernels.total[(tensors,)](spans, partials, results, peaks, **_ONE_WARP)
         return results
 
@@ -162,7 +166,7 @@ class TritonEngine(FusedEngine):
         with _launching_on(shapes.device):
             (chunks,) = shapes.launch_data.get()
             (table,) = _upload(shapes.device, np.array([wide, narrow], dtype=np.int64))
-            kernels.merge[(len(chunks) // 3,)](chunks, table, len(wide), int(how), shapes.kinds[0], **_OPTIONS)
+            kernels.merge[(len(chunks) // 3,)](chunks, table, len(wide), int(how), shapes.kinds[0], **_WRITING)
 
     def _compile(self, variants: set[Variant]) -> None:
         """A launch on an empty grid compiles and loads a kernel, so that neither can fail in mid-update."""
@@ -176,7 +180,7 @@ class TritonEngine(FusedEngine):
             for guarded in (False, True):
                 kernels.decide[(0,)](table, 0, reals, reals, reals, reals, coefficients, guarded, **_ONE_WARP)
             for variant in missing:
-                kernels.apply[(0,)](table, table, 0, coefficients, *variant, **_OPTIONS)
+                kernels.apply[(0,)](table, table, 0, coefficients, *variant, **_WRITING)
                 self._loaded.add((device, variant))
 
     def _current_plan(self, update: Update) -> Plan:
@@ -215,4 +219,4 @@ class TritonEngine(FusedEngine):
                 table, tensors, *reals, measured if guarded else reals[0], coefficients, guarded, **_ONE_WARP
             )
             for variant, chunks in zip(plan.variants, tables, strict=True):
-                kernels.apply[(len(chunks) // 3,)](chunks, table, tensors, coefficients, *variant, **_OPTIONS)
+                kernels.apply[(len(chunks) // 3,)](chunks, table, tensors, coefficients, *variant, **_WRITING)

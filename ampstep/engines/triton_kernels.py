@@ -32,7 +32,7 @@ COEFFICIENTS = tl.constexpr(rules.OPTION_COLUMNS + 5)
 UNSCALE, MAX_NORM, NORM_EPSILON, PER_GROUP = map(tl.constexpr, range(4))
 
 BLOCK = tl.constexpr(1024)
-"""Elements per turn of a loop. With 4 warps, a thread moves 16 bytes of a 16-bit tensor."""
+"""Elements per turn of a loop."""
 LANES = tl.constexpr(128)
 """Tensors, or partial sums, per turn of a loop."""
 TINY_FACTOR = tl.constexpr(2.0**-100)
@@ -61,7 +61,10 @@ def _load(address: tl.tensor, first: tl.tensor, count: tl.tensor, KIND: tl.const
 
 @triton.jit
 def _store(address: tl.tensor, first: tl.tensor, count: tl.tensor, values: tl.tensor, WHOLE: tl.constexpr) -> None:
-    pointer = (address + first * (values.dtype.primitive_bitwidth // 8)).to(tl.pointer_type(values.dtype))
+    if values.dtype == tl.float32:
+        pointer = (address + 4 * first).to(tl.pointer_type(tl.float32))
+    else:
+        pointer = (address + 2 * first).to(tl.pointer_type(values.dtype))
     lanes = tl.arange(0, BLOCK)
     if WHOLE:
         tl.store(tl.multiple_of(pointer, 16) + lanes, values)
@@ -171,11 +174,11 @@ def _merge_block(
     _store(wide, first, count, values, WHOLE)
 
 
-@triton.jit(do_not_specialize=["table", "tensors", "options", "counts", "guard", "measured", "coefficients"])
+@triton.jit(do_not_specialize=["table", "tensors", "groups", "counts", "guard", "measured", "coefficients"])
 def decide(
     table: tl.tensor,
     tensors: tl.tensor,
-    options: tl.tensor,
+    groups: tl.tensor,
     counts: tl.tensor,
     guard: tl.tensor,
     measured: tl.tensor,
@@ -184,12 +187,12 @@ def decide(
 ) -> None:
     """One program per group, of one warp, works out the coefficients of its tensors and counts their steps.
 
-    `table` is `Plan.table`, but with no address for a step count that lives on the host. `counts` has the values of
-    those, and -1 for SGD. With `GUARDED`, `measured` is the sums of squares and then the loss: they give the clip
-    factor, and if one is not finite then GO is 0 and no step is counted.
+    `groups` is `rules.options`. `table` is `Plan.table`, but with no address for a step count that lives on the host;
+    `counts` has the values of those, and -1 for SGD. With `GUARDED`, `measured` is the sums of squares and then the
+    loss: they give the clip factor, and if one is not finite then GO is 0 and no step is counted.
     """
     group = tl.program_id(0)
-    own = options + OPTION_COLUMNS * group
+    own = groups + OPTION_COLUMNS * group
     factor = tl.load(own + FACTOR)
     go = tl.full([], 1, tl.int1)
     if GUARDED:
@@ -204,7 +207,7 @@ def decide(
             members += tl.where(owners == group, squares, 0)
             seen += LANES
         overall = tl.sum(everything, 0)
-        go = overall * 0 + tl.load(measured + tensors) * 0 == 0  # 0 times an infinity is NaN.
+        go = tl.abs(overall + tl.load(measured + tensors)) < float("inf")
         norm = tl.sqrt(tl.where(tl.load(guard + PER_GROUP) != 0, tl.sum(members, 0), overall))
         clip = tl.load(guard + MAX_NORM) / (norm * tl.load(guard + UNSCALE) + tl.load(guard + NORM_EPSILON))
         factor = tl.where((clip < 1) & (norm > 0), factor * clip, factor)
