@@ -1,8 +1,10 @@
 """Holding signals back while tensors are half updated."""
 
+import os
 import signal
 import threading
 from collections.abc import Callable
+from time import monotonic
 from types import FrameType
 from typing import Any
 
@@ -12,28 +14,73 @@ _signal = getattr(signal, "_signal", signal)
 # Ctrl-C, and what cluster schedulers send before they pre-empt a job.
 _SIGNALS = [int(getattr(signal, name)) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
+# Under a launcher one Ctrl-C arrives twice, from the terminal and forwarded. Only a later repeat is insistence.
+_PATIENCE_SECONDS = 2.0
+
+Handler = Callable[[int, FrameType | None], Any]
+
 
 class Uninterrupted:
-    """A block during which Python's signal handlers wait; they run at its end. A repeated signal does not wait."""
+    """A block during which Python's signal handlers wait; they run at its end. Blocks may be nested.
+
+    A signal that is repeated after two seconds waits no longer, so that a block that hangs can be broken.
+    """
+
+    __slots__ = ("_held", "_holding_in", "_stand_ins")
 
     def __enter__(self) -> None:
-        self._handlers: dict[int, Callable[[int, FrameType | None], Any]] = {}
-        self._held: dict[int, FrameType | None] = {}
-        if threading.current_thread() is threading.main_thread():
-            for number in _SIGNALS:
-                if callable(handler := _signal.getsignal(number)):
-                    self._handlers[number] = handler
-                    _signal.signal(number, self._hold)
-
-    def _hold(self, number: int, frame: FrameType | None) -> None:
-        if number in self._held:
-            del self._held[number]
-            self._handlers[number](number, frame)
-        else:
-            self._held[number] = frame
+        self._held: dict[_StandIn, tuple[int, FrameType | None, float]] = {}
+        self._holding_in = 0
+        self._stand_ins: list[tuple[int, _StandIn]] = []
+        if threading.current_thread() is not threading.main_thread():
+            return
+        for number in _SIGNALS:
+            handler = _signal.getsignal(number)
+            if type(handler) is _StandIn:
+                if handler.block._holding_in == os.getpid():
+                    continue
+                handler = handler.handler  # Left behind by a signal that came as the handlers were being swapped.
+            if callable(handler):
+                stand_in = _StandIn(self, handler)
+                self._stand_ins.append((number, stand_in))
+                _signal.signal(number, stand_in)
+        # Last, so that an exception above leaves nothing that holds for ever. A forked child holds nothing either.
+        self._holding_in = os.getpid()
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._handlers.items():
-            _signal.signal(number, handler)
-        for number, frame in self._held.items():
-            self._handlers[number](number, frame)
+        self._holding_in = 0
+        try:
+            while self._stand_ins:
+                number, stand_in = self._stand_ins.pop()
+                if _signal.getsignal(number) is stand_in:  # Else user code has set a handler of its own.
+                    _signal.signal(number, stand_in.handler)
+        finally:
+            if self._held:
+                self._deliver()
+
+    def _deliver(self) -> None:
+        stand_in = next(iter(self._held))
+        number, frame, _ = self._held.pop(stand_in)
+        try:
+            stand_in.handler(number, frame)
+        finally:
+            if self._held:
+                self._deliver()
+
+
+class _StandIn:
+    """A signal's handler during a block. At any other time it passes the signal on."""
+
+    __slots__ = ("block", "handler")
+
+    def __init__(self, block: Uninterrupted, handler: Handler) -> None:
+        self.block, self.handler = block, handler
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        held = self.block._held
+        if self.block._holding_in == os.getpid():
+            now = monotonic()
+            if now - held.setdefault(self, (number, frame, now))[2] < _PATIENCE_SECONDS:
+                return
+            del held[self]
+        self.handler(number, frame)

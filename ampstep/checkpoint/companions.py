@@ -1,5 +1,6 @@
 """Schedulers, the clipper and hooks: objects that save themselves with `state_dict` and `load_state_dict`."""
 
+import contextlib
 import copy
 import inspect
 from collections.abc import Callable, Mapping
@@ -8,7 +9,7 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler
 
 from ampstep.checkpoint import tensors
-from ampstep.checkpoint.sealing import field, mismatch, snapshot
+from ampstep.checkpoint.sealing import damaged, field, mismatch, snapshot
 from ampstep.checkpoint.template import has_shape_of
 from ampstep.parameters import Slot
 from ampstep.parts import Parts
@@ -36,8 +37,7 @@ def save_companions(parts: Parts) -> tuple[dict[str, Any], dict[str, Any]]:
     for key, each in companions(parts).items():
         state = each.state_dict()
         if isinstance(each, LRScheduler):
-            # A function is configuration, which the scheduler's constructor restores.
-            state = {name: value for name, value in state.items() if not inspect.isroutine(value)}
+            state = _without_functions(state)
         own = state.get("parameters") if isinstance(state, Mapping) else None
         per_parameter = isinstance(own, Mapping) and all(
             name in slots and (has_shape_of(value, slots[name].parameter, name) or slots[name].parameter.ndim == 0)
@@ -50,6 +50,13 @@ def save_companions(parts: Parts) -> tuple[dict[str, Any], dict[str, Any]]:
         else:
             states[key] = {"state": state, "parameters": None}
     return states, shaped
+
+
+def _without_functions(state: Any) -> Any:
+    """A function is configuration, which the scheduler's constructor restores. Schedulers may be nested."""
+    if type(state) is dict:
+        return {name: _without_functions(value) for name, value in state.items() if not inspect.isroutine(value)}
+    return list(map(_without_functions, state)) if type(state) is list else state
 
 
 def prepare_load(
@@ -69,6 +76,8 @@ def prepare_load(
             offered, path = field(shaped, key, "companion_tensors"), f"companion_tensors.{key}"
             states[key]["parameters"] = {}
             for name, dtype in entry["parameters"].items():
+                if name not in slots:
+                    raise damaged(f"run.companions.{key} has a tensor for {name}, which is not in run.parameters")
                 value = tensors.checked(field(offered, name, path), slots[name], f"{path}.{name}", dtype)
                 states[key]["parameters"][slots[name].name] = tensors.placed_like(value, slots[name], value.dtype)
 
@@ -80,7 +89,8 @@ def prepare_load(
                 each.load_state_dict(states[key])
             except Exception as error:
                 for touched, state in before.items():
-                    own[touched].load_state_dict(state)
+                    with contextlib.suppress(Exception):  # One that refuses everything has loaded nothing.
+                        own[touched].load_state_dict(state)
                 raise mismatch(f"{key} refused its state with {error!r}") from error
 
     return load

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ampstep import precision
 from ampstep.checkpoint import VERSION, companions, optimizer_state, tensors
 from ampstep.checkpoint.arrival import Arrival
 from ampstep.checkpoint.open_window import restored_window
-from ampstep.checkpoint.sealing import damaged, describe, field, mismatch, unseal
+from ampstep.checkpoint.sealing import damaged, field, mismatch, section, unseal
 from ampstep.errors import CheckpointError
 from ampstep.interrupts import Uninterrupted
+from ampstep.notices import annotate
 from ampstep.parameters import Slot
 from ampstep.parts import Parts
 from ampstep.torch_internals import local
@@ -25,36 +27,46 @@ _COUNTERS = ("updates", "skips", "skips_in_a_row", "pending")
 def load_state(parts: Parts, state: Mapping[str, Any]) -> None:
     parts.access.check_free("load_state_dict()", CheckpointError)
     parts.parameters.refresh()
+    parts.backend.masters.publish_edits()
     parts.backend.masters.refresh_all()
     _check_version(state)
     run = unseal(field(state, "run"), "run")
     _check_run(parts, run)
     optimizer_state.check_optimizers(parts.parameters, run["optimizers"])
     names = _match_parameters(parts, run)
-    for key in ("masters", "optimizer_state", "companion_tensors"):
-        if not isinstance(field(state, key), Mapping):
-            raise damaged(f"{key} is {describe(state[key])}, not a dict")
-    masters = _checked_masters(parts, run, state["masters"])
+    masters = _checked_masters(parts, run, section(state, "masters"))
     window = restored_window(parts, state, run, names)
-    load_optimizers = optimizer_state.prepare_load(parts.parameters, run["optimizers"], state["optimizer_state"], names)
-    load_companions = companions.prepare_load(parts, run["companions"], state["companion_tensors"], names)
+    load_optimizers = optimizer_state.prepare_load(parts.parameters, run, section(state, "optimizer_state"), names)
+    load_companions = companions.prepare_load(parts, run["companions"], section(state, "companion_tensors"), names)
 
     with Uninterrupted(), torch.no_grad():
         load_companions()  # First: the only part that can still refuse.
-        _load_masters(parts, masters)
-        load_optimizers()
-        parts.parameters.refresh()
-        parts.scale.forget_window()
-        if run["scale"] is not None:
-            parts.scale.load_state_dict(run["scale"])
-        parts.ranks.forget_window()
-        parts.ranks.load_state_dict(run["ranks"])
-        _load_window(parts, window, same_mode=run["precision"][:4] == parts.mode[:4])
-        tally = parts.tally
-        tally.updates, tally.skips, tally.skips_in_a_row = run["updates"], run["skips"], run["skips_in_a_row"]
-        # A changed argument is deliberate, as when the number of ranks changes.
-        if run["built_with_accumulation_steps"] == parts.built_with_accumulation_steps:
-            parts.accumulation_steps = run["accumulation_steps"]
+        try:
+            _load_masters(parts, run, masters)
+            load_optimizers()
+            parts.parameters.refresh()
+            _load_progress(parts, run)
+            _load_window(parts, window, same_mode=run["precision"][:4] == parts.mode[:4])
+        except BaseException as error:
+            annotate(
+                error,
+                f"{type(error).__name__} interrupted step.load_state_dict() after its checks. The checkpoint is partly "
+                "loaded: load it again before training.",
+            )
+            raise
+
+
+def _load_progress(parts: Parts, run: Mapping[str, Any]) -> None:
+    parts.scale.forget_window()
+    if run["scale"] is not None:
+        parts.scale.load_state_dict(run["scale"])
+    parts.ranks.forget_window()
+    parts.ranks.load_state_dict(run["ranks"])
+    tally = parts.tally
+    tally.updates, tally.skips, tally.skips_in_a_row = run["updates"], run["skips"], run["skips_in_a_row"]
+    # A changed argument is deliberate, as when the number of ranks changes.
+    if run["built_with_accumulation_steps"] == parts.built_with_accumulation_steps:
+        parts.accumulation_steps = run["accumulation_steps"]
 
 
 def _check_version(state: object) -> None:
@@ -74,10 +86,18 @@ def _check_version(state: object) -> None:
 
 def _check_run(parts: Parts, run: Mapping[str, Any]) -> None:
     for name in _COUNTERS:
-        if type(field(run, name, "run")) is not int or run[name] < 0:
-            raise damaged(f"run.{name} is {run[name]!r}")
-    if run["scale"] is not None and not 0 < run["scale"]["value"] < math.inf:
-        raise damaged(f"run.scale.value is {run['scale']['value']!r}")
+        _check_count(field(run, name, "run"), f"run.{name}")
+    for name in ("world_size", "accumulation_steps", "built_with_accumulation_steps"):
+        if field(run, name, "run") is not None:
+            _check_count(run[name], f"run.{name}", least=1)
+    if run["precision"] not in precision.MODES:
+        raise damaged(f"run.precision is {run['precision']!r}")
+    if (scale := run["scale"]) is not None:
+        if not 0 < scale["value"] < math.inf:
+            raise damaged(f"run.scale.value is {scale['value']!r}")
+        for name in ("good_updates", "overflows"):
+            if not 0 <= scale[name] < math.inf:
+                raise damaged(f"run.scale.{name} is {scale[name]!r}")
     if parts.mode == "apex" and run["precision"] != "apex":
         raise mismatch(
             f"it was saved with precision={run['precision']!r}, which has no meaning for apex's masters and scale",
@@ -85,6 +105,11 @@ def _check_run(parts: Parts, run: Mapping[str, Any]) -> None:
         )
     if run["pending"] and parts.reevaluates:
         raise mismatch("it has an open window, and this optimizer re-evaluates the loss")
+
+
+def _check_count(value: object, path: str, least: int = 0) -> None:
+    if type(value) is not int or value < least:
+        raise damaged(f"{path} is {value!r}")
 
 
 def _match_parameters(parts: Parts, run: Mapping[str, Any]) -> dict[Slot, str]:
@@ -97,13 +122,17 @@ def _match_parameters(parts: Parts, run: Mapping[str, Any]) -> dict[Slot, str]:
             raise mismatch(
                 f"{slot.name} has shape {tuple(saved['shape'])} in it, and {tuple(slot.parameter.shape)} here"
             )
-        if saved["complex"] != slot.parameter.is_complex():
+        if not isinstance(dtype := getattr(torch, saved["dtype"].removeprefix("torch."), None), torch.dtype):
+            raise damaged(f"run.parameters has the dtype {saved['dtype']!r}")
+        if dtype.is_complex != slot.parameter.is_complex():
             raise mismatch(f"{slot.name} is complex in only one of them")
         names[slot] = saved["name"]
     return names
 
 
-def _checked_masters(parts: Parts, run: Mapping[str, Any], saved: object) -> dict[Slot, tuple[Tensor, torch.dtype]]:
+def _checked_masters(
+    parts: Parts, run: Mapping[str, Any], saved: Mapping[str, Any]
+) -> dict[Slot, tuple[Tensor, torch.dtype]]:
     masters = {}
     for slot, entry in zip(parts.parameters.slots, run["parameters"], strict=True):
         name, dtype = entry["name"], entry["master_for"]
@@ -113,31 +142,33 @@ def _checked_masters(parts: Parts, run: Mapping[str, Any], saved: object) -> dic
             continue
         if dtype not in _HALF_DTYPES:
             raise damaged(f"run.parameters has a master for {dtype}")
-        if isinstance(saved, Mapping) and name not in saved:
+        if name not in saved:
             raise damaged(
                 f"masters.{name} is missing. torch.distributed.checkpoint loads masters only into a step that has "
                 "them: load in the mode that saved it, with that parameter unfrozen"
             )
-        master = tensors.checked(field(saved, name, "masters"), slot, f"masters.{name}", str(torch.float32))
+        master = tensors.checked(saved[name], slot, f"masters.{name}", str(torch.float32))
         masters[slot] = tensors.shard_of(master, slot), _HALF_DTYPES[dtype]
     return masters
 
 
-def _load_masters(parts: Parts, saved: dict[Slot, tuple[Tensor, torch.dtype]]) -> None:
+def _load_masters(parts: Parts, run: Mapping[str, Any], saved: dict[Slot, tuple[Tensor, torch.dtype]]) -> None:
     backend = parts.backend
     parts.ranks.before_weights_change()
-    backend.masters.refresh(list(saved))  # A parameter that is frozen now keeps the low bits that it had.
+    # A parameter that is frozen now keeps the low bits that it had.
+    backend.masters.refresh([slot for slot in saved if slot.source.dtype is precision.compute_dtype(parts.mode)])
     arriving = {}
-    for slot in parts.parameters.slots:
+    for slot, entry in zip(parts.parameters.slots, run["parameters"], strict=True):
         master = backend.master_of(slot)
         if slot in saved and master is not None and saved[slot][1] is backend.weight_dtype(slot):
             local(master).copy_(saved[slot][0])
         elif slot in saved:
             arriving[slot] = saved[slot][0].to("cpu", copy=True), saved[slot][1]
-        elif master is not None:
+        elif master is not None and entry["dtype"] in _HALF_DTYPES:
+            # It was frozen, and had no low bits. Those of an fp32 run come with the model, and may be here already.
             master.copy_(slot.parameter)
     backend.masters.note_own_writes()
-    backend.masters.weights_are_foreign = True  # The model may be loaded next.
+    backend.masters.weights_are_foreign = bool(saved)  # The model may be loaded next.
     parts.arrival = Arrival(arriving, backend.masters, parts.parameters.model) if arriving else None
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ampstep.checkpoint.sealing import damaged, field, mismatch, seal, unseal
+from ampstep.checkpoint.sealing import damaged, field, mismatch, seal, section, unseal
 from ampstep.parameters import Slot
 from ampstep.parts import Parts
 from ampstep.torch_internals import local
@@ -31,7 +31,7 @@ def save_windows(parts: Parts, as_template: bool) -> dict[str, Any]:
         }
     sealed = seal(content, "window", parts.notices)
     if ranks.size == 1:
-        return {"window": sealed, "rank_windows": {}}
+        return {"window": sealed}
     own = {f"rank{ranks.rank}": sealed} if window.pending or as_template else {}
     return {"window": seal(None, "window", parts.notices), "rank_windows": own}
 
@@ -40,10 +40,10 @@ def restored_window(
     parts: Parts, state: Mapping[str, Any], run: Mapping[str, Any], names: Mapping[Slot, str]
 ) -> Window:
     window, ranks = Window(), parts.ranks
-    saved, windows = unseal(field(state, "window"), "window"), field(state, "rank_windows")
-    if not isinstance(windows, Mapping):
-        raise damaged("rank_windows is not a dict")
+    saved, windows = unseal(field(state, "window"), "window"), section(state, "rank_windows")
     if not run["pending"]:
+        if saved is not None:
+            raise damaged("window is open, and run.pending is 0")
         return window
     if run["world_size"] != ranks.size or run["sharded"] != parts.parameters.any_sharded:
         raise mismatch(
@@ -61,11 +61,13 @@ def restored_window(
         saved = unseal(windows[f"rank{ranks.rank}"], f"rank_windows.rank{ranks.rank}")
     if saved is None or saved["pending"] != run["pending"]:
         raise damaged("window is not the open window that run.pending tells of")
-    if not (0 < saved["scale"] < math.inf and 0 <= saved["share"] < math.inf and saved["weight"] >= 0):
-        raise damaged("window has a scale or a weight that is out of range")
     for name in _NUMBERS:
+        if not (0 < saved[name] < math.inf if name.endswith("scale") else saved[name] >= 0):
+            raise damaged(f"window.{name} is {saved[name]!r}")
         setattr(window, name, saved[name])
     slots = {name: slot for slot, name in names.items()}
+    if strangers := [name for name in (*saved["sums"], *saved["weightless"]) if name not in slots]:
+        raise damaged(f"window has a gradient for {strangers[0]}, which is not in run.parameters")
     device = local(parts.parameters.slots[0].source).device
     if saved["loss_sum"] is not None:
         window.loss_sum = saved["loss_sum"].to(device, widest_float(device), copy=True)
@@ -76,8 +78,9 @@ def restored_window(
         source = local(slots[name].source)
         if total.shape != source.shape:
             raise mismatch(f"the open window's gradient of {name} has shape {tuple(total.shape)}")
-        dtype = torch.promote_types(source.dtype, torch.float32)
-        dtype = source.dtype if total.dtype is source.dtype else dtype
-        placed = total.to(source.device, dtype, copy=True) if total.is_sparse else torch.empty_like(source, dtype=dtype)
-        window.sums[slots[name]] = placed if total.is_sparse else placed.copy_(total)
+        dtype = source.dtype if total.dtype is source.dtype else torch.promote_types(source.dtype, torch.float32)
+        if total.is_sparse:
+            window.sums[slots[name]] = total.to(source.device, dtype, copy=True)
+        else:
+            window.sums[slots[name]] = torch.empty_like(source, dtype=dtype).copy_(total)
     return window

@@ -14,10 +14,10 @@ from torch.optim import Optimizer
 
 from ampstep import torch_internals
 from ampstep.checkpoint import tensors
-from ampstep.checkpoint.sealing import damaged, field, mismatch, seal, snapshot, unseal
+from ampstep.checkpoint.sealing import damaged, field, mismatch, seal, section, snapshot, unseal, without_empty
 from ampstep.checkpoint.template import StateProbe, has_shape_of
 from ampstep.notices import Notices
-from ampstep.optimizers import state_holders
+from ampstep.optimizers import needs_closure, state_holders
 from ampstep.parameters import Group, ParameterSet, Slot
 
 # How an optimizer runs on this machine, rather than what it computes. The loading run keeps its own.
@@ -70,21 +70,29 @@ def _key(name: str, level: int) -> str:
 
 def save_states(parameters: ParameterSet, notices: Notices) -> dict[str, Any]:
     probe, saved = StateProbe(), {}
+    # No template can foresee the state of LBFGS or of a wrapper, so that goes inside the seal unless it is sharded.
+    opaque = [
+        holder
+        for optimizer in parameters.optimizers
+        for holder in _holders(optimizer)
+        if needs_closure(holder) or len(state_holders(holder)) > 1
+    ]
     for slot, level, holder, group in _entries(parameters):
         state = holder.state.get(slot.parameter) or {}
-        shaped = {key: value for key, value in state.items() if has_shape_of(value, slot.parameter, key)}
+        sealed = holder in opaque and not slot.sharded
+        shaped = {k: v for k, v in state.items() if not sealed and has_shape_of(v, slot.parameter, k)}
         rest = {
             "order": list(state),
             "dtypes": {key: str(value.dtype) for key, value in shaped.items()},
             "values": {key: value for key, value in state.items() if key not in shaped},
             "cuts": {k: _cuts(v) for k, v in state.items() if k not in shaped and torch_internals.is_dtensor(v)},
         }
-        if state or not slot.source.requires_grad:
+        if state or sealed or not slot.source.requires_grad:
             offered = {key: snapshot(value) for key, value in shaped.items()}
         else:
             offered = probe.placeholders(holder, group, slot)
         key = _key(slot.name, level)
-        saved[key] = {"tensors": offered, "rest": seal(rest, f"optimizer_state.{key}", notices)}
+        saved[key] = without_empty({"tensors": offered, "rest": seal(rest, f"optimizer_state.{key}", notices)})
     return saved
 
 
@@ -93,13 +101,14 @@ def _cuts(tensor: Any) -> list[int]:
 
 
 def prepare_load(
-    parameters: ParameterSet, described: list[dict[str, Any]], states: object, names: Mapping[Slot, str]
+    parameters: ParameterSet, run: Mapping[str, Any], states: Mapping[str, Any], names: Mapping[Slot, str]
 ) -> Callable[[], None]:
     """Checks everything, and returns the action that loads it. `names` are the checkpoint's for each slot."""
-    entries = []
+    described, entries = run["optimizers"], []
+    dtypes = {saved["name"]: saved["dtype"] for saved in run["parameters"]}
     for slot, level, holder, group in _entries(parameters):
         key = _key(names[slot], level)
-        if isinstance(states, Mapping) and key not in states and holder is not parameters.owners[slot.group]:
+        if key not in states and holder is not parameters.owners[slot.group]:
             raise mismatch(
                 f"optimizer_state.{key} is missing",
                 "A ZeroRedundancyOptimizer's state is spread over the ranks: load each rank's own file, or use "
@@ -109,14 +118,14 @@ def prepare_load(
 
     def load() -> None:
         for optimizer, saved in zip(parameters.optimizers, described, strict=True):
-            for group, saved_group in zip(optimizer.param_groups, saved["groups"], strict=True):
-                _load_options(group, saved_group["options"], parameters.slots[0].parameter.device)
+            options = [group["options"] for group in saved["groups"]]
+            _load_options(optimizer.param_groups, options, parameters.slots[0].parameter.device)
             for holder, shared in zip(_holders(optimizer), saved["shared_state"], strict=True):
                 for key in [key for key in holder.state if not isinstance(key, Tensor)]:
                     del holder.state[key]
                 holder.state.update(copy.deepcopy(shared))
         for slot, holder, group, shaped, rest in entries:
-            _load_entry(slot, holder, group, shaped, rest)
+            _load_entry(slot, holder, group, shaped, rest, dtypes[names[slot]])
         for optimizer, saved in zip(parameters.optimizers, described, strict=True):
             if saved["extras"]:
                 optimizer.load_state_dict(optimizer.state_dict() | copy.deepcopy(saved["extras"]))
@@ -139,12 +148,12 @@ def check_optimizers(parameters: ParameterSet, described: list[dict[str, Any]]) 
             )
 
 
-def _checked_entry(entry: object, slot: Slot, key: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def _checked_entry(entry: Any, slot: Slot, key: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     path = f"optimizer_state.{key}"
     rest = unseal(field(entry, "rest", path), f"{path}.rest")
-    offered = field(entry, "tensors", path)
-    if not isinstance(offered, Mapping):
-        raise damaged(f"{path}.tensors is not a dict")
+    offered = section(entry, "tensors", path)
+    if set(rest["order"]) != {*rest["dtypes"], *rest["values"]}:
+        raise damaged(f"{path}.rest.order does not list the entries that are there")
     shaped = {}
     for name, dtype in rest["dtypes"].items():
         if name not in offered:
@@ -156,33 +165,41 @@ def _checked_entry(entry: object, slot: Slot, key: str) -> tuple[dict[str, Tenso
     return shaped, rest
 
 
-def _load_options(group: Group, options: Mapping[str, Any], device: torch.device) -> None:
-    for name, value in options.items():
-        current = group.get(name)
-        if isinstance(current, Tensor) and isinstance(value, Tensor | float):
-            current.copy_(torch.as_tensor(value, dtype=current.dtype))  # Compiled code may hold a tensor lr.
-        elif isinstance(value, Tensor) and value.ndim:
-            group[name] = value.to(device, copy=True)
-        else:
-            group[name] = copy.deepcopy(value)
+def _load_options(groups: list[Group], options: list[dict[str, Any]], device: torch.device) -> None:
+    written: dict[Tensor, Tensor] = {}
+    for group, saved in zip(groups, options, strict=True):
+        for name, value in saved.items():
+            current = group.get(name)
+            if isinstance(current, Tensor) and isinstance(value, Tensor | float):
+                # In place, since compiled code may hold a tensor lr; unless groups share it and their values differ.
+                new = torch.as_tensor(value, dtype=current.dtype, device=current.device)
+                fits = new.shape == current.shape and torch.equal(written.setdefault(current, new), new)
+                group[name] = current.copy_(new) if fits else new.clone()
+            elif isinstance(value, Tensor) and value.ndim:
+                group[name] = value.to(device, copy=True)
+            else:
+                group[name] = copy.deepcopy(value)
 
 
-def _load_entry(slot: Slot, holder: Optimizer, group: Group, shaped: dict[str, Tensor], rest: dict[str, Any]) -> None:
+def _load_entry(
+    slot: Slot, holder: Optimizer, group: Group, shaped: dict[str, Tensor], rest: dict[str, Any], saved_dtype: str
+) -> None:
     old, device = holder.state.pop(slot.parameter, {}), torch_internals.local(slot.parameter).device
-    # Between fp32 and fp64 the state follows the parameter. It is never rounded to 16 bits, except under apex's O3.
-    dtype = slot.target.dtype if slot.source.requires_grad else torch.promote_types(slot.target.dtype, torch.float32)
     counters_on_device = group.get("fused") or group.get("capturable")
+    # State of its parameter's dtype follows that between fp32 and fp64, and is never rounded to 16 bits.
+    casts = {}
+    if saved_dtype != str(slot.target.dtype):
+        casts[saved_dtype] = torch.promote_types(slot.target.dtype, torch.float32)
     new = {}
     for key in rest["order"]:
         if key in shaped:
-            value = shaped[key]
-            follows = value.dtype in (torch.float32, torch.float64, torch.float16) and dtype.is_floating_point
-            value = tensors.placed_like(value, slot, dtype if follows else value.dtype)
+            value = tensors.placed_like(shaped[key], slot, casts.get(str(shaped[key].dtype), shaped[key].dtype))
         elif key in rest["cuts"]:
             value = _distributed(rest["values"][key], rest["cuts"][key], slot)
+        elif key in ("step", "mu_product"):
+            value = _moved(rest["values"][key], device if counters_on_device else torch.device("cpu"), {})
         else:
-            on_host = key in ("step", "mu_product") and not counters_on_device
-            value = _moved(rest["values"][key], torch.device("cpu") if on_host else device)
+            value = _moved(rest["values"][key], device, casts)
         kept = old.get(key)
         if isinstance(kept, Tensor) and not slot.sharded and kept.is_cpu and kept.is_shared():
             value = kept.copy_(value)  # Hogwild workers hold the same tensor.
@@ -191,13 +208,13 @@ def _load_entry(slot: Slot, holder: Optimizer, group: Group, shaped: dict[str, T
         holder.state[slot.parameter] = new
 
 
-def _moved(value: Any, device: torch.device) -> Any:
+def _moved(value: Any, device: torch.device, casts: Mapping[str, torch.dtype]) -> Any:
     if isinstance(value, Tensor):
-        return value.to(device, copy=True)
+        return value.to(device, casts.get(str(value.dtype), value.dtype), copy=True)
     if type(value) is dict:
-        return {key: _moved(item, device) for key, item in value.items()}
+        return {key: _moved(item, device, casts) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_moved(item, device) for item in value)
+        return type(value)(_moved(item, device, casts) for item in value)
     return copy.deepcopy(value)
 
 

@@ -6,7 +6,7 @@ from ampstep.checkpoint import VERSION
 from ampstep.checkpoint.companions import save_companions
 from ampstep.checkpoint.open_window import save_windows
 from ampstep.checkpoint.optimizer_state import describe_optimizers, save_states
-from ampstep.checkpoint.sealing import seal, snapshot
+from ampstep.checkpoint.sealing import seal, snapshot, without_empty
 from ampstep.errors import CheckpointError
 from ampstep.parts import Parts
 
@@ -27,7 +27,7 @@ def save_state(parts: Parts, mid_window: bool) -> dict[str, Any]:
             {
                 "name": slot.name,
                 "shape": list(slot.parameter.shape),
-                "complex": slot.parameter.is_complex(),
+                "dtype": str(slot.target.dtype),
                 "master_for": str(parts.backend.weight_dtype(slot)) if slot in masters else None,
             }
             for slot in parameters.slots
@@ -45,7 +45,7 @@ def save_state(parts: Parts, mid_window: bool) -> dict[str, Any]:
         "sharded": parameters.any_sharded,
         "ranks": parts.ranks.state_dict(),
     }
-    return {
+    state = {
         "version": VERSION,
         "run": seal(run, "run", parts.notices),
         "masters": {slot.name: snapshot(master) for slot, master in masters.items()},
@@ -53,3 +53,4 @@ def save_state(parts: Parts, mid_window: bool) -> dict[str, Any]:
         "companion_tensors": companion_tensors,
         **save_windows(parts, mid_window),
     }
+    return without_empty(state)

@@ -6,7 +6,7 @@ so it needs no template for what is inside.
 """
 
 import copy
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -43,7 +43,9 @@ def _plain(value: Any, path: str, notices: Notices) -> Any:
         return value.item()
     if isinstance(value, Mapping):
         items = {_plain(key, path, notices): _plain(item, f"{path}.{key}", notices) for key, item in value.items()}
-        return Counter(items) if isinstance(value, Counter) else items
+        if isinstance(value, Counter):
+            return Counter(items)
+        return OrderedDict(items) if isinstance(value, OrderedDict) else items
     if type(value) in (list, tuple, set):
         return type(value)(_plain(item, path, notices) for item in value)
     notices.warn_once(
@@ -72,7 +74,7 @@ def _outline(value: Any, path: str) -> Iterator[tuple[str, str]]:
 
 def describe(value: object) -> str:
     if isinstance(value, Tensor):
-        return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
+        return f"a {value.dtype} {'meta ' if value.is_meta else ''}tensor of shape {tuple(value.shape)}"
     if isinstance(value, int | float) and not isinstance(value, bool):
         return "a number"
     return "None" if value is None else f"a {type(value).__name__}"
@@ -85,11 +87,24 @@ def unseal(sealed: object, path: str) -> Any:
     for field, kind in expected.items():
         if field not in found:
             raise damaged(f"{path}{field} is missing")
-        if found[field] != kind:
+        if not isinstance(kind, str) or found[field] != kind:
             raise damaged(f"{path}{field} is {found[field]}, and was saved as {kind}")
-    for field in found.keys() - expected.keys():
+    for field in sorted(found.keys() - expected.keys()):
         raise damaged(f"{path}{field} is not in the outline that was saved with it")
     return sealed[1]
+
+
+def without_empty(container: dict[str, Any]) -> dict[str, Any]:
+    """A distributed checkpoint that is converted to one file loses its empty dicts, so the format has none."""
+    return {key: value for key, value in container.items() if not (isinstance(value, dict) and not value)}
+
+
+def section(container: Mapping[str, Any], key: str, path: str = "") -> Mapping[str, Any]:
+    """A dict that `without_empty` may have left out."""
+    found = container.get(key, {})
+    if not isinstance(found, Mapping):
+        raise damaged(f"{path}{'.' if path else ''}{key} is {describe(found)}, not a dict")
+    return found
 
 
 def field(container: object, key: str, path: str = "") -> Any:

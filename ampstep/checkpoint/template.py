@@ -22,7 +22,9 @@ class StateProbe:
         self._known: dict[object, dict[str, torch.dtype]] = {}
 
     def placeholders(self, optimizer: Optimizer, group: Group, slot: Slot) -> dict[str, Tensor]:
-        shape = tuple(min(size, 2) for size in slot.parameter.shape)
+        # Sizes that differ still do, or a preconditioner of rows × rows would seem to have the parameter's shape.
+        sizes = sorted({0, 1, *slot.parameter.shape})
+        shape = tuple(map(sizes.index, slot.parameter.shape))
         key = id(optimizer), id(group), shape, slot.target.dtype
         if key not in self._known:
             self._known[key] = _state_dtypes(optimizer, group, shape, slot.target.dtype)
@@ -67,5 +69,5 @@ def _state_dtypes(
 
 def has_shape_of(value: object, parameter: Tensor, name: object) -> bool:
     """Whether an entry of the optimizer's state goes outside the seal. A scalar's cannot be told from a counter."""
-    dense = isinstance(value, Tensor) and not value.is_sparse
+    dense = isinstance(value, Tensor) and value.layout is torch.strided
     return dense and isinstance(name, str) and parameter.ndim > 0 and value.shape == parameter.shape  # type: ignore[attr-defined]

@@ -11,11 +11,13 @@ from ampstep.parameters import Slot
 from ampstep.torch_internals import local
 
 
-def checked(value: object, slot: Slot, path: str, dtype: str | None = None) -> Tensor:
-    """`dtype`: the one that it was saved with, where that is known."""
+def checked(value: object, slot: Slot, path: str, dtype: str) -> Tensor:
+    """`dtype`: the one that it was saved with."""
     if not isinstance(value, Tensor) or value.shape != slot.parameter.shape or value.is_meta:
         raise damaged(f"{path} is {describe(value)}, and the parameter's shape is {tuple(slot.parameter.shape)}")
-    if dtype is not None and str(value.dtype) != dtype:
+    if value.layout is not torch.strided:
+        raise damaged(f"{path} is sparse, and was saved dense")
+    if str(value.dtype) != dtype:
         raise damaged(f"{path} is {value.dtype}, and was saved as {dtype}")
     if torch_internals.is_dtensor(value) and _spread(value) != _spread(slot.parameter):
         raise mismatch(f"{path} is sharded in another way", "Load it through torch.distributed.checkpoint.")
@@ -30,8 +32,6 @@ def _spread(tensor: Any) -> object:
 
 def placed_like(value: Tensor, slot: Slot, dtype: torch.dtype) -> Tensor:
     """A copy of `value` with the parameter's device, memory format and sharding."""
-    if value.is_sparse:
-        return value.to(slot.parameter.device, dtype, copy=True)
     placed = torch.empty_like(slot.parameter, dtype=dtype, requires_grad=False)
     local(placed).copy_(shard_of(value, slot).detach())
     return placed

@@ -1,18 +1,23 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import UninitializedBuffer
 
 from ampstep import torch_internals
 from ampstep.hooks.base import Hook
+from ampstep.interrupts import Uninterrupted
+from ampstep.torch_internals import local
 from ampstep.weak_hook import WeakHook, remove_with
 
 if TYPE_CHECKING:
     from ampstep.parts import Parts
     from ampstep.result import StepResult
     from ampstep.step import OptimizerStep
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class RestoreBuffers(Hook):
@@ -21,6 +26,8 @@ class RestoreBuffers(Hook):
     A forward pass that overflows leaves NaN in BatchNorm's running statistics, and skipping the update does not undo
     that. This hook keeps a copy of the buffers from after the last update or `load_state_dict`. It covers those in
     the model's `state_dict()`, not caches registered with `persistent=False`.
+
+    It also puts them back if a window that was applied has made one non-finite, as a NaN batch of weight 0 does.
 
     Args:
         model: Whose buffers to keep. By default the step's model.
@@ -31,13 +38,15 @@ class RestoreBuffers(Hook):
             raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}.")
         self._model = model
         self._places: list[tuple[nn.Module, str]] = []
-        self._kept: list[Tensor] = []
+        self._kept: list[Tensor | None] = []
 
     def _attach(self, parts: Parts) -> None:
         model = parts.parameters.model if self._model is None else self._model
         if model is None:
             raise ValueError("RestoreBuffers needs a model. Pass one to it, or to the step.")
         self._places = torch_internals.persistent_buffers(model)
+        if any(isinstance(getattr(module, name), UninitializedBuffer) for module, name in self._places):
+            raise ValueError("RestoreBuffers cannot copy the buffers of a lazy module. Run one forward pass first.")
         for module in dict.fromkeys(module for module, _ in self._places):
             remove_with(self, module.register_load_state_dict_post_hook(WeakHook(self._module_loaded)))
         self._window_is_open = parts.access.window_is_open
@@ -45,29 +54,39 @@ class RestoreBuffers(Hook):
 
     def snapshot(self) -> None:
         """Keeps the buffers as they are now. Call it after changing them by hand, as with `reset_running_stats()`."""
-        self._kept = [getattr(module, name).detach().clone() for module, name in self._places]
+        self._kept = [_copy(getattr(module, name)) for module, name in self._places]
 
     def _module_loaded(self, loaded: nn.Module, incompatible_keys: object) -> None:
         # In mid-window the loaded buffers include that window's batches, and the step's checkpoint has the copy.
         if not self._window_is_open():
             for index, (module, name) in enumerate(self._places):
                 if module is loaded:
-                    self._kept[index] = getattr(module, name).detach().clone()
+                    self._kept[index] = _copy(getattr(module, name))
 
     def after_update(self, step: OptimizerStep, result: StepResult) -> None:
-        self.snapshot()
+        if self._spoiled():
+            self._on_discard()
+        else:
+            self.snapshot()
+
+    def _spoiled(self) -> bool:
+        """Whether a buffer that was finite no longer is. A mask of infinities never was."""
+        buffers = [getattr(module, name) for module, name in self._places]
+        return not _norms_are_finite(buffers) and any(
+            _is_finite(kept) and not _is_finite(buffer) for buffer, kept in zip(buffers, self._kept, strict=True)
+        )
 
     def on_skip(self, step: OptimizerStep, result: StepResult) -> None:
         self._on_discard()
 
     def _on_discard(self) -> None:
-        with torch.no_grad():
+        with Uninterrupted(), torch.no_grad():
             for (module, name), kept in zip(self._places, self._kept, strict=True):
                 buffer = getattr(module, name)
-                if buffer.shape == kept.shape:
-                    buffer.copy_(kept)
+                if buffer is None or kept is None or buffer.shape != kept.shape:
+                    setattr(module, name, _copy(kept, like=buffer))
                 else:
-                    setattr(module, name, kept.to(buffer.device, copy=True))
+                    buffer.copy_(kept)
 
     def state_dict(self) -> dict[str, Any]:
         """The copy of the buffers."""
@@ -77,4 +96,25 @@ class RestoreBuffers(Hook):
         """Restores what `state_dict` returned."""
         if len(state["buffers"]) != len(self._kept):
             raise ValueError(f"The state has {len(state['buffers'])} buffers, and the model has {len(self._kept)}.")
-        self._kept = [new.to(old.device, copy=True) for new, old in zip(state["buffers"], self._kept, strict=True)]
+        self._kept = [_copy(new, like=old) for new, old in zip(state["buffers"], self._kept, strict=True)]
+
+
+def _copy(buffer: Tensor | None, like: Tensor | None = None) -> Tensor | None:
+    return None if buffer is None else buffer.detach().to((buffer if like is None else like).device, copy=True)
+
+
+def _is_float(buffer: Tensor | None) -> TypeGuard[Tensor]:
+    return buffer is not None and buffer.dtype in _FLOATS and buffer.layout is torch.strided
+
+
+def _is_finite(buffer: Tensor | None) -> bool:
+    return not _is_float(buffer) or bool(local(buffer).isfinite().all())
+
+
+def _norms_are_finite(buffers: list[Tensor | None]) -> bool:
+    """The quick check, with one read per device."""
+    by_device: dict[torch.device, list[Tensor]] = {}
+    for buffer in filter(_is_float, buffers):
+        by_device.setdefault(buffer.device, []).append(local(buffer).detach())
+    norms = (torch.stack(list(torch_internals.foreach_norm(each, 2, None))) for each in by_device.values())
+    return all(each.isfinite().all() for each in norms)
