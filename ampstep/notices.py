@@ -17,7 +17,6 @@ class Notices:
             logger.warning(message)
 
 
-def annotate(error: BaseException, message: str) -> None:
-    """Logs `message` and attaches it to `error`, whose type is left for the user's handlers to match."""
-    logger.error(message)
-    error.__notes__ = [*getattr(error, "__notes__", ()), message]
+def add_note(error: BaseException, note: str) -> None:
+    """`error.add_note`, which Python 3.10 lacks. The error keeps its type, for the user's handlers to match."""
+    error.__notes__ = [*getattr(error, "__notes__", ()), note]

@@ -22,13 +22,14 @@ from ampstep.gradients import Gradients
 from ampstep.hooks.base import Hook, named_norms
 from ampstep.interrupts import Uninterrupted
 from ampstep.measurement import Survey
+from ampstep.notices import add_note
 from ampstep.parts import assemble, checked_accumulation
 from ampstep.penalty import scaled_grad
 from ampstep.reevaluation import Reevaluation
 from ampstep.result import StepResult
 from ampstep.scaling import LossScale
 from ampstep.schedulers import Scheduler
-from ampstep.updating import apply_on_device, reporting_damage, update_for
+from ampstep.updating import apply_on_device, apply_update, update_for
 from ampstep.validation import Loss, checked_loss, checked_weight
 from ampstep.verdict import Verdict, reason_to_skip
 from ampstep.window import Window
@@ -114,7 +115,6 @@ class OptimizerStep:
         )
         self._access = self._parts.access
         self._cuda_sync = bool(cuda_sync)
-        self._hook_backward: Callable[[Tensor, bool], None] | None = None
         self._first_loss = True
 
     def step(
@@ -174,28 +174,21 @@ class OptimizerStep:
                 parts.parameters.clear_grads()
 
         with parts.ranks.during_backward(window, weight, closes, one_pass=not parts.hooks.on_backward):
-            if not (parts.hooks.on_backward and self._hooks_take_over(loss, backward)):
+            if not (parts.hooks.on_backward and parts.hooks.take_over_backward(self, loss, backward)):
                 backward(loss, False)
 
     def _close(self) -> StepResult:
         parts = self._parts
-        parts.review()
-        if parts.engines.decides_on_device:
-            with Uninterrupted():
-                verdict = apply_on_device(parts)
-                result = None if verdict is None else self._count_update(verdict)
-            if result is not None:
-                return self._after_update(result)
-        verdict = self._judge()
-        if verdict.update is None:
-            return self._skip(verdict)
-        parts.ranks.before_weights_change()
-        apply = parts.backend.prepare(verdict.update)
+        # Signal handlers wait until the last hook has run, so that a checkpoint which one of them saves is exact.
         with Uninterrupted():
-            with reporting_damage(parts):
-                apply()  # Unscale, clip, decay, optimizer, copy masters back.
-            result = self._count_update(verdict)
-        return self._after_update(result)
+            parts.review()
+            if parts.engines.decides_on_device and (applied := apply_on_device(parts)) is not None:
+                return self._after_update(applied)
+            verdict = self._judge()
+            if verdict.update is None:
+                return self._skip(verdict)
+            apply_update(parts, verdict.update)  # Unscale, clip, decay, optimizer, copy masters back.
+            return self._after_update(verdict)
 
     def _judge(self, log: bool = True) -> Verdict:
         """Reduce across ranks, check, `before_update`, `log_grad_norm`, and work out the clipping."""
@@ -231,7 +224,7 @@ class OptimizerStep:
         survey.norms = self._parts.ranks.norms(survey.gradients, self._parts.meter)
         return math.isfinite(survey.norms.total)
 
-    def _count_update(self, verdict: Verdict) -> StepResult:
+    def _after_update(self, verdict: Verdict) -> StepResult:
         parts = self._parts
         result = verdict.result(self._access.window.loss_scale)
         verdict.update = None  # Frees the gradients before user code runs.
@@ -243,23 +236,25 @@ class OptimizerStep:
         if self._cuda_sync:
             for device in {slot.parameter.device for slot in parts.parameters.slots if slot.parameter.is_cuda}:
                 torch.cuda.synchronize(device)
-        schedulers.advance(parts.schedulers, self.updates)
-        return result
-
-    def _after_update(self, result: StepResult) -> StepResult:
-        for after_update in self._parts.hooks.after_update:
-            after_update(self, result)
-        self._parts.backend.masters.publish_edits()
+        try:
+            schedulers.advance(parts.schedulers, parts.tally.updates)
+            for after_update in parts.hooks.after_update:
+                after_update(self, result)
+        except Exception as error:
+            add_note(
+                error, f"Update {self.updates} was applied before this error. Later schedulers and hooks missed it."
+            )
+            raise
+        parts.backend.masters.publish_edits()
         return result
 
     def _skip(self, verdict: Verdict) -> StepResult:
         parts = self._parts
         result = verdict.result(self._access.window.loss_scale)
-        with Uninterrupted():
-            error = parts.tally.count_skip(result, parts.scale)
-            if result.reason == "spike":
-                parts.clipper._observe(verdict.grad_norm)
-            self._end_window()
+        error = parts.tally.count_skip(result, parts.scale)
+        if result.reason == "spike":
+            parts.clipper._observe(verdict.grad_norm)
+        self._end_window()
         for on_skip in parts.hooks.on_skip:
             on_skip(self, result)
         if error is not None:
@@ -267,49 +262,17 @@ class OptimizerStep:
         return result
 
     def _reevaluating_step(self, closure: Callable[[], Loss], weight: float, retain_graph: bool) -> StepResult:
-        parts = self._parts
-
         def evaluate(log: bool = False) -> Verdict:
             self._access.window = Window()
             self._micro_batch(checked_loss(self._evaluate(closure)), weight, retain_graph, closes=True)
             return self._judge(log)
 
-        parts.review()
+        self._parts.review()
         verdict = evaluate(log=True)
-        if verdict.reason is None:
-            verdict = Reevaluation(parts, verdict, evaluate).run()
-        if verdict.reason is not None:
-            return self._skip(verdict)
         with Uninterrupted():
-            result = self._count_update(verdict)
-        return self._after_update(result)
-
-    def _hooks_take_over(self, loss: Tensor, backward: Callable[[Tensor, bool], None]) -> bool:
-        calls, taken = 0, False
-
-        def counted(part: Tensor, retain: bool) -> None:
-            nonlocal calls
-            calls += 1
-            backward(part, retain)
-
-        self._hook_backward = counted
-        try:
-            for on_backward in self._parts.hooks.on_backward:
-                calls = 0
-                claims = bool(on_backward(self, loss, taken))
-                name = getattr(on_backward, "__qualname__", "on_backward")
-                if claims and taken:
-                    raise BackwardError(f"{name} returned True, but an earlier hook had. Check backward_called first.")
-                if claims and not calls:
-                    raise BackwardError(
-                        f"{name} returned True without calling step.backward. Call it, or return False."
-                    )
-                if calls and not claims:
-                    raise BackwardError(f"{name} called step.backward, and so must return True.")
-                taken |= claims
-        finally:
-            self._hook_backward = None
-        return taken
+            if verdict.reason is None:
+                verdict = Reevaluation(self._parts, verdict, evaluate).run()
+            return self._after_update(verdict) if verdict.reason is None else self._skip(verdict)
 
     def _evaluate(self, closure: Callable[[], Loss]) -> Loss:
         with torch.enable_grad(), self.autocast():
@@ -368,10 +331,10 @@ class OptimizerStep:
 
     def backward(self, loss: Loss, *, retain_graph: bool = False) -> None:
         """Inside `Hook.on_backward`: a backward pass with this micro-batch's scale and weight. Calls add up."""
-        if self._hook_backward is None:
+        if (backward := self._parts.hooks.backward) is None:
             raise BackwardError("step.backward works only inside Hook.on_backward. In the loop, call step(loss).")
         with torch.autocast(self._device_type(), enabled=False):
-            self._hook_backward(checked_loss(loss), retain_graph)
+            backward(checked_loss(loss), retain_graph)
 
     def grad(
         self, outputs: Tensor | Sequence[Tensor], inputs: Tensor | Iterable[Tensor], *, create_graph: bool = False
@@ -400,7 +363,7 @@ class OptimizerStep:
         if not self._access.busy:
             parts.parameters.refresh()
         # In on_backward a hook may have perturbed the weights, and will put them back.
-        if self._hook_backward is None:
+        if parts.hooks.backward is None:
             parts.backend.masters.reconcile()
             parts.backend.masters.watch()
         return iter([(slot.name, slot.target) for slot in parts.parameters.slots])

@@ -1,16 +1,20 @@
 """From a verdict to changed weights."""
 
 import math
-from types import TracebackType
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 from ampstep.clipping import NO_CLIPPING, ClipNorm, Clipper, Clipping
 from ampstep.engines.base import Update
 from ampstep.engines.fused import Guard
 from ampstep.gradients import Gradients
 from ampstep.measurement import Norms
-from ampstep.notices import annotate
+from ampstep.notices import add_note, logger
 from ampstep.parts import Parts
 from ampstep.verdict import Verdict
+
+T = TypeVar("T")
 
 # Factors reach the kernels as fp32. One below this is split in two, or a huge gradient would be zeroed, not clipped.
 _TINY_FACTOR = 2.0**-100
@@ -29,23 +33,24 @@ def update_for(parts: Parts, gradients: Gradients, clipping: Clipping) -> Update
     return Update(parts.parameters, gradients, factors, clipping.limit, parts.decay.factors(groups))
 
 
-class reporting_damage:
-    """Around the writes of an update. If they are cut short there is no way back, so the least is to say so."""
+def apply_update(parts: Parts, update: Update) -> None:
+    parts.ranks.before_weights_change()
+    _write(parts, parts.backend.prepare(update))
 
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
 
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if error is not None:
-            annotate(
-                error,
-                f"{type(error).__name__} interrupted update {self._parts.tally.updates + 1} as it was being applied. "
-                "It may be partial: some weights and optimizer state updated, others not. It is not counted. To be "
-                "exact, go back to the last checkpoint.",
-            )
+def _write(parts: Parts, action: Callable[[], T]) -> T:
+    """If the writes of an update are cut short there is no way back, so the least is to say so."""
+    try:
+        return action()
+    except BaseException as error:
+        message = (
+            f"{type(error).__name__} interrupted update {parts.tally.updates + 1} as it was being applied. It may be "
+            "partial: some weights and optimizer state updated, others not. It is not counted. To be exact, go back to "
+            "the last checkpoint."
+        )
+        logger.error(message)
+        add_note(error, message)
+        raise
 
 
 def apply_on_device(parts: Parts) -> Verdict | None:
@@ -70,8 +75,8 @@ def apply_on_device(parts: Parts) -> Verdict | None:
     if engine is None or not engine.can_guard():
         return None
     max_norm, per_group = (clipper.max_norm, clipper.per_group) if isinstance(clipper, ClipNorm) else (math.inf, False)
-    with reporting_damage(parts):
-        values = engine.run_guarded(update, Guard(window.loss_sum, gradients.unscale, max_norm, per_group))
+    guard = Guard(window.loss_sum, gradients.unscale, max_norm, per_group)
+    values = _write(parts, partial(engine.run_guarded, update, guard))
     if values is None:
         return None
     norms = Norms.of([math.sqrt(square) for square in values[:-1]], (), None, gradients.unscale)

@@ -61,7 +61,7 @@ class FusedEngine(ABC):
         """The second pass, which also counts Adam's steps."""
 
     def _compile(self, variants: set[Variant]) -> None:  # noqa: B027
-        """A chance to compile before interrupts are held back."""
+        """A chance to compile, and to fail, before anything is written."""
 
     def _guard(self, plan: Plan, options: NDArray[np.float64], squares: Tensor, guard: "Guard") -> list[float] | None:
         """With `decides_on_device`: see `run_guarded`."""

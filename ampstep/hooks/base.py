@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from ampstep.errors import BackwardError
 from ampstep.parameters import Slot
 from ampstep.result import StepResult
 
@@ -68,6 +69,36 @@ class Hooks:
         self.after_update = self._overriding("after_update")
         self.on_skip = self._overriding("on_skip")
         self.on_discard = self._overriding("_on_discard")
+        self.backward: Callable[[Tensor, bool], None] | None = None
+        """What `step.backward` calls. Set only while `on_backward` runs."""
+
+    def take_over_backward(self, step: OptimizerStep, loss: Tensor, backward: Callable[[Tensor, bool], None]) -> bool:
+        """Calls each `on_backward`, and returns whether one has done the backward pass."""
+        calls, taken = 0, False
+
+        def counted(part: Tensor, retain_graph: bool) -> None:
+            nonlocal calls
+            calls += 1
+            backward(part, retain_graph)
+
+        self.backward = counted
+        try:
+            for on_backward in self.on_backward:
+                calls = 0
+                claims = bool(on_backward(step, loss, taken))
+                name = getattr(on_backward, "__qualname__", "on_backward")
+                if claims and taken:
+                    raise BackwardError(f"{name} returned True, but an earlier hook had. Check backward_called first.")
+                if claims and not calls:
+                    raise BackwardError(
+                        f"{name} returned True without calling step.backward. Call it, or return False."
+                    )
+                if calls and not claims:
+                    raise BackwardError(f"{name} called step.backward, and so must return True.")
+                taken |= claims
+        finally:
+            self.backward = None
+        return taken
 
     def _overriding(self, name: str) -> list[Callable[..., Any]]:
         methods = [getattr(hook, name) for hook in self.all]

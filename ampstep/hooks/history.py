@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from ampstep.hooks.base import Hook
@@ -119,13 +120,14 @@ def plot_histories(histories: Mapping[str, History], path: str | os.PathLike[str
         # Runs that agree lie on top of each other; each is drawn thinner than the last, so all stay visible.
         style: dict[str, Any] = {"color": f"C{index}", "linewidth": 0.9 + 0.6 * (len(histories) - 1 - index)}
         applied = [point for point in history.points if point.updates]
-        windows = [point.window for point in applied]
-        loss.plot(windows, [point.loss for point in applied], label=label or None, **style)
-        norm.plot(windows, [point.grad_norm for point in applied], **style)
-        lr.plot(windows, [point.lr for point in applied], **style)
-        scale.step([p.window for p in history.points], [p.loss_scale for p in history.points], where="post", **style)
+        reached = dict(zip(history.points, accumulate(point.updates for point in history.points), strict=True))
+        updates = [reached[point] for point in applied]
+        loss.plot(updates, [point.loss for point in applied], label=label or None, **style)
+        norm.plot(updates, [point.grad_norm for point in applied], **style)
+        lr.plot(updates, [point.lr for point in applied], **style)
+        scale.step([reached[p] for p in history.points], [p.loss_scale for p in history.points], where="post", **style)
         skipped = [point for point in history.points if point.skips]
-        scale.plot([p.window for p in skipped], [p.loss_scale for p in skipped], "x", color=style["color"])
+        scale.plot([reached[p] for p in skipped], [p.loss_scale for p in skipped], "x", color=style["color"])
     titles = {loss: "Loss", norm: "Gradient norm, before clipping", scale: "Loss scale (× skip)", lr: "Learning rate"}
     for axes, title in titles.items():
         axes.set_title(title)
@@ -133,8 +135,8 @@ def plot_histories(histories: Mapping[str, History], path: str | os.PathLike[str
     if any(point.grad_norm > 0 for history in histories.values() for point in history.points):
         norm.set_yscale("log")
     scale.set_yscale("log", base=2)
-    scale.set_xlabel("window")
-    lr.set_xlabel("window")
+    scale.set_xlabel("update")
+    lr.set_xlabel("update")
     if any(histories):
         loss.legend()
     if path is not None:
