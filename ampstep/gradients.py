@@ -45,7 +45,6 @@ class Gradients:
         for factor, tensors in by_factor.items():
             torch_internals.foreach_mul_(tensors, factor)
         if limit is not None:
-            self.tensors = [tensor.resolve_conj() for tensor in self.tensors]
             for tensor in map(real_values_of, self.tensors):
                 tensor.clamp_(-limit, limit)
 
@@ -85,14 +84,14 @@ def measurable(tensor: Tensor) -> Tensor:
 
 
 def unshare(tensors: list[Tensor]) -> None:
-    """Replaces tensors that overlap another by copies.
+    """Replaces by copies the tensors that overlap another, and lazy conjugates.
 
     Autograd hands the same memory to both of `a.view(-1) + b.view(-1)`; an edit in place would then hit it twice.
     """
     values = list(map(values_of, tensors))
     reached = 0
     for start, index in sorted(zip(map(Tensor.data_ptr, values), range(len(values)), strict=True)):
-        if start < reached:
+        if start < reached or values[index].is_conj():
             tensors[index] = tensors[index].clone()
         else:
             reached = start + values[index].nbytes

@@ -20,3 +20,9 @@ class Notices:
 def add_note(error: BaseException, note: str) -> None:
     """`error.add_note`, which Python 3.10 lacks. The error keeps its type, for the user's handlers to match."""
     error.__notes__ = [*getattr(error, "__notes__", ()), note]
+
+
+def annotate(error: BaseException, message: str) -> None:
+    """For an error that leaves damage behind: it is logged too, in case a handler swallows it."""
+    logger.error(message)
+    add_note(error, message)

@@ -229,7 +229,7 @@ class OptimizerStep:
         result = verdict.result(self._access.window.loss_scale)
         verdict.update = None  # Frees the gradients before user code runs.
         parts.tally.count_update(parts.scale)
-        parts.clipper._observe(verdict.grad_norm)
+        parts.clipper._observe(max(verdict.grad_norm, verdict.peak_norm))
         parts.backend.after_update()
         torch.clear_autocast_cache()
         self._end_window()
@@ -253,7 +253,7 @@ class OptimizerStep:
         result = verdict.result(self._access.window.loss_scale)
         error = parts.tally.count_skip(result, parts.scale)
         if result.reason == "spike":
-            parts.clipper._observe(verdict.grad_norm)
+            parts.clipper._observe(max(verdict.grad_norm, verdict.peak_norm))
         self._end_window()
         for on_skip in parts.hooks.on_skip:
             on_skip(self, result)

@@ -10,7 +10,7 @@ from ampstep.engines.base import Update
 from ampstep.engines.fused import Guard
 from ampstep.gradients import Gradients
 from ampstep.measurement import Norms
-from ampstep.notices import add_note, logger
+from ampstep.notices import annotate
 from ampstep.parts import Parts
 from ampstep.verdict import Verdict
 
@@ -48,8 +48,7 @@ def _write(parts: Parts, action: Callable[[], T]) -> T:
             "partial: some weights and optimizer state updated, others not. It is not counted. To be exact, go back to "
             "the last checkpoint."
         )
-        logger.error(message)
-        add_note(error, message)
+        annotate(error, message)
         raise
 
 

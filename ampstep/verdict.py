@@ -23,6 +23,8 @@ class Verdict:
     clipped: bool = False
     reason: SkipReason | None = None
     culprits: tuple[str, ...] = ()
+    peak_norm: float = 0.0
+    """With an optimizer that re-evaluates, the largest norm of any evaluation."""
 
     @staticmethod
     def to_skip(survey: Survey, reason: SkipReason) -> "Verdict":

@@ -29,6 +29,7 @@ class Masters:
         self._parameters, self._engines, self._mode, self._notices = parameters, engines, mode, notices
         self._lent: dict[Slot, Tensor] = {}
         self._watched: dict[Slot, tuple[int, int]] = {}
+        self._handed_out = False
         self._incoming: dict[str, Any] = {}
         self.weights_are_foreign = False
         """The model may hold other weights than the run's for now, so differences are not edits."""
@@ -55,12 +56,14 @@ class Masters:
             weight, master = slot.parameter, slot.master
             if weight.dtype not in HALF_DTYPES:
                 slot.master = None
-                continue
-            if master is None or master.shape != weight.shape:
+            elif master is None or master.shape != weight.shape:
                 slot.master = weight.detach().float()
             elif master.device != weight.device or (is_dense(local(weight)) and not same_order(master, weight)):
                 slot.master = torch.empty_like(weight, dtype=torch.float32).copy_(master)
-            self._widen_state(slot)
+            if slot.master is not master:
+                self._watched.pop(slot, None)  # The new tensor's version says nothing about edits.
+            if slot.master is not None:
+                self._widen_state(slot)
 
     def _widen_state(self, slot: Slot) -> None:
         for holder in self._holders:
@@ -95,10 +98,11 @@ class Masters:
 
     def watch(self) -> None:
         """User code is about to get hold of the masters, and may edit them."""
+        self._handed_out = True
         self._watched = {slot: (version(slot.target), version(slot.parameter)) for slot in self.slots()}
 
     def note_own_writes(self) -> None:
-        if self._watched:
+        if self._handed_out:
             self.watch()
 
     def publish_edits(self) -> None:

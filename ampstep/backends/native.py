@@ -109,6 +109,7 @@ class NativeBackend:
 
     def expose(self, gradients: Gradients) -> None:
         """Puts the true gradients on `.grad` of what the optimizer updates, for user code."""
+        self.masters.publish_edits()
         self.masters.refresh(gradients.slots)
         self.masters.reconcile()
         self.masters.watch()

@@ -1,15 +1,16 @@
 """The engine that serves every optimizer and device, and is the reference for the others."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import Optimizer
 
 from ampstep import torch_internals
+from ampstep.engines import torch_fused
 from ampstep.engines.base import Merge, Update
 from ampstep.gradients import Gradients, real_values_of
 from ampstep.parameters import Group
@@ -77,13 +78,18 @@ def merge(how: Merge, wide: Sequence[Tensor], narrow: Sequence[Tensor]) -> None:
 def apply(update: Update) -> None:
     """Runs the optimizers. The gradients must be editable, and masters must stand in for their parameters."""
     gradients = update.gradients
-    folded = _foldable(update)
-    if folded is None:
+    unfused = torch_fused.make_safe(update.parameters, gradients)
+    grad_scale = None if unfused else torch_fused.grad_scale(update)
+    if grad_scale is None:
         gradients.multiply(update.factors, update.limit)
     gradients.attach([slot.parameter for slot in gradients.slots])
     decay(update)
-    for optimizer in update.parameters.optimizers:
-        run_optimizer(update, optimizer, grad_scale=folded)
+    with _overridden(update, unfused):
+        for optimizer in update.parameters.optimizers:
+            if grad_scale is None:
+                optimizer.step()
+            else:
+                torch_fused.step_with_grad_scale(optimizer, grad_scale)
 
 
 def decay(update: Update) -> None:
@@ -98,62 +104,22 @@ def decay(update: Update) -> None:
             torch_internals.foreach_mul_(weights, factor)
 
 
-def run_optimizer(
-    update: Update,
-    optimizer: Optimizer,
-    closure: Callable[[], Any] | None = None,
-    grad_scale: Tensor | None = None,
-) -> None:
-    arguments = () if closure is None else (closure,)
-    with _options(update, optimizer):
-        if grad_scale is None:
-            optimizer.step(*arguments)
-            return
-        vars(optimizer).update(grad_scale=grad_scale, found_inf=None)
-        try:
-            optimizer.step()
-        finally:
-            del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]
-
-
-def _foldable(update: Update) -> Tensor | None:
-    """The factor as torch's `grad_scale`, if every optimizer can divide by it inside its own fused kernel."""
-    factor, parameters, tensors = update.factors[0], update.parameters, update.gradients.tensors
-    if factor == 1 or update.limit is not None or any(other != factor for other in update.factors) or not tensors:
-        return None
-    if not all(group.get("fused") for group in parameters.groups):
-        return None
-    for optimizer in parameters.optimizers:
-        # Hooks and overrides must see true gradients.
-        if type(optimizer) not in (Adam, AdamW, SGD) or torch_internals.step_is_replaced(optimizer):
-            return None
-        if torch_internals.has_step_hooks(optimizer):
-            return None
-        if any(_breaks_fused_sgd(optimizer, group) for group in optimizer.param_groups):
-            return None
-    # grad_scale is fp32, which would cost an fp64 model its digits.
-    if any(tensor.dtype is not torch.float32 or tensor.is_sparse for tensor in tensors):
-        return None
-    return torch.full((), 1 / factor, dtype=torch.float32, device=tensors[0].device)
-
-
-def _breaks_fused_sgd(optimizer: Optimizer, group: Group) -> bool:
-    """Fused SGD crashes when some parameters of a group have a momentum buffer and others do not yet."""
-    if not (isinstance(optimizer, SGD) and group.get("fused") and group["momentum"]):
-        return False
-    return len({optimizer.state.get(p, {}).get("momentum_buffer") is None for p in group["params"]}) > 1
+def run_optimizer(update: Update, optimizer: Optimizer, closure: Callable[[], Any]) -> None:
+    """For an optimizer that re-evaluates."""
+    with _overridden(update, ()):
+        optimizer.step(closure)
 
 
 @contextmanager
-def _options(update: Update, optimizer: Optimizer) -> Iterator[None]:
-    """Overrides options of the groups for one call of `optimizer.step()`."""
+def _overridden(update: Update, unfused: Collection[int]) -> Iterator[None]:
+    """Changes options of the groups for the length of one update."""
     kept: list[tuple[Group, str, object]] = []
     try:
-        for group in optimizer.param_groups:
+        for index, group in enumerate(update.parameters.groups):
             if update.decay is not None and group.get("weight_decay"):
                 kept.append((group, "weight_decay", group["weight_decay"]))
                 group["weight_decay"] = 0.0
-            if _breaks_fused_sgd(optimizer, group):
+            if index in unfused:
                 kept.append((group, "fused", group["fused"]))
                 group["fused"] = False
         yield
