@@ -1,0 +1,218 @@
+"""Bugs to plant in the package, one at a time, to show that the oracle can fail.
+
+Each is a function of pytest's `monkeypatch`. Unlike the oracle, they reach into the package's internals.
+"""
+
+import torch
+
+from ampstep import OptimizerStep, schedulers
+from ampstep.backends import master
+from ampstep.backends.native import NativeBackend
+from ampstep.checkpoint import load
+from ampstep.engines import rules, torch_engine
+from ampstep.engines.base import Merge
+from ampstep.engines.choice import Engines
+from ampstep.engines.plan import Plan
+from ampstep.scaling import DynamicScale
+from ampstep.verdict import Tally
+from ampstep.window import Window
+
+BUGS = {}
+
+
+def planted(mode, engine):
+    """Registers a bug with a mode and an engine in which it does harm."""
+
+    def register(plant):
+        BUGS[plant.__name__] = plant, mode, engine
+        return plant
+
+    return register
+
+
+def around(patch, owner, name):
+    """Replaces `owner.name` by a function that gets the original as its first argument."""
+    original = getattr(owner, name)
+    return lambda new: patch.setattr(owner, name, lambda *args, **kwargs: new(original, *args, **kwargs))
+
+
+@planted("fp16", "numba")
+def missed_unscale(patch):
+    @around(patch, NativeBackend, "prepare")
+    def _(prepare, backend, update):
+        update.factors[:] = [factor / update.gradients.unscale for factor in update.factors]
+        return prepare(backend, update)
+
+
+@planted("fp16-master", "torch")
+def decay_on_a_skip(patch):
+    @around(patch, OptimizerStep, "_skip")
+    def _(skip, step, verdict):
+        parameters = step._parts.parameters
+        if factors := step._parts.decay.factors(parameters.groups):
+            for slot in parameters.slots:
+                if slot.master is not None:
+                    slot.master.mul_(1 - (1 - factors[slot.group]) * 1e-3)  # Too little to show in 16 bits.
+        return skip(step, verdict)
+
+
+def _fingerprint_without(patch, part):
+    """The run keeps replaced tensors alive, and the plan keeps all that it has seen, so no freed memory is written."""
+
+    @around(patch, Plan, "_take_fingerprint")
+    def _(take, plan, parameters):
+        weights = [slot.parameter.data for slot in plan.slots]
+        others = [t.data for slot in plan.slots for t in (slot.target, *parameters.state_of(slot).values())]
+        vars(plan).setdefault("kept", (weights, others))
+        fingerprint = take(plan, parameters)
+        return fingerprint[1:] if part == "weights" else fingerprint[:2]
+
+
+@planted("bf16-master", "numba")
+def stale_weight_pointer(patch):
+    _fingerprint_without(patch, "weights")
+
+
+@planted("fp32", "numba")
+def stale_state_pointer(patch):
+    _fingerprint_without(patch, "state")
+
+
+@planted("fp16-master", "numba")
+def sums_in_16_bits(patch):
+    @around(patch, Engines, "merge")
+    def _(merge, engines, how, wide, narrow):
+        merge(engines, how, wide, narrow)
+        for total, addition in zip(wide, narrow, strict=True) if how is Merge.ADD else ():
+            total.copy_(total.to(addition.dtype))
+
+
+@planted("fp32", "torch")
+def mean_of_means(patch):
+    @around(patch, Window, "add")
+    def _(add, window, loss, weight, reference):
+        before = window.weight
+        share = add(window, loss, float(weight > 0), 1.0)
+        window.weight = before + weight
+        return share
+
+
+@planted("bf16", "torch")
+def sums_not_rescaled_for_a_larger_weight(patch):
+    patch.setattr(Window, "rescale", lambda window, factor: None)
+
+
+@planted("fp16", "torch")
+def scheduler_moves_on_a_skip(patch):
+    @around(patch, OptimizerStep, "_skip")
+    def _(skip, step, verdict):
+        schedulers.advance(step._parts.schedulers, step.updates + 1)
+        return skip(step, verdict)
+
+
+@planted("bf16-master", "torch")
+def edit_misses_the_master(patch):
+    patch.setattr(master.Masters, "_adopt_edits", lambda masters, slots: None)
+
+
+@planted("fp16-master", "torch")
+def edit_wipes_the_low_bits_of_other_elements(patch):
+    @around(patch, Engines, "merge")
+    def _(merge, engines, how, wide, narrow):
+        for fp32, weight in zip(wide, narrow, strict=True) if how is Merge.EDITS else ():
+            if not torch.equal(fp32.to(weight.dtype), weight):
+                fp32.copy_(weight)
+        merge(engines, how, wide, narrow)
+
+
+@planted("fp16-master", "numba")
+def masters_rebuilt_from_16_bits_on_load(patch):
+    @around(patch, load, "_load_masters")
+    def _(load_masters, parts, run, saved):
+        load_masters(parts, run, {slot: (fp32.to(dtype).float(), dtype) for slot, (fp32, dtype) in saved.items()})
+
+
+@planted("bf16-master", "torch")
+def optimizer_state_rounded_on_load(patch):
+    patch.setattr(master, "_unround", lambda loaded, saved, dtype: None)
+
+
+@planted("fp16", "numba")
+def growth_count_lost_on_load(patch):
+    @around(patch, DynamicScale, "load_state_dict")
+    def _(load_state_dict, scale, state):
+        load_state_dict(scale, {**state, "good_updates": 0})
+
+
+@planted("bf16", "numba")
+def discard_leaks_gradients(patch):
+    @around(patch, OptimizerStep, "discard")
+    def _(discard, step):
+        step.leaked = step._access.window.sums
+        discard(step)
+
+    @around(patch, OptimizerStep, "_micro_batch")
+    def _(micro_batch, step, loss, weight, *others):
+        if weight and not step.pending:
+            step._access.window.sums = vars(step).pop("leaked", {})
+        micro_batch(step, loss, weight, *others)
+
+
+@planted("fp32", "torch")
+def failed_backward_leaves_the_window_open(patch):
+    @around(patch, OptimizerStep, "_drop_window")
+    def _(drop, step):
+        window, failed = step._access.window, step._access.busy
+        drop(step)
+        if failed:
+            step._access.window = window
+
+
+@planted("fp16", "torch")
+def nan_loss_lowers_the_scale(patch):
+    @around(patch, Tally, "count_skip")
+    def _(count_skip, tally, result, scale):
+        if result.reason == "nonfinite_loss":
+            scale.record_overflow(result.loss_scale)
+        return count_skip(tally, result, scale)
+
+
+@planted("fp32", "numba")
+def stray_gradients_count(patch):
+    @around(patch, NativeBackend, "_lend_sums")
+    def _(lend_sums, backend, window):
+        if window.sums:
+            lend_sums(backend, window)
+
+
+@planted("bf16", "torch")
+def unused_parameters_decay(patch):
+    @around(patch, torch_engine, "decay")
+    def _(decay, update):
+        decay(update)
+        for slot in update.parameters.slots if update.decay else ():
+            if slot.decays and slot.parameter.requires_grad and slot not in update.gradients.slots:
+                slot.parameter.data.mul_(update.decay[slot.group])
+
+
+def _wrong_option(patch, column, change):
+    @around(patch, rules, "options")
+    def _(options, update):
+        table = options(update)
+        table[:, column] = change(table[:, column])
+        return table
+
+
+@planted("bf16-master", "numba")
+def maximize_is_ignored(patch):
+    _wrong_option(patch, rules.FACTOR, abs)
+
+
+@planted("fp16", "numba")
+def nesterov_is_ignored(patch):
+    _wrong_option(patch, rules.NESTEROV, lambda _: 0)
+
+
+@planted("fp32", "numba")
+def gradient_is_off_by_one_part_in_50000(patch):
+    _wrong_option(patch, rules.FACTOR, lambda factor: factor * 1.00002)
