@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -10,6 +11,9 @@ from torch import Tensor
 from ampstep import torch_internals
 from ampstep.parameters import Slot
 from ampstep.precision import HALF_DTYPES
+
+# Loops over all tensors run at every update, and `map` takes half the time of a Python loop.
+_is_sparse, _dtype = attrgetter("is_sparse"), attrgetter("dtype")
 
 
 @dataclass(eq=False, slots=True)
@@ -30,7 +34,7 @@ class Gradients:
 
     def make_editable(self) -> None:
         """Makes every tensor at least fp32 and the only owner of its memory, one at a time to keep the peak low."""
-        for index in range(len(self.tensors)):
+        for index in range(0 if HALF_DTYPES.isdisjoint(map(_dtype, self.tensors)) else len(self.tensors)):
             if self.tensors[index].dtype in HALF_DTYPES:
                 self.tensors[index] = self.tensors[index].float()
         unshare(self.tensors)
@@ -67,6 +71,10 @@ class Gradients:
         return found
 
 
+def any_sparse(tensors: Sequence[Tensor]) -> bool:
+    return any(map(_is_sparse, tensors))
+
+
 def values_of(tensor: Tensor) -> Tensor:
     return torch_internals.sparse_values(tensor) if tensor.is_sparse else tensor
 
@@ -88,7 +96,7 @@ def unshare(tensors: list[Tensor]) -> None:
 
     Autograd hands the same memory to both of `a.view(-1) + b.view(-1)`; an edit in place would then hit it twice.
     """
-    values = list(map(values_of, tensors))
+    values = list(map(values_of, tensors)) if any_sparse(tensors) else tensors
     reached = 0
     for start, index in sorted(zip(map(Tensor.data_ptr, values), range(len(values)), strict=True)):
         if start < reached or values[index].is_conj():

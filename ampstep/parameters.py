@@ -78,6 +78,7 @@ class ParameterSet:
         self.optimizers = optimizers
         self.model = model
         self.slots: list[Slot] = []
+        self.sources: list[Tensor] = []
         self.groups: list[Group] = []
         self.owners: list[Optimizer] = []
         """The optimizer of each group."""
@@ -127,6 +128,7 @@ class ParameterSet:
         for slot, index in placed.values():
             slot.group = index
         self.slots = [slot for slot, _ in placed.values()]
+        self.sources = [slot.source for slot in self.slots]
         self.groups = groups
         self.owners = [optimizer for optimizer in self.optimizers for _ in optimizer.param_groups]
         self.any_sharded = any(slot.sharded for slot in self.slots)
@@ -144,7 +146,12 @@ class ParameterSet:
                 return slot
         raise ValueError("That tensor is not a parameter of this step's optimizers.")
 
+    def clear_model_grads(self) -> None:
+        for source in self.sources:
+            source.grad = None
+
     def clear_grads(self) -> None:
+        """Also those of masters and of a shared model."""
         for slot in self.slots:
             slot.source.grad = slot.parameter.grad = slot.target.grad = None
 

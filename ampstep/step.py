@@ -145,7 +145,7 @@ class OptimizerStep:
         self._begin("flush()")
         if not self.pending:
             return StepResult(loss_scale=self.loss_scale)
-        self._parts.parameters.clear_grads()
+        self._parts.parameters.clear_model_grads()
         return self._protected(self._close)
 
     def discard(self) -> None:

@@ -1,7 +1,7 @@
 """Every private attribute of torch that the package touches. tests/test_torch_internals.py checks each one."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -41,6 +41,15 @@ def foreach_norm(tensors: Sequence[Tensor], order: float, dtype: torch.dtype | N
 
 def version(tensor: Tensor) -> int:
     return tensor._version
+
+
+def likeness_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test of whether as many other tensors have the same classes, dtypes, devices, shapes and strides.
+
+    It is the guard of torch.compile: four times faster than asking each tensor, and it keeps none of them alive.
+    """
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    return cast(Callable[..., bool], guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check)
 
 
 def sparse_values(tensor: Tensor) -> Tensor:
@@ -176,6 +185,19 @@ def ddp_broadcast_buffers(ddp: DistributedDataParallel) -> None:
         ddp._sync_buffers()
 
 
+def ddp_forget_forward(ddp: DistributedDataParallel) -> None:
+    """A forward pass with no backward pass leaves DDP waiting, and it would reduce in whichever comes next."""
+    ddp.reducer._reset_state()
+
+
+def collectives_so_far(group: Any) -> int:
+    """Always 0 on a backend that does not count them."""
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:
+        return 0
+
+
 def is_composable_ddp(module: nn.Module) -> bool:
     return isinstance(module, _loaded("torch.distributed._composable.replicate", "DDP"))
 
@@ -207,7 +229,13 @@ def fsdp_data_ranks(modules: Sequence[nn.Module]) -> set[int]:
     return {group.mesh_info.mesh.size() for group in _fsdp_groups(modules)}
 
 
-def fsdp_special_mode(modules: Sequence[nn.Module]) -> str | None:
+def fsdp_parameters(modules: Sequence[nn.Module]) -> set[Tensor]:
+    return {parameter.sharded_param for group in _fsdp_groups(modules) for parameter in group.fsdp_params}
+
+
+def fsdp_special_mode(modules: Sequence[Any]) -> str | None:
+    if not all(module._get_fsdp_state()._state_ctx.is_last_backward for module in modules):
+        return "set_is_last_backward(False)"
     for group in _fsdp_groups(modules):
         if not group.reduce_grads:
             return "set_requires_gradient_sync(False)"
@@ -228,10 +256,18 @@ def fsdp_unsharded_parameters(modules: Sequence[nn.Module]) -> list[Tensor]:
     ]
 
 
-def fsdp_forget_backward(modules: Sequence[Any]) -> None:
-    """Drops what a backward pass that raised has left inside FSDP."""
+def fsdp_forget_pass(modules: Sequence[Any]) -> None:
+    """Drops what a forward or backward pass that raised has left inside FSDP."""
     for module in modules:
-        if module._get_fsdp_state()._is_root and hasattr(module, "reset_iter_state"):
+        state = module._get_fsdp_state()
+        if not hasattr(module, "reset_iter_state"):
+            # Older releases have no method for it, and would never again finish a backward pass.
+            state._state_ctx.iter_forward_root = None
+            state._state_ctx.post_backward_final_callback_queued = False
+            for each in (state, *_fsdp_groups([module])):
+                each._training_state = type(state._training_state).IDLE
+            module.reshard()
+        elif state._is_root:
             module.reset_iter_state()
     for parameter in fsdp_unsharded_parameters(modules):
         parameter.grad = None

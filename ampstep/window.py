@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ampstep import torch_internals
-from ampstep.gradients import Gradients, measurable, values_of
+from ampstep.gradients import Gradients, any_sparse, measurable, values_of
 from ampstep.parameters import Slot
 from ampstep.scaling import Scale
 
@@ -83,5 +83,9 @@ class Window:
     def take(self, slots: list[Slot]) -> Gradients:
         """Moves the sums out, in the order of `slots`."""
         sums, self.sums = self.sums, {}
-        used = [slot for slot in slots if slot in sums]
-        return Gradients(used, [measurable(total) if total.is_sparse else total for total in map(sums.pop, used)])
+        used, tensors = list(sums), list(sums.values())
+        if used != slots:
+            used = [slot for slot in slots if slot in sums]
+            tensors = [sums[slot] for slot in used]
+        sums.clear()
+        return Gradients(used, list(map(measurable, tensors)) if any_sparse(tensors) else tensors)

@@ -79,7 +79,7 @@ def test_importing_changes_nothing_and_imports_no_extras():
     script = """
 import logging, signal, sys, threading, torch
 def state():
-    return (torch.get_num_threads(), threading.active_count(), signal.getsignal(signal.SIGINT), logging.root.handlers[:],
+    return (torch.get_num_threads(), threading.active_count(), signal.getsignal(2), logging.root.handlers[:],
             torch.get_rng_state().tolist(), dict(vars(torch.optim.Optimizer)), dict(vars(torch.Tensor)))
 before, modules = state(), set(sys.modules)
 import ampstep

@@ -132,6 +132,7 @@ def test_complex_parameters_equal_a_plain_loop():
         for _ in range(2):
             result = step((p.conj() * x).abs().square().sum())
         (plain.conj() * x).abs().square().sum().backward()
+        plain.grad = plain.grad.resolve_conj()  # Autograd leaves a lazy conjugate, which plain torch cannot step with.
         assert result.grad_norm == pytest.approx(float(nn.utils.clip_grad_norm_([plain], 1)), rel=1e-5)
         reference.step()
         reference.zero_grad()

@@ -40,6 +40,13 @@ def test_version_and_sparse_values():
     assert sparse.to_dense().tolist() == [6, 0]
 
 
+def test_the_likeness_check_sees_all_that_a_kernel_assumes():
+    tensor = torch.ones(2, 2)
+    holds_for = torch_internals.likeness_check([tensor])
+    others = [tensor.t(), tensor.half(), tensor.to_sparse(), tensor[:1], tensor.view(-1), tensor.to("meta"), None]
+    assert holds_for(tensor.clone()) and not any(map(holds_for, others))
+
+
 def test_output_dtypes():
     assert torch_internals.output_dtypes(parameter([1.0]).half().grad_fn) == [torch.float16]
 

@@ -54,8 +54,7 @@ class NativeBackend:
         sums = window.sums
         self.make_editable(window)
         if not sums or self._parameters.any_sharded:
-            for slot in self._parameters.slots:
-                slot.source.grad = None
+            self._parameters.clear_model_grads()
             return
         for slot in self._parameters.slots:
             source, total = slot.source, sums.get(slot)

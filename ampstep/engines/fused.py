@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ampstep import torch_internals
 from ampstep.engines import layout, rules
 from ampstep.engines.base import Merge, Update
-from ampstep.engines.layout import KINDS, Signature
+from ampstep.engines.layout import KINDS, Likeness
 from ampstep.engines.plan import FRESH, GRAD, Plan, Variant, group_rules, variant_of
 from ampstep.gradients import Gradients
 from ampstep.parameters import Slot
@@ -23,11 +23,13 @@ from ampstep.parameters import Slot
 class Shapes:
     """A list of dense tensors without their addresses. An engine keeps what it derives from it in `launch_data`."""
 
-    signature: Signature
+    alike: Likeness
     sizes: list[int]
     kinds: list[int]
     device: torch.device
     launch_data: Any = None
+    partners_alike: Likeness | None = None
+    """For a merge: the fp32 tensors that were found to go with these."""
 
 
 class FusedEngine(ABC):
@@ -95,25 +97,20 @@ class FusedEngine(ABC):
         return None
 
     def _shapes_of(self, purpose: object, tensors: Sequence[Tensor]) -> Shapes | None:
-        signature = layout.signature(tensors)
         known = self._shapes.get(purpose)
-        if known is None or known.signature != signature:
+        if known is None or not known.alike.holds_for(tensors):
             device = tensors[0].device
             if any(self.tensor_obstacle("", tensor, device) for tensor in tensors):
                 return None
             sizes, kinds = [tensor.numel() for tensor in tensors], [KINDS[tensor.dtype] for tensor in tensors]
-            known = self._shapes[purpose] = Shapes(signature, sizes, kinds, device)
+            known = self._shapes[purpose] = Shapes(Likeness(tensors), sizes, kinds, device)
         return known
 
     def _describe(self, gradients: Gradients) -> tuple[Shapes, list[int]] | None:
         if gradients.described is None:
-            try:
-                addresses = layout.pointers(gradients.tensors)
-            except RuntimeError:  # A sparse tensor has no address.
-                return None
             if (shapes := self._shapes_of("gradients", gradients.tensors)) is None:
                 return None
-            gradients.described = shapes, addresses
+            gradients.described = shapes, layout.pointers(gradients.tensors)
         described: tuple[Shapes, list[int]] = gradients.described
         return described
 
@@ -127,11 +124,12 @@ class FusedEngine(ABC):
         shapes = self._shapes_of(how, narrow)
         if shapes is None or len(set(shapes.kinds)) > 1:
             return False
-        sizes, strides, dtypes, devices = layout.signature(wide)
-        if (sizes, devices) != (shapes.sizes, shapes.signature[3]) or set(dtypes) != {torch.float32}:
-            return False
-        if strides != shapes.signature[1] and not all(map(layout.same_order, wide, narrow)):
-            return False
+        if shapes.partners_alike is None or not shapes.partners_alike.holds_for(wide):
+            if {(tensor.dtype, tensor.device) for tensor in wide} != {(torch.float32, shapes.device)}:
+                return False
+            if not all(map(layout.same_order, wide, narrow)):
+                return False
+            shapes.partners_alike = Likeness(wide)
         self._merge(how, shapes, layout.pointers(wide), layout.pointers(narrow))
         return True
 
@@ -139,7 +137,7 @@ class FusedEngine(ABC):
         """Gets ready for `run` without changing weights or state. Returns why it cannot, if it cannot."""
         gradients = update.gradients
         described = self._describe(gradients)
-        if described is not None and self._plan is not None and self._plan.is_current(update, described[0].signature):
+        if described is not None and self._plan is not None and self._plan.is_current(update, described[0].alike):
             return None
         self._plan = None
         refresh_masters(gradients.slots)
@@ -191,7 +189,7 @@ class FusedEngine(ABC):
     def _current_plan(self, update: Update) -> Plan:
         shapes, addresses = update.gradients.described
         if self._plan is None:
-            self._plan = Plan(update, shapes.signature)
+            self._plan = Plan(update, shapes.alike)
         self._plan.table[GRAD] = addresses
         return self._plan
 

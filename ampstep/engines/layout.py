@@ -8,6 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ampstep import torch_internals
+
 # How kernels name element types. NONE: there is no such tensor.
 NONE, FP32, FP16, BF16 = range(4)
 KINDS = {torch.float32: FP32, torch.float16: FP16, torch.bfloat16: BF16}
@@ -22,8 +24,18 @@ def pointers(tensors: Sequence[Tensor]) -> list[int]:
     return list(map(Tensor.data_ptr, tensors))
 
 
+class Likeness:
+    """What kernels assume about some tensors, other than their addresses."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._count, self._check = len(tensors), torch_internals.likeness_check(tensors)
+
+    def holds_for(self, tensors: Sequence[object]) -> bool:
+        return len(tensors) == self._count and self._check(*tensors)
+
+
 def signature(tensors: Sequence[Tensor]) -> Signature:
-    """Equal for two lists when kernels may treat them alike. This runs at every update, hence `map`."""
+    """Sizes, strides, dtypes and devices."""
     return (
         list(map(Tensor.numel, tensors)),
         list(map(Tensor.stride, tensors)),

@@ -1,6 +1,5 @@
 """The table of pointers that a fused update runs on, and the check that it still tells the truth."""
 
-from collections.abc import Sequence
 from itertools import chain, groupby
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -12,7 +11,7 @@ from torch import Tensor
 from ampstep import torch_internals
 from ampstep.engines import layout, rules
 from ampstep.engines.base import Update
-from ampstep.engines.layout import KINDS, NONE, Signature
+from ampstep.engines.layout import KINDS, NONE, Likeness
 from ampstep.parameters import ParameterSet, Slot
 
 # Rows of `Plan.table`, which has a column per tensor. The first seven are addresses, 0 where there is no such tensor.
@@ -22,7 +21,8 @@ ROWS = 10
 Variant = tuple[int, int, int]
 """What a kernel is compiled for: the rule, the gradient's kind and the 16-bit weight's kind."""
 
-_nbytes = attrgetter("nbytes")
+
+_master = attrgetter("master")
 
 
 def group_rules(parameters: ParameterSet) -> list[int]:
@@ -40,9 +40,9 @@ class Plan:
     each use. The caller has checked that the tensors are dense fp32 or 16-bit ones on its device.
     """
 
-    def __init__(self, update: Update, gradient_signature: Signature) -> None:
+    def __init__(self, update: Update, gradients_alike: Likeness) -> None:
         parameters, self.slots = update.parameters, list(update.gradients.slots)
-        self._generation, self._gradient_signature = parameters.generation, gradient_signature
+        self._generation, self._gradients_alike = parameters.generation, gradients_alike
         self._rules = group_rules(parameters)
         self._sharded = parameters.any_sharded
         self.weights = [slot.parameter for slot in self.slots]
@@ -67,7 +67,10 @@ class Plan:
             for group, run in groupby(self.slots, attrgetter("group"))
             if (keys := rules.MOMENTS[self._rules[group]] + (("step",) if self._rules[group] >= rules.ADAM else ()))
         ]
-        self._fingerprint = self._take_fingerprint(parameters)
+        self._mastered = [slot for slot in self.slots if slot.master is not None]
+        written = self._written(parameters)
+        # An allocator hands a freed address out again, so addresses alone would prove nothing.
+        self._addresses, self._written_alike = layout.pointers(written), Likeness(written)
 
     def _complete_state(self, parameters: ParameterSet) -> set[Slot]:
         created = {}
@@ -84,32 +87,28 @@ class Plan:
             parameters.owners[slot.group].state[slot.parameter].update(new)
         return set(created)
 
-    def is_current(self, update: Update, gradient_signature: Signature) -> bool:
-        parameters = update.parameters
+    def is_current(self, update: Update, gradients_alike: Likeness) -> bool:
+        parameters, gradients = update.parameters, update.gradients
         if (
             parameters.generation != self._generation
-            or update.gradients.slots != self.slots
-            or (gradient_signature is not self._gradient_signature and gradient_signature != self._gradient_signature)
+            or gradients.slots != self.slots
+            or not (gradients_alike is self._gradients_alike or self._gradients_alike.holds_for(gradients.tensors))
             or group_rules(parameters) != self._rules
         ):
             return False
         try:
-            return self._take_fingerprint(parameters) == self._fingerprint
-        except (AttributeError, KeyError, RuntimeError, TypeError):  # State is gone, or no longer a dense tensor.
+            written = self._written(parameters)
+        except (KeyError, TypeError):  # State is gone.
             return False
+        return self._written_alike.holds_for(written) and layout.pointers(written) == self._addresses
 
-    def _take_fingerprint(self, parameters: ParameterSet) -> tuple[object, ...]:
-        weights: Sequence[Tensor] = self.weights
-        wide = [slot.master for slot in self.slots if slot.master is not None]
+    def _written(self, parameters: ParameterSet) -> list[Tensor]:
+        """Looked up afresh at each update, hence `map`."""
+        tensors = self.weights + list(map(_master, self._mastered))
         for group, members, get, several in self._runs:
             found = map(get, map(parameters.owners[group].state.get, members))
-            wide.extend(chain.from_iterable(found) if several else found)
-        identities = list(map(id, wide))
-        if self._sharded:
-            weights, wide = list(map(torch_internals.local, weights)), list(map(torch_internals.local, wide))
-        # An allocator hands a freed address out again, so the address alone proves nothing.
-        sizes = list(map(_nbytes, wide))
-        return layout.pointers(weights), layout.signature(weights), layout.pointers(wide), sizes, identities
+            tensors.extend(chain.from_iterable(found) if several else found)
+        return list(map(torch_internals.local, tensors)) if self._sharded else tensors
 
 
 def _address(tensor: Tensor) -> int:

@@ -19,7 +19,7 @@ from ampstep.window import widest_float
 
 # torch's CPU norm sums in fp32 from end to end, which is 0.4% off on 50M elements. Longer tensors go in blocks.
 _SHORT = 2**15
-_BLOCK = 2**19
+_BLOCK = 2**17
 
 
 def measure(gradients: Gradients, peaks: bool) -> Tensor:
