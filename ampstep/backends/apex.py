@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -73,6 +74,13 @@ def model_weights(optimizers: Sequence[Optimizer]) -> dict[Tensor, Tensor]:
     """The fp16 weight for each of apex's masters."""
     stashes = [_stash(optimizer) for optimizer in optimizers if has_masters([optimizer])]
     return {m: w for s in stashes for m, w in zip(s.all_fp32_from_fp16_params, s.all_fp16_params, strict=True)}
+
+
+def clear_cast_cache() -> None:
+    """O1 keeps its fp16 copies of the weights until the next `scale_loss` ends, however the weights change."""
+    state = getattr(sys.modules.get("apex.amp"), "_amp_state", None)
+    if (handle := getattr(state, "handle", None)) is not None:
+        handle._clear_cache()
 
 
 class ApexScale(Scale):
@@ -151,6 +159,10 @@ class ApexBackend(NativeBackend):
             for slot, weight in kept.items():
                 slot.parameter.data.copy_(slot.source.data)
                 slot.source.data = weight.copy_(slot.parameter.data)
+
+    def after_update(self) -> None:
+        super().after_update()
+        clear_cast_cache()
 
     def check(self) -> None:
         lists = ("all_fp16_params", "all_fp32_from_fp32_params", "all_fp32_params")
