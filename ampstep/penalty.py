@@ -1,6 +1,7 @@
 """`torch.autograd.grad` under a loss scale."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,8 +19,7 @@ def scaled_grad(
     window: Window | None,
 ) -> tuple[Tensor, ...]:
     """With a `window`, tells it whether the scale made a gradient overflow. Nothing is read from the device."""
-    outputs = [outputs] if isinstance(outputs, Tensor) else list(outputs)
-    inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+    outputs, inputs = _tensors("outputs", outputs), _tensors("inputs", inputs)
     seeds = [torch.full_like(output, scale, dtype=_wide(output)) for output in outputs]
     with torch.autocast(outputs[0].device.type, enabled=False):
         scaled = torch.autograd.grad(outputs, inputs, seeds, create_graph=create_graph)
@@ -27,6 +27,14 @@ def scaled_grad(
         window.note_penalty(_all_finite(outputs) & ~_all_finite(scaled).to(outputs[0].device))
     # Widened first: unscaling in 16 bits would lose what the scale has saved.
     return tuple(grad.to(_wide(grad)) / scale for grad in scaled)
+
+
+def _tensors(name: str, given: object) -> list[Tensor]:
+    tensors: list[Any] = list(given) if isinstance(given, Iterable) and not isinstance(given, Tensor) else [given]
+    if not tensors or not all(isinstance(tensor, Tensor) for tensor in tensors):
+        found = ", ".join(sorted({type(each).__name__ for each in tensors})) or "none"
+        raise TypeError(f"{name} must be a tensor or a non-empty sequence of tensors, got {found}.")
+    return tensors
 
 
 def _wide(tensor: Tensor) -> torch.dtype:

@@ -1,6 +1,7 @@
 """Optimizers that evaluate the loss themselves, several times per update: LBFGS, SAM."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +12,9 @@ from torch.optim import LBFGS
 from ampstep.engines import torch_engine
 from ampstep.interrupts import Uninterrupted
 from ampstep.optimizers import state_holders
+from ampstep.parameters import Slot
 from ampstep.parts import Parts
-from ampstep.torch_internals import local, version
+from ampstep.torch_internals import get_data, local, version
 from ampstep.verdict import Verdict
 
 
@@ -65,10 +67,12 @@ class Reevaluation:
     def __init__(self, parts: Parts, first: Verdict, evaluate: Callable[[], Verdict]) -> None:
         self._parts, self._first, self._evaluate = parts, first, evaluate
         self._masters = parts.backend.masters
-        self._unasked: list[object] | None = None
+        self._unasked: list[int] | None = None
+        """The versions of the first evaluation's gradients, until the optimizer first calls the closure."""
+        self._clipped, self._peak_norm = first.clipped, first.grad_norm
 
     def run(self) -> Verdict:
-        """Returns the first verdict; with a reason, and everything as it was, if a later evaluation had one."""
+        """Returns the first verdict. If a later one has a reason to skip, returns that, with everything as it was."""
         update, parts = self._first.update, self._parts
         assert update is not None
         parts.ranks.before_weights_change()
@@ -77,7 +81,7 @@ class Reevaluation:
             try:
                 # SAM expects gradients before it calls the closure.
                 self._hand_over(self._first)
-                self._unasked = self._gradient_marks()
+                self._unasked = self._first_versions()
                 torch_engine.decay(update)
                 torch_engine.run_optimizer(update, parts.parameters.optimizers[0], self._closure)
             except BaseException as error:
@@ -85,37 +89,65 @@ class Reevaluation:
                     self._snapshot.restore()
                 if not isinstance(error, _Abandoned):
                     raise
-                last = error.verdict
-                return replace(self._first, update=None, clipped=False, reason=last.reason, culprits=last.culprits)
+                return error.verdict
             finally:
                 parts.parameters.clear_grads()
-        return self._first
+        return replace(self._first, clipped=self._clipped, peak_norm=self._peak_norm)
 
     def _closure(self) -> Tensor:
+        if self._asks_for_the_first():
+            verdict = self._first
+            self._attach(verdict)
+        else:
+            with self._trial_weights(), torch.enable_grad():
+                verdict = self._evaluate()
+            if verdict.reason is not None:
+                raise _Abandoned(verdict)
+            self._clipped |= verdict.clipped
+            self._peak_norm = max(self._peak_norm, verdict.grad_norm)
+            self._hand_over(verdict)
+        return torch.tensor(verdict.loss, dtype=torch.float64)
+
+    def _asks_for_the_first(self) -> bool:
+        """LBFGS begins by asking for the evaluation that has just been made."""
         unasked, self._unasked = self._unasked, None
-        # LBFGS begins by asking for the evaluation that has just been made.
-        untouched = unasked == self._gradient_marks() and self._snapshot.weights_unchanged()
-        if unasked is not None and not self._parts.ranks.on_any(not untouched):
-            return torch.tensor(self._first.loss, dtype=torch.float64)
-        self._masters.take_back()
+        if unasked is None:
+            return False
+        untouched = unasked == self._first_versions() and self._snapshot.weights_unchanged()
+        return not self._parts.ranks.on_any(not untouched)
+
+    @contextmanager
+    def _trial_weights(self) -> Iterator[None]:
+        """Inside, the model has the optimizer's current weights, in its own dtype."""
+        # An optimizer that assigned to `.data` may be holding the master as its way back, so that must not be written.
+        masters = {slot: slot.master for slot in self._masters.slots()}
         try:
+            for slot in masters:
+                slot.master = get_data(slot.parameter) if _was_assigned(slot) else slot.master
+            self._masters.take_back()
             torch.clear_autocast_cache()
-            verdict = self._evaluate()
+            yield
         finally:
             self._masters.lend()
-        if verdict.reason is not None:
-            raise _Abandoned(verdict)
-        self._hand_over(verdict)
-        return torch.tensor(verdict.loss, dtype=torch.float64)
+            for slot, master in masters.items():
+                slot.master = master
 
     def _hand_over(self, verdict: Verdict) -> None:
         assert verdict.update is not None
+        verdict.update.gradients.make_editable()
+        verdict.update.gradients.multiply(verdict.update.factors, verdict.update.limit)
+        self._attach(verdict)
+
+    def _attach(self, verdict: Verdict) -> None:
+        assert verdict.update is not None
         gradients = verdict.update.gradients
         self._parts.parameters.clear_grads()
-        gradients.make_editable()
-        gradients.multiply(verdict.update.factors, verdict.update.limit)
         gradients.attach([slot.parameter for slot in gradients.slots])
 
-    def _gradient_marks(self) -> list[object]:
-        grads = [slot.parameter.grad for slot in self._parts.parameters.slots]
-        return [None if grad is None else (id(grad), version(grad)) for grad in grads]
+    def _first_versions(self) -> list[int]:
+        assert self._first.update is not None
+        return list(map(version, self._first.update.gradients.tensors))
+
+
+def _was_assigned(slot: Slot) -> bool:
+    return local(slot.parameter).data_ptr() != local(slot.target).data_ptr()
