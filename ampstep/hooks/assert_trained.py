@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ampstep.errors import TrainingCheckError, list_names
+from ampstep.errors import AmpStepError, TrainingCheckError, list_names
 from ampstep.hooks.base import NORM_KEY_PREFIX, TOTAL_NORM_KEY, Hook
 from ampstep.torch_internals import local
 from ampstep.validation import nonnegative_number, positive_number, whole_number
@@ -44,20 +44,20 @@ class AssertTrained(Hook):
         self._max_idle = None if max_idle_updates is None else whole_number("max_idle_updates", max_idle_updates)
         self._warmup = whole_number("warmup", warmup, least=0)
         self._idle: dict[str, int] = {}
-        self._used: list[str] = []
         self._before: dict[str, Tensor] = {}
 
     def _attach(self, parts: Parts) -> None:
         self._parameters, self._ranks = parts.parameters, parts.ranks
 
     def log_grad_norm(self, step: OptimizerStep, norms: dict[str, float]) -> None:
+        if step._parts.parameters is not self._parameters:
+            raise AmpStepError("This AssertTrained has since been given to another step. Give each step its own.")
         each = {key.removeprefix(NORM_KEY_PREFIX): norm for key, norm in norms.items() if key != TOTAL_NORM_KEY}
         if outside := [f"{name} ({norm:.3g})" for name, norm in each.items() if not self._least <= norm <= self._most]:
             raise TrainingCheckError(
                 f"Gradient norms outside [{self._least:g}, {self._most:g}]: {list_names(outside)}. "
                 "The update was not applied."
             )
-        self._used = list(each)
         self._before = {
             name: local(weight).detach().clone() for name, weight in step.named_parameters() if name in each
         }
@@ -71,7 +71,7 @@ class AssertTrained(Hook):
         if not self._ranks.on_any(changed) and step.updates > self._warmup:
             cause = "Check the learning rate." if before else "The loss depends on none of them."
             raise TrainingCheckError(
-                f"Update {step.updates} changed no weight of {list_names(self._used or trainable)}. {cause}"
+                f"Update {step.updates} changed no weight of {list_names(list(before) or trainable)}. {cause}"
             )
         if self._max_idle and (idle := [name for name, count in self._idle.items() if count >= self._max_idle]):
             raise TrainingCheckError(

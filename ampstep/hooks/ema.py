@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ampstep import torch_internals
+from ampstep.backends import apex
 from ampstep.errors import AmpStepError
 from ampstep.hooks.base import Hook
 from ampstep.interrupts import Uninterrupted
@@ -25,7 +26,7 @@ class EMA(Hook):
     """Keeps `average = decay * average + (1 - decay) * weight` in fp32, once per applied update.
 
     The average starts as the weights after the first update, as in `torch.optim.swa_utils.AveragedModel`. It follows
-    the masters where there are any. Buffers are not averaged.
+    the masters where there are any. Buffers are not averaged. Each step needs an `EMA` of its own.
     """
 
     def __init__(self, decay: float) -> None:
@@ -36,32 +37,41 @@ class EMA(Hook):
         self._attached = False
 
     def _attach(self, parts: Parts) -> None:
+        self._averages = _fitted(self._averages, parts.parameters.slots)
         self._parameters, self._masters, self._ranks = parts.parameters, parts.backend.masters, parts.ranks
         self._access, self._attached = parts.access, True
-        self._adopt(self._averages)
 
     def _slots(self) -> list[Slot]:
         if not self._attached:
             raise AmpStepError("This EMA belongs to no step yet. Pass it in OptimizerStep(..., hooks=[ema]).")
         return [slot for slot in self._parameters.slots if slot.source.requires_grad or slot.name in self._averages]
 
+    def _started(self) -> list[Slot]:
+        """A parameter that was resized starts anew at the next update."""
+        known = self._averages
+        return [slot for slot in self._slots() if slot.name in known and known[slot.name].shape == slot.source.shape]
+
     def after_update(self, step: OptimizerStep, result: StepResult) -> None:
+        if step._access is not self._access:
+            raise AmpStepError("This EMA has since been given to another step. Give each step its own.")
         with Uninterrupted(), torch.no_grad():
             self._masters.reconcile()
             averages, weights = [], []
             for slot in self._slots():
-                average = self._averages.get(slot.name)
-                if average is None:
-                    self._averages[slot.name] = _wide_copy(slot.target, slot)
-                else:
-                    averages.append(local(average))
-                    weights.append(local(slot.target).to(average.dtype))
+                average, weight = self._averages.get(slot.name), slot.target
+                if average is None or average.shape != weight.shape:
+                    self._averages[slot.name] = _wide_copy(weight, slot)
+                    continue
+                if average.device != weight.device:
+                    average = self._averages[slot.name] = _wide_copy(average, slot)
+                averages.append(local(average))
+                weights.append(local(weight).to(average.dtype))
             torch_internals.foreach_lerp_(averages, weights, 1 - self._decay)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Inside, the model has the averaged weights, to evaluate or save. The training weights come back exactly."""
-        slots = [slot for slot in self._slots() if slot.name in self._averages]
+        slots = self._started()
         self._access.check_not_busy("ema.applied()")
         self._masters.publish_edits()
         kept = [slot.source.detach().clone() for slot in slots]
@@ -82,26 +92,26 @@ class EMA(Hook):
                 slot.source.copy_(value)
         self._masters.note_own_writes()
         torch.clear_autocast_cache()
+        apex.clear_cast_cache()
 
     def state_dict(self) -> dict[str, Any]:
         """The averages by name under `"parameters"`. Those not listed in `"started"` are only placeholders."""
-        placeholders = {slot.name: _wide(slot.target) for slot in self._slots() if slot.name not in self._averages}
-        return {"parameters": placeholders | self._averages, "started": list(self._averages)}
+        started = {slot.name: self._averages[slot.name] for slot in self._started()}
+        placeholders = {slot.name: _wide(slot.target) for slot in self._slots() if slot.name not in started}
+        return {"parameters": placeholders | started, "started": list(started)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restores what `state_dict` returned."""
         averages = {name: state["parameters"][name] for name in state["started"]}
-        if self._attached:
-            self._adopt(averages)
-        else:
-            self._averages = averages
+        self._averages = _fitted(averages, self._parameters.slots) if self._attached else averages
 
-    def _adopt(self, averages: dict[str, Tensor]) -> None:
-        slots = {slot.name: slot for slot in self._parameters.slots}
-        for name, average in averages.items():
-            if name not in slots or slots[name].parameter.shape != average.shape:
-                raise ValueError(f"The EMA has an average for {name}, and the step has no such parameter of its shape.")
-        self._averages = {name: _wide_copy(average, slots[name]) for name, average in averages.items()}
+
+def _fitted(averages: dict[str, Tensor], slots: list[Slot]) -> dict[str, Tensor]:
+    by_name = {slot.name: slot for slot in slots}
+    for name, average in averages.items():
+        if name not in by_name or by_name[name].parameter.shape != average.shape:
+            raise ValueError(f"The EMA has an average for {name}, and the step has no such parameter of its shape.")
+    return {name: _wide_copy(average, by_name[name]) for name, average in averages.items()}
 
 
 def _wide(tensor: Tensor) -> Tensor:

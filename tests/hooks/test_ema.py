@@ -1,0 +1,169 @@
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import SGD, AdamW
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+
+from ampstep import EMA, AmpStepError, Hook
+from tests.support import (
+    assert_same,
+    gradient,
+    make_step,
+    mlp,
+    mlp_loss,
+    parameter,
+    poisoned,
+    snapshot,
+    through_a_file,
+    weights,
+)
+
+
+def run(mode, engine="torch", seed=0, **options):
+    model, ema = mlp(mode, seed), EMA(0.75)
+    optimizer = AdamW(model.parameters(), lr=0.01)
+    return model, optimizer, ema, make_step(optimizer, model, mode=mode, engine=engine, hooks=[ema], **options)
+
+
+def train(model, step, indices):
+    for index in indices:
+        step(mlp_loss(step, model, index))
+
+
+def averages(ema):
+    return list(ema.state_dict()["parameters"].values())
+
+
+def test_averages_the_masters_once_per_applied_update(mode, engine):
+    model, _, ema, step = run(mode, engine, accumulation_steps=2)
+    expected = None
+    for index in range(12):
+        loss = mlp_loss(step, model, index)
+        if step(poisoned(loss, model[0].bias) if index == 4 else loss):
+            now = [weight.double() for weight in weights(step)]
+            expected = [0.75 * old + 0.25 * new for old, new in zip(expected or now, now, strict=True)]
+    assert (step.updates, step.engine) == (5, engine)
+    torch.testing.assert_close(averages(ema), [each.float() for each in expected], rtol=0, atol=3e-7)
+
+
+def test_equals_torchs_averaged_model():
+    model, _, ema, step = run("fp32")
+    averaged = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.75))
+    for index in range(5):
+        train(model, step, [index])
+        averaged.update_parameters(model)
+    with ema.applied():
+        assert_same(model.state_dict(), averaged.module.state_dict())
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_evaluating_on_the_average_leaves_no_trace(mode, engine, raises):
+    def outcome(evaluates):
+        model, optimizer, ema, step = run(mode, engine, accumulation_steps=2)
+        for index in range(8):
+            if evaluates:
+                try:
+                    with ema.applied(), torch.no_grad():
+                        for weight, average in zip(model.parameters(), averages(ema), strict=True):
+                            assert torch.equal(weight, average.to(weight.dtype))
+                        mlp_loss(step, model, 99)
+                        weights(step), step.state_dict()
+                        if raises:
+                            raise KeyError
+                except KeyError:
+                    pass
+            train(model, step, [index])
+        return snapshot(step, optimizer), averages(ema)
+
+    assert_same(outcome(evaluates=True), outcome(evaluates=False))
+
+
+def test_an_enclosing_autocast_sees_the_swap(mode):
+    model, ema = nn.Linear(1, 1, bias=False), EMA(0.5)
+    model.weight = parameter([[1.0]], mode)
+    step, x = make_step(SGD(model.parameters(), lr=1), model, mode=mode, hooks=[ema]), torch.ones(1, 1)
+    with step.autocast():
+        step(model(x))
+        step(model(x))
+        assert model(x).item() == -1
+        with ema.applied():
+            assert model(x).item() == -0.5
+        assert model(x).item() == -1
+
+
+def test_another_hook_can_evaluate_after_the_update(mode, engine):
+    class Evaluating(Hook):
+        def after_update(self, step, result):
+            with ema.applied():
+                seen.append(p.item())
+
+    p, ema, seen = parameter([0.0], mode), EMA(0.5), []
+    step = make_step(SGD([p], lr=1), mode=mode, engine=engine, hooks=[ema, Evaluating()])
+    for _ in range(3):
+        step(gradient(p, 1))
+    assert seen == [-1, -1.5, -2.25] and p.item() == -3
+
+
+def test_a_slow_average_of_16_bit_weights_moves():
+    p, ema = parameter([1.0], "bf16-master"), EMA(0.9999)
+    step = make_step(SGD([p], lr=1), mode="bf16-master", hooks=[ema])
+    for g in [0, -1] + [0] * 99:
+        step(gradient(p, g))
+    assert averages(ema)[0].item() == pytest.approx(2 - 0.9999**100, abs=1e-5)
+
+
+def test_follows_idle_edited_added_and_resized_parameters(mode, engine):
+    a, b, late, ema = parameter([0.0], mode), parameter([0.0], mode), parameter([8.0], mode), EMA(0.5)
+    optimizer = SGD([a, b], lr=1)
+    step = make_step(optimizer, mode=mode, engine=engine, hooks=[ema])
+    step(gradient(a, 1))
+    b.data.fill_(4)
+    optimizer.add_param_group({"params": [late]})
+    step(gradient(a, 2) + gradient(late, 1))
+    assert [each.item() for each in averages(ema)] == [-2, 2, 7]
+    a.data = a.data.repeat(2)
+    with ema.applied():
+        assert (a.tolist(), b.item()) == ([-3, -3], 2)
+    step(gradient(a, 1))
+    optimizer.param_groups.pop()
+    step.load_state_dict(step.state_dict())
+    assert [each.tolist() for each in averages(ema)] == [[-4, -4], [3]]
+
+
+@pytest.mark.parametrize("stop", [0, 1, 5])
+def test_resume_is_exact(mode, engine, stop):
+    model, _, ema, step = run(mode, engine, accumulation_steps=2)
+    train(model, step, range(stop))
+    saved = through_a_file([model.state_dict(), step.state_dict()])
+    train(model, step, range(stop, 10))
+    model, _, resumed, step = run(mode, engine, seed=1, accumulation_steps=2)
+    step.load_state_dict(saved[1])
+    model.load_state_dict(saved[0])
+    train(model, step, range(stop, 10))
+    assert_same(resumed.state_dict(), ema.state_dict())
+
+
+def test_its_own_state_loads_before_the_step_is_built_and_must_fit():
+    model, optimizer, ema, step = run("fp32")
+    train(model, step, range(3))
+    (other := EMA(0.75)).load_state_dict(ema.state_dict())
+    with pytest.raises(ValueError, match="no such parameter"):
+        make_step(SGD([parameter([0.0])]), mode="fp32", hooks=[other])
+    make_step(optimizer, model, mode="fp32", hooks=[other])
+    assert_same(other.state_dict(), ema.state_dict())
+
+
+def test_refusals():
+    for decay in (1, -0.1, math.nan):
+        with pytest.raises(ValueError, match="decay"):
+            EMA(decay)
+    with pytest.raises(AmpStepError, match="belongs to no step"), EMA(0.5).applied():
+        pass
+    model, _, ema, step = run("fp32")
+    with ema.applied(), pytest.raises(AmpStepError, match=r"inside ema.applied\(\)"):
+        train(model, step, [0])
+    make_step(SGD([parameter([0.0])]), mode="fp32", hooks=[ema])
+    with pytest.raises(AmpStepError, match="Give each step its own"):
+        train(model, step, [0])
