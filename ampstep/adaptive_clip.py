@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import sys
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -14,20 +15,22 @@ from ampstep.validation import one_of, positive_number, whole_number
 _LEAST_DEVIATION = 0.1
 # The standard deviation of a normal distribution, in median absolute deviations.
 _MAD_TO_DEVIATION = 1.4826
+_HIGHEST_LEVEL = math.log(sys.float_info.max)
 
 
 class AdaptiveClip(Clipper):
     """Clips or skips a gradient whose norm is a spike among the recent ones. It needs no tuning.
 
     A spike lies more than `z_threshold` standard deviations above the running mean, as in ZClip (Kumar, Owen, Roy
-    Chowdhury and Güra, 2025, arXiv:2504.02507). Here the statistics are those of the norm's logarithm.
+    Chowdhury and Güra, 2025, arXiv:2504.02507). Here the statistics are those of the norm's logarithm. Each
+    step needs an object of its own.
 
     Args:
         z_threshold: The distance from the mean at which a spike begins.
         smoothing: The share of the running statistics that each update keeps.
         warmup: Updates that are only observed. Their median starts the statistics, so spikes among them do no harm.
         on_spike: `"clip"` to the threshold, or `"skip"` the window with `reason="spike"`.
-        patience: That many spikes in a row are a new level, and the mean moves there.
+        patience: That many spikes in a row, or norms as far below the mean, are a new level, and the mean moves there.
     """
 
     def __init__(
@@ -48,12 +51,12 @@ class AdaptiveClip(Clipper):
         self._patience = whole_number("patience", patience)
         self._mean: float | None = None
         self._variance = 0.0
-        self._recent: list[float] = []  # The warm-up so far; after it, the current run of spikes.
+        self._recent: list[float] = []  # The warm-up so far; after it, the current run of outliers on one side.
 
     @property
     def threshold(self) -> float | None:
         """The norm above which the next gradient is a spike. `None` during the warm-up."""
-        return None if self._mean is None else math.exp(self._mean + self._reach())
+        return None if self._mean is None else math.exp(min(self._mean + self._reach(), _HIGHEST_LEVEL))
 
     def _reach(self) -> float:
         return self._z_threshold * max(math.sqrt(self._variance), _LEAST_DEVIATION)
@@ -76,16 +79,21 @@ class AdaptiveClip(Clipper):
                 self._mean = median = statistics.median(self._recent)
                 self._variance = (_MAD_TO_DEVIATION * statistics.median(abs(x - median) for x in self._recent)) ** 2
                 self._recent = []
-        elif level > self._mean + self._reach():
+            return
+        offset, reach = level - self._mean, self._reach()
+        if abs(offset) <= reach:
+            self._recent = []
+        elif self._recent and (self._recent[-1] > self._mean) == (offset > 0):
             self._recent.append(level)
-            if len(self._recent) >= self._patience:
-                self._mean, self._recent = statistics.median(self._recent), []
         else:
+            self._recent = [level]
+        if len(self._recent) >= self._patience:
+            self._mean, self._recent = statistics.median(self._recent), []
+        elif offset <= reach:
             # A freak low norm would inflate the variance as surely as a spike.
-            offset = max(level - self._mean, -self._reach())
+            offset = max(offset, -reach)
             self._mean += (1 - self._smoothing) * offset
             self._variance = self._smoothing * (self._variance + (1 - self._smoothing) * offset**2)
-            self._recent = []
 
     def state_dict(self) -> dict[str, Any]:
         """The running statistics. The step saves them with its own state."""
