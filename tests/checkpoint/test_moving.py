@@ -51,10 +51,13 @@ def test_between_fused_and_plain_optimizers(mode):
 @pytest.mark.cuda_only
 @pytest.mark.parametrize("devices", [("cpu", "cuda"), ("cuda", "cpu")])
 def test_between_devices(mode, devices):
-    run, resumed = (Run(mode, model=mlp(mode).to(device)) for device in devices)
-    saved = run.train(0, 7).save()
-    assert_same(resumed.load(saved).step.state_dict(), saved["step"])
-    found, expected = weights(resumed.train(7, 9).step), weights(run.train(7, 9).step)
+    with torch.device(devices[0]):
+        run = Run(mode).train(0, 7)
+        saved, expected = run.save(), weights(run.train(7, 9).step)
+    with torch.device(devices[1]):
+        resumed = Run(mode).load(saved)
+        assert_same(resumed.step.state_dict(), saved["step"])
+        found = weights(resumed.train(7, 9).step)
     torch.testing.assert_close(found, expected, rtol=0, atol=5e-3, check_device=False)
 
 
