@@ -190,6 +190,16 @@ def ddp_forget_forward(ddp: DistributedDataParallel) -> None:
     ddp.reducer._reset_state()
 
 
+def ddp_restart_static_graph(ddp: Any) -> None:
+    """A new reducer. The old one has counted many backward passes as its first, and would wait for as many again."""
+    build = getattr(ddp, "_build_params_for_reducer", None) or ddp._build_parameters_for_reducer
+    parameters, sparse = build()
+    ddp._remove_autograd_hooks()
+    ddp._ddp_init_helper(parameters, sparse, ddp._build_debug_param_to_name_mapping(parameters), True)
+    ddp.static_graph = False
+    ddp._set_static_graph()
+
+
 def collectives_so_far(group: Any) -> int:
     """Always 0 on a backend that does not count them."""
     try:

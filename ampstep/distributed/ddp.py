@@ -2,7 +2,8 @@
 
 DDP decides in the forward pass whether to reduce, before anyone knows that the window will close, and it reduces
 16-bit gradients in 16 bits. The step's collectives are the same with and without overlap: the table of scalars, then
-each bucket. Overlap only starts buckets earlier, so ranks need not agree on it.
+each bucket. Overlap only starts buckets earlier, so ranks need not agree on it, unless the backward pass has
+collectives of its own that the buckets could overtake.
 """
 
 import contextlib
@@ -33,9 +34,6 @@ def check_ddp(ddp: DistributedDataParallel) -> None:
     if mode := torch_internals.ddp_special_mode(ddp):
         fix = "A rank that runs out of data passes any batch with weight=0." if mode == "Join" else "Turn it off."
         raise UnsupportedError(f"DDP's {mode} cannot work with the step, which reduces gradients itself. {fix}")
-
-
-def check_comm_hook(ddp: DistributedDataParallel) -> None:
     if hook := torch_internals.ddp_comm_hook_name(ddp):
         raise UnsupportedError(
             f"DDP has the communication hook {hook}, which would never run: the step reduces gradients itself, in "
@@ -47,15 +45,26 @@ class _Takeover:
     """While one is alive, DDP does not reduce. Steps on one model share it; the last gives DDP its job back."""
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
-        settings = {"static_graph": ddp.static_graph, "require_backward_grad_sync": True}
-        weakref.finalize(self, _give_back, weakref.ref(ddp), settings)
+        weakref.finalize(self, _give_back, weakref.ref(ddp), ddp.static_graph)
         # Without the last, the next forward pass would overwrite this rank's buffers of a resumed window.
         ddp.static_graph = ddp.require_backward_grad_sync = ddp.require_forward_param_sync = False
+        torch_internals.ddp_forget_forward(ddp)
 
 
-def _give_back(ddp: "weakref.ref[DistributedDataParallel]", settings: dict[str, bool]) -> None:
-    if (alive := ddp()) is not None:
-        vars(alive).update(settings, require_forward_param_sync=True)
+def _give_back(reference: "weakref.ref[DistributedDataParallel]", static_graph: bool) -> None:
+    if (ddp := reference()) is None:
+        return
+    ddp.require_backward_grad_sync = ddp.require_forward_param_sync = True
+    ddp.static_graph = static_graph
+
+    def restart(ddp: DistributedDataParallel, _: object) -> None:
+        handle.remove()
+        if ddp.static_graph:  # Unless another step has taken over since.
+            torch_internals.ddp_restart_static_graph(ddp)
+
+    if static_graph:
+        # Not now: a step is mostly dropped when the run is over, and the process group may be gone.
+        handle = ddp.register_forward_pre_hook(restart)
 
 
 _takeovers: "weakref.WeakValueDictionary[int, _Takeover]" = weakref.WeakValueDictionary()
@@ -71,6 +80,7 @@ class DataParallel(ManyRanks):
         self._wrappers = wrappers
         self._takeovers = [_take_over(ddp) for ddp in wrappers]
         self.never_skips_backward = any(isinstance(m, nn.SyncBatchNorm) for ddp in wrappers for m in ddp.modules())
+        self._backward_communicated = False
         self._overlaps = local.scale.in_gradients
         self._trainable: set[Slot] = set()
         self._plan: tuple[object, BucketPlan] | None = None
@@ -90,9 +100,12 @@ class DataParallel(ManyRanks):
         self._trainable.update(slot for slot in self._parameters.slots if slot.source.requires_grad)
         handles = []
         try:
-            if closes and one_pass and self._overlaps:
+            if closes and one_pass and self._overlaps and not self.never_skips_backward:
                 handles = self._watch_gradients(window, self._begin(window))
+            before = self._other_collectives()
             yield
+            # A hook may have collectives that have nothing to do with gradients.
+            self._backward_communicated |= one_pass and self._other_collectives() > before
         except Exception:
             if closes:
                 self._tell_of_failure(window)
@@ -100,6 +113,9 @@ class DataParallel(ManyRanks):
         finally:
             for handle in handles:
                 handle.remove()
+
+    def _other_collectives(self) -> int:
+        return torch_internals.collectives_so_far(self._group) - (self._round[2].started if self._round else 0)
 
     def _begin(self, window: Window) -> Reduction:
         if self._round is None:
@@ -149,12 +165,13 @@ class DataParallel(ManyRanks):
         ]
 
     def _finish(self, window: Window, reduction: Reduction, failed: bool) -> tuple[Gradients, Tensor]:
-        """Returns the sums of all slots, and over how many ranks each was used, came late, or failed."""
+        """Returns the sums of all slots, and counts of ranks: that used each slot, were late, communicated, failed."""
         assert self._plan is not None
         plan, sums = self._plan[1], window.sums
         used = [(slot in sums or slot in reduction.had_sum) and slot not in window.weightless for slot in plan.slots]
         late = any(slot in sums for bucket in plan.buckets[: reduction.started] for slot in bucket.slots)
-        tensors, flags = reduction.finish(sums, torch.tensor([*used, late, failed], dtype=torch.float32))
+        own = torch.tensor([*used, late, self._backward_communicated, failed], dtype=torch.float32)
+        tensors, flags = reduction.finish(sums, own)
         assert flags is not None
         return Gradients(plan.slots, tensors), flags
 
@@ -173,11 +190,10 @@ class DataParallel(ManyRanks):
         work.wait()
         values = read(meter(gradients), flags, table.reshape(-1))
         split = len(values) - table.numel()
-        measured, (*used, late, failed) = values[: split - len(flags)], values[split - len(flags) : split]
+        measured = values[: split - len(flags)]
+        *used, late, communicated, failed = values[split - len(flags) : split]
         if failed:
             raise AmpStepError("Another rank raised in this window's last backward pass, so all ranks dropped it.")
-        for ddp in self._wrappers:
-            check_comm_hook(ddp)
         if late:
             # Reentrant checkpointing gave a parameter more gradient after its bucket had left. Send the rest.
             self._overlaps = False
@@ -185,11 +201,24 @@ class DataParallel(ManyRanks):
             gradients = Gradients(gradients.slots, [a + b for a, b in zip(gradients.tensors, rest, strict=True)])
             measured = read(meter(gradients))
         totals = self._settle(values[split:], window)
+        if communicated and not self.never_skips_backward:
+            self._expect_mixing(totals)
         gradients = gradients.select(used)
         gradients.unscale = 1 / (window.scale * totals.share) if totals.share else 1.0
         kept = [value for index, value in enumerate(measured) if used[index % len(used)]]
         norms = norms_from(kept, gradients, meter)
         return Survey(gradients, norms, totals.loss, totals.weight, totals.overflowed, totals.penalty_overflowed)
+
+    def _expect_mixing(self, totals: ledger.Totals) -> None:
+        """A loss that gathers from all ranks sends gradient to them, so they need a common reference from now on."""
+        self.never_skips_backward = True
+        if not totals.ranks_alike:
+            self._local.notices.warn_once(
+                "mixing",
+                "The backward pass exchanges gradients between ranks, which the step could not know beforehand. The "
+                "ranks had different weights, so this one window weighted the exchanged part wrongly. Later ones are "
+                "right. To avoid it, give all ranks the same weights in the first window.",
+            )
 
     def after_window(self) -> None:
         self._trainable = set()
@@ -200,8 +229,9 @@ class DataParallel(ManyRanks):
         self._trainable, self._round = set(), None
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"overlaps": self._overlaps}
+        return super().state_dict() | {"overlaps": self._overlaps, "mixes": self.never_skips_backward}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._overlaps = self._overlaps and state.get("overlaps", True)
+        self.never_skips_backward |= state.get("mixes", False)

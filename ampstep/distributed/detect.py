@@ -53,14 +53,15 @@ class Wrappers:
         if self._ddp:
             self._check_ddp(parameters)
         elif self._fsdp or parameters.any_sharded:
-            from ampstep.distributed.sharded import check_fsdp, mesh_group
+            from ampstep.distributed.sharded import check_averaging, check_fsdp, mesh_group
 
             check_fsdp(self._fsdp)
+            check_averaging(self._fsdp, parameters)
             if parameters.any_sharded:
                 mesh_group(parameters)
 
     def _check_ddp(self, parameters: ParameterSet) -> None:
-        from ampstep.distributed.ddp import check_comm_hook, check_ddp
+        from ampstep.distributed.ddp import check_ddp
 
         if self._fsdp or parameters.any_sharded or any(getattr(ddp, "device_mesh", None) for ddp in self._ddp):
             raise UnsupportedError(
@@ -71,7 +72,6 @@ class Wrappers:
         ours = {slot.source for slot in parameters.slots}
         for ddp in self._ddp:
             check_ddp(ddp)
-            check_comm_hook(ddp)
             for name, parameter in ddp.module.named_parameters():
                 if name in ddp.parameters_to_ignore and parameter in ours:
                     raise UnsupportedError(

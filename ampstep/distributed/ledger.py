@@ -38,6 +38,8 @@ class Totals:
     loss: float
     lightest: float
     heaviest: float
+    ranks_alike: bool
+    """All had the same weights, as far as the table shows."""
     overflowed: bool
     penalty_overflowed: bool
 
@@ -62,6 +64,7 @@ def settle(values: Sequence[float], scale: Scale) -> Totals:
         loss=loss / share if share else math.nan,
         lightest=min(columns[LIGHTEST]),
         heaviest=max(columns[HEAVIEST]),
+        ranks_alike=all(len(set(columns[column])) == 1 for column in (REFERENCE, WEIGHT, LIGHTEST)),
         overflowed=any(columns[OVERFLOWED]),
         penalty_overflowed=any(columns[PENALTY]),
     )

@@ -26,6 +26,24 @@ def check_fsdp(modules: Sequence[nn.Module]) -> None:
         )
 
 
+def check_averaging(modules: Sequence[nn.Module], parameters: ParameterSet) -> None:
+    """The step undoes one mean over the ranks, so every sharded gradient must be that mean."""
+    sizes = torch_internals.fsdp_data_ranks(modules)
+    if len(sizes) > 1:
+        raise UnsupportedError(
+            f"fully_shard was applied with meshes of {sorted(sizes)} ranks, so gradients are means over different "
+            "batches. Give every call the same mesh."
+        )
+    if max(sizes, default=1) > 1:
+        averaged = torch_internals.fsdp_parameters(modules)
+        for slot in parameters.slots:
+            if slot.sharded and slot.source.requires_grad and slot.source not in averaged:
+                raise UnsupportedError(
+                    f"{slot.name} is a DTensor that FSDP does not manage, so nothing averages its gradient over the "
+                    "data-parallel ranks. Apply fully_shard to its module too."
+                )
+
+
 def mesh_group(parameters: ParameterSet) -> tuple[Any, str]:
     """The process group over which the parameters are spread, and its device type."""
     meshes = {slot.parameter.device_mesh for slot in parameters.slots if slot.sharded}  # type: ignore[attr-defined]
@@ -54,9 +72,19 @@ class Sharded(ManyRanks):
         # Tensor-parallel ranks see the same batch, whose weight counts once.
         self._data_ranks = max(torch_internals.fsdp_data_ranks(modules), default=1)
         self._plain: set[Slot] = set()
+        self._checked_generation = local.parameters.generation
+        if self.size < dist.get_world_size():
+            local.notices.warn_once(
+                "unknown ranks",
+                f"There are {dist.get_world_size()} ranks, but the model's mesh has {self.size}, so the step acts on "
+                "those alone. For data parallelism over the others, apply fully_shard on a 2-D mesh.",
+            )
 
     def check(self) -> None:
         check_fsdp(self._modules)
+        if self._checked_generation != self._parameters.generation:
+            check_averaging(self._modules, self._parameters)
+            self._checked_generation = self._parameters.generation
 
     @contextmanager
     def during_backward(self, window: Window, weight: float, closes: bool, one_pass: bool) -> Iterator[None]:
@@ -69,9 +97,6 @@ class Sharded(ManyRanks):
             handles = [leaf.register_hook(torch.zeros_like) for leaf in leaves if leaf.requires_grad]
         try:
             yield
-        except BaseException:
-            torch_internals.fsdp_forget_backward(self._modules)
-            raise
         finally:
             for handle in handles:
                 handle.remove()
@@ -127,3 +152,4 @@ class Sharded(ManyRanks):
 
     def forget_window(self) -> None:
         self._plain = set()
+        torch_internals.fsdp_forget_pass(self._modules)

@@ -18,7 +18,14 @@ import torch.distributed as dist
 TIME_LIMIT = 300
 # Once a rank has failed the others may be waiting for it, so they get only this long to report.
 GRACE = 2
-PRELOADED = ["ampstep", "pytest", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"]
+PRELOADED = [
+    "ampstep",
+    "pytest",
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
+    "torch.distributed.optim",
+]
 
 
 class RankFailure(Exception):

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support import make_step, weight_dtype
+from tests.support import gradient, make_step, poisoned, weight_dtype
 
 # Relative to the size of the update, or of the norm.
 TOLERANCE = {"fp32": 2e-5, "fp16": 4e-3, "bf16": 3e-2, "fp16-master": 4e-3, "bf16-master": 3e-2}
@@ -164,14 +164,14 @@ class Run:
 
 
 class Vector(nn.Module):
-    """Its output is a loss whose gradient is the input."""
+    """Its output is a loss whose gradient is the input, with `poison` in the first element."""
 
     def __init__(self, size, mode):
         super().__init__()
         self.p = nn.Parameter(torch.zeros(size, dtype=weight_dtype(mode)))
 
-    def forward(self, g):
-        return (self.p.float() * torch.as_tensor(g, dtype=torch.float32)).sum()
+    def forward(self, g, poison=None):
+        return gradient(self.p, g) if poison is None else poisoned(gradient(self.p, g), self.p, poison)
 
 
 def vector_step(wrapper, size, mode="fp32", **options):

@@ -25,8 +25,7 @@ from tests.support import weight_dtype
 
 @pytest.mark.parametrize(
     "wrapper",
-    [on(1, "ddp"), on(2, "ddp"), on(4, "ddp"), on(1, "fsdp"), on(2, "fsdp"), on(4, "fsdp")]
-    + [on(2, "tp"), on(4, "hsdp"), on(4, "fsdp+tp")],
+    [*(on(n, wrapper) for wrapper in ("ddp", "fsdp") for n in (1, 2, 4)), on(2, "tp"), on(4, "hsdp"), on(4, "fsdp+tp")],
 )
 def test_update_is_that_of_the_joined_batch(wrapper, mode, engine):
     run = Run(wrapper, mode, engine=engine, accumulation_steps=2, max_grad_norm=1.5)
