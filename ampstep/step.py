@@ -301,6 +301,7 @@ class OptimizerStep:
             raise
         finally:
             self._access.busy = False
+            torch.clear_autocast_cache()  # An enclosing autocast may hold casts of weights that have changed.
 
     def _end_window(self) -> None:
         self._access.window, self._access.busy = Window(), False
