@@ -1,0 +1,222 @@
+"""Ways to train with AdamW and a clipped norm. `accumulate` is a backward pass, and `update` the rest."""
+
+import importlib.util
+
+import torch
+from torch.nn.utils import clip_grad_norm_
+
+from ampstep import LossScale, OptimizerStep
+
+ADAMW = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
+MAX_NORM = 1.0
+SCALE = 1024.0
+
+MODES = ["fp32", "fp16", "bf16", "fp16-master", "bf16-master"]
+BASELINE = "GradScaler + fused AdamW"
+
+
+class Contender:
+    dtype = torch.float32
+
+    def close_window(self, loss, micro_batches, retain_graph=True):
+        for _ in range(micro_batches):
+            self.accumulate(loss, micro_batches, retain_graph)
+        self.update()
+
+    def fp32_weights(self):
+        return list(self.model.parameters())
+
+    def first_moments(self):
+        return [self.optimizer.state[p]["exp_avg"] for group in self.optimizer.param_groups for p in group["params"]]
+
+
+class Ampstep(Contender):
+    def __init__(self, mode, engine, **options):
+        self.mode, self.engine, self.options = mode, engine, options
+        self.dtype = {"fp16-master": torch.float16, "bf16-master": torch.bfloat16}.get(mode, torch.float32)
+
+    def build(self, model, device):
+        self.model, self.optimizer = model, torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
+        options = {"max_grad_norm": None if "clip" in self.options else MAX_NORM, **self.options}
+        if self.mode.startswith("fp16"):
+            options["loss_scale"] = LossScale(SCALE)
+        self.step = OptimizerStep(self.optimizer, model, precision=self.mode, engine=self.engine, **options)
+        return self
+
+    def accumulate(self, loss, micro_batches, retain_graph=True):
+        # Left open so that the update can be timed apart. It is the same code that a closing call runs.
+        self.step.accumulation_steps = None
+        self.step(loss, retain_graph=retain_graph)
+
+    def update(self):
+        assert self.step.flush().updated
+
+    def close_window(self, loss, micro_batches, retain_graph=True):
+        self.step.accumulation_steps = micro_batches
+        for _ in range(micro_batches):
+            result = self.step(loss, retain_graph=retain_graph)
+        assert result.updated
+
+    def fp32_weights(self):
+        return [tensor for _, tensor in self.step.named_parameters()]
+
+
+class Recipe(Contender):
+    """The loop of torch's "Automatic Mixed Precision examples". Without `scaled`, the one for bf16 and fp32."""
+
+    def __init__(self, fused, scaled=True):
+        self.fused, self.scaled = fused, scaled
+
+    def build(self, model, device):
+        self.model, self.parameters = model, list(model.parameters())
+        self.optimizer = torch.optim.AdamW(self.parameters, fused=self.fused, **ADAMW)
+        self.scaler = torch.amp.GradScaler(device, init_scale=SCALE, enabled=self.scaled)
+        return self
+
+    def accumulate(self, loss, micro_batches, retain_graph=True):
+        self.scaler.scale(loss / micro_batches if micro_batches > 1 else loss).backward(retain_graph=retain_graph)
+
+    def clip(self):
+        clip_grad_norm_(self.parameters, MAX_NORM)
+
+    def update(self):
+        self.scaler.unscale_(self.optimizer)
+        self.clip()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+
+
+class Compiled(Recipe):
+    """Clipping and the optimizer in one compiled graph. GradScaler's own calls cannot be traced, and stay outside."""
+
+    def __init__(self):
+        super().__init__(fused=None)
+
+    def build(self, model, device):
+        super().build(model, device)
+        torch.compiler.reset()
+        eager_step = self.optimizer.step
+
+        @torch.compile
+        def clip_and_step():
+            clip_grad_norm_(self.parameters, MAX_NORM)
+            eager_step()
+
+        self.optimizer.step = clip_and_step
+        return self
+
+    def clip(self):
+        pass
+
+
+class ForeachMasters(Recipe):
+    """fp16 weights and fp32 masters by hand, with multi-tensor copies around the fused recipe."""
+
+    dtype = torch.float16
+
+    def __init__(self):
+        super().__init__(fused=True)
+
+    def build(self, model, device):
+        self.model, self.weights = model, list(model.parameters())
+        self.parameters = [weight.detach().float() for weight in self.weights]
+        self.sums = [torch.empty_like(master) for master in self.parameters]
+        self.optimizer = torch.optim.AdamW(self.parameters, fused=True, **ADAMW)
+        self.scaler = torch.amp.GradScaler(device, init_scale=SCALE)
+        self.filled = False
+        return self
+
+    def accumulate(self, loss, micro_batches, retain_graph=True):
+        if self.weights[0].grad is not None:
+            self._widen()
+        super().accumulate(loss, micro_batches, retain_graph)
+
+    def _widen(self):
+        (torch._foreach_add_ if self.filled else torch._foreach_copy_)(self.sums, [w.grad for w in self.weights])
+        self.filled = True
+        for weight in self.weights:
+            weight.grad = None
+
+    def update(self):
+        self._widen()
+        self.filled = False
+        for master, total in zip(self.parameters, self.sums, strict=True):
+            master.grad = total
+        super().update()
+        with torch.no_grad():
+            torch._foreach_copy_(self.weights, self.parameters)
+
+    def fp32_weights(self):
+        return self.parameters
+
+
+class Accelerate(Contender):
+    """In bf16, its fastest: no scaler, and fused AdamW. It has no fp16 on a CPU."""
+
+    def build(self, model, device):
+        from accelerate import Accelerator
+
+        self.accelerator = Accelerator(cpu=device == "cpu", mixed_precision="bf16")
+        self.model, self.parameters = model, list(model.parameters())
+        self.optimizer = self.accelerator.prepare(torch.optim.AdamW(self.parameters, fused=True, **ADAMW))
+        return self
+
+    def accumulate(self, loss, micro_batches, retain_graph=True):
+        self.accelerator.gradient_accumulation_steps = micro_batches
+        self.accelerator.backward(loss, retain_graph=retain_graph)
+
+    def update(self):
+        self.accelerator.clip_grad_norm_(self.parameters, MAX_NORM)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+class Fabric(Contender):
+    """In bf16, its fastest. With a scaler it refuses to clip for a fused optimizer."""
+
+    def build(self, model, device):
+        import lightning.fabric
+
+        self.fabric = lightning.fabric.Fabric(accelerator=device, devices=1, precision="bf16-mixed")
+        self.model = model
+        self.optimizer = self.fabric.setup_optimizers(torch.optim.AdamW(model.parameters(), fused=True, **ADAMW))
+        return self
+
+    def accumulate(self, loss, micro_batches, retain_graph=True):
+        self.fabric.backward(loss / micro_batches if micro_batches > 1 else loss, retain_graph=retain_graph)
+
+    def update(self):
+        self.fabric.clip_gradients(self.model, self.optimizer, max_norm=MAX_NORM, error_if_nonfinite=False)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+PEERS = {
+    BASELINE: lambda: Recipe(fused=True),
+    "GradScaler + default AdamW": lambda: Recipe(fused=None),
+    "GradScaler + torch.compile": Compiled,
+    "no scaler + fused AdamW": lambda: Recipe(fused=True, scaled=False),
+    "foreach masters": ForeachMasters,
+    "Accelerate": Accelerate,
+    "Fabric": Fabric,
+}
+_PACKAGES = {"Accelerate": "accelerate", "Fabric": "lightning"}
+
+
+def fast_engine(device):
+    return "numba" if device == "cpu" else "triton"
+
+
+def names(device):
+    """Peers by their name, and ampstep as "<engine> <mode>"."""
+    return [*(f"{engine} {mode}" for engine in (fast_engine(device), "torch") for mode in MODES), *PEERS]
+
+
+def missing_package(name):
+    package = _PACKAGES.get(name) or next((e for e in ("numba", "triton") if name.startswith(e)), None)
+    return package if package and importlib.util.find_spec(package) is None else None
+
+
+def make(name):
+    return PEERS[name]() if name in PEERS else Ampstep(*reversed(name.split()))

@@ -1,0 +1,51 @@
+"""A whole training step of a real transformer, on one process and on two."""
+
+import pytest
+import torch
+
+from ampstep import cast_model
+from ampstep.demo.model import CONTEXT, ByteTransformer
+from bench.contenders import BASELINE, MODES, Ampstep, fast_engine, make
+from bench.race import in_subprocess, race
+
+
+def trainer(contender, compute_dtype, device, small):
+    torch.manual_seed(0)
+    model = (ByteTransformer(16, 1) if small else ByteTransformer(256, 4)).to(device)
+    contender.build(cast_model(model, contender.dtype), device)
+    batch = torch.randint(256, (2, CONTEXT + 1), device=device)
+    losses = []
+
+    def train():
+        with torch.autocast(device, compute_dtype, enabled=compute_dtype is not None):
+            loss = model(batch)
+        contender.close_window(loss, 1, retain_graph=False)
+        losses.append(loss.detach())
+
+    return (lambda: None, train), losses
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_training_step(benchmark, mode, device, small):
+    """The rival does its forward pass in the same dtype, and has a scaler only for fp16."""
+    pytest.importorskip(fast_engine(device))
+    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(mode[:4])
+    ours, our_losses = trainer(Ampstep(mode, fast_engine(device)), dtype, device, small)
+    rival = make(BASELINE if dtype is torch.float16 else "no scaler + fused AdamW")
+    theirs, their_losses = trainer(rival, dtype, device, small)
+    for _ in range(3):
+        ours[1]()
+        theirs[1]()
+    torch.testing.assert_close(our_losses, their_losses, rtol=0.02, atol=0)
+    benchmark.group = "training step"
+    race(benchmark, device, 1 if small else 15, ours, baseline=theirs)
+
+
+@pytest.mark.parametrize("engine", ["auto", "torch"])
+@pytest.mark.parametrize("micro_batches", [1, 4])
+def test_two_ranks(benchmark, engine, micro_batches, device, small):
+    if device != "cpu" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    benchmark.group = "separate processes"
+    figures = in_subprocess(benchmark, "bench.two_ranks", device, engine, micro_batches, int(small))
+    assert figures["loss"] == pytest.approx(figures["baseline_loss"], rel=0.01)

@@ -1,0 +1,69 @@
+"""The update stage, and whole windows, against the fused recipe."""
+
+import math
+from functools import lru_cache
+
+import pytest
+
+from ampstep import EMA, ClipNorm, ClipValue, GradNormLogger, biases_and_norms
+from bench.contenders import BASELINE, Ampstep, fast_engine, make
+from bench.race import Entrant, race, streaming
+from bench.workloads import SETS, shapes_of
+
+pytestmark = pytest.mark.parametrize("parameters", list(SETS))
+
+
+# Building is slow and two contenders fill the memory, so conftest.py sorts the tests by set and contender.
+@lru_cache(maxsize=1)
+def rivals(parameters, device, small):
+    shapes = shapes_of(parameters, small)
+    return Entrant(make(BASELINE), shapes, device).checked(), streaming(shapes, device)
+
+
+@lru_cache(maxsize=1)
+def entrant(name, parameters, device, small):
+    return Entrant(make(name), shapes_of(parameters, small), device).checked()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def free_memory():
+    yield
+    rivals.cache_clear()
+    entrant.cache_clear()
+
+
+def test_update_stage(benchmark, name, parameters, device, small, rounds):
+    (baseline, limit), ours = rivals(parameters, device, small), entrant(name, parameters, device, small)
+    benchmark.group = f"update stage, {parameters}"
+    race(benchmark, device, rounds(parameters), ours.update_stage(), baseline=baseline.update_stage(), limit=limit)
+
+
+@pytest.mark.parametrize("micro_batches", [1, 8])
+def test_window(benchmark, name, micro_batches, parameters, device, small, rounds):
+    if parameters == "gpt2" and micro_batches > 1 and not any(word in name for word in (" fp16", "foreach")):
+        pytest.skip("half a minute each; the other sets have all contenders")
+    (baseline, _), ours = rivals(parameters, device, small), entrant(name, parameters, device, small)
+    benchmark.group = f"window of {micro_batches}, {parameters}"
+    race(benchmark, device, rounds(parameters, 2), ours.window(micro_batches), baseline=baseline.window(micro_batches))
+
+
+OPTIONS = {
+    "ClipValue": lambda: {"clip": ClipValue(0.01)},
+    "ClipNorm per group": lambda: {"clip": ClipNorm(1.0, per_group=True)},
+    "ClipNorm, infinity norm": lambda: {"clip": ClipNorm(0.01, math.inf)},
+    "decay with no_decay": lambda: {"weight_decay": "decouple", "no_decay": biases_and_norms},
+    "GradNormLogger": lambda: {"hooks": [GradNormLogger(lambda norms, update: None)]},
+    "EMA": lambda: {"hooks": [EMA(0.99)]},
+}
+
+
+@pytest.mark.parametrize("option", list(OPTIONS))
+def test_option(benchmark, option, parameters, device, small, rounds):
+    """These compute other updates than the baseline, which only clips by the norm. tests/ checks their values."""
+    pytest.importorskip(fast_engine(device))
+    baseline, _ = rivals(parameters, device, small)
+    contender = Ampstep("fp16", fast_engine(device), **OPTIONS[option]())
+    ours = Entrant(contender, baseline.shapes, device)
+    benchmark.group = f"options, {parameters}"
+    race(benchmark, device, rounds(parameters), ours.update_stage(), baseline=baseline.update_stage())
+    assert contender.step.engine == fast_engine(device)
