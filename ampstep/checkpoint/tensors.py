@@ -20,14 +20,20 @@ def checked(value: object, slot: Slot, path: str, dtype: str) -> Tensor:
     if str(value.dtype) != dtype:
         raise damaged(f"{path} is {value.dtype}, and was saved as {dtype}")
     if torch_internals.is_dtensor(value) and _spread(value) != _spread(slot.parameter):
-        raise mismatch(f"{path} is sharded in another way", "Load it through torch.distributed.checkpoint.")
+        raise mismatch(
+            f"{path} is sharded in another way, or is another rank's shard",
+            "Load each rank's own file, or use torch.distributed.checkpoint.",
+        )
     return value
 
 
 def _spread(tensor: Any) -> object:
     if not torch_internals.is_dtensor(tensor):
         return None
-    return tensor.placements, tuple(tensor.device_mesh.shape), local(tensor).shape
+    # A pickled DTensor's mesh remembers which rank saved it.
+    places = zip(tensor.device_mesh.get_coordinate(), tensor.placements, strict=True)
+    own = [at for at, placement in places if not placement.is_replicate()]
+    return tensor.placements, tuple(tensor.device_mesh.shape), local(tensor).shape, own
 
 
 def placed_like(value: Tensor, slot: Slot, dtype: torch.dtype) -> Tensor:
