@@ -76,12 +76,10 @@ def test_misaligned_gradients(mode, engine):
     assert torch.equal(torch.cat(weights(step)), -2 * g)
 
 
-@pytest.mark.parametrize("engine", ["numba", "triton"])
-def test_the_bits_do_not_depend_on_alignment(engine, device):
+def test_the_bits_do_not_depend_on_alignment(engine):
     """A resumed run has its tensors at other addresses."""
-    pytest.importorskip(engine)
-    if engine == "numba" and device != "cpu":
-        pytest.skip("numba runs on a CPU")
+    if engine == "torch":
+        pytest.skip("up to torch's own kernels")
     start, g = torch.randn(2, 3000)
 
     def run(offset):
@@ -129,4 +127,4 @@ def test_the_norm_of_a_long_tensor(mode, engine, device):
     with pytest.raises(Measured):
         step(gradient(p, g))
     # The torch engine sums longer blocks in fp32 than the kernels do.
-    assert norms == [pytest.approx(g.double().norm().item(), rel=1e-4 if engine == "torch" else 2e-6)]
+    assert norms == [pytest.approx(g.double().norm().item(), rel=1e-5 if engine == "torch" else 2e-6)]
