@@ -3,6 +3,8 @@
 Each is a function of pytest's `monkeypatch`. Unlike the oracle, they reach into the package's internals.
 """
 
+import contextlib
+
 import torch
 
 from ampstep import OptimizerStep, schedulers
@@ -56,26 +58,30 @@ def decay_on_a_skip(patch):
         return skip(step, verdict)
 
 
-def _fingerprint_without(patch, part):
-    """The run keeps replaced tensors alive, and the plan keeps all that it has seen, so no freed memory is written."""
+def _overlook_moves(patch, of_weights):
+    """A plan keeps alive all that it points to, so that no freed memory is written."""
 
-    @around(patch, Plan, "_take_fingerprint")
-    def _(take, plan, parameters):
-        weights = [slot.parameter.data for slot in plan.slots]
-        others = [t.data for slot in plan.slots for t in (slot.target, *parameters.state_of(slot).values())]
-        vars(plan).setdefault("kept", (weights, others))
-        fingerprint = take(plan, parameters)
-        return fingerprint[1:] if part == "weights" else fingerprint[:2]
+    @around(patch, Plan, "__init__")
+    def _(init, plan, update, *others):
+        init(plan, update, *others)
+        plan.kept = [tensor.data for tensor in plan._written(update.parameters)]
+
+    @around(patch, Plan, "is_current")
+    def _(is_current, plan, update, *others):
+        part = slice(len(plan.weights)) if of_weights else slice(len(plan.weights), None)
+        with contextlib.suppress(KeyError, TypeError):
+            plan._addresses[part] = [tensor.data_ptr() for tensor in plan._written(update.parameters)[part]]
+        return is_current(plan, update, *others)
 
 
 @planted("bf16-master", "numba")
 def stale_weight_pointer(patch):
-    _fingerprint_without(patch, "weights")
+    _overlook_moves(patch, of_weights=True)
 
 
 @planted("fp32", "numba")
 def stale_state_pointer(patch):
-    _fingerprint_without(patch, "state")
+    _overlook_moves(patch, of_weights=False)
 
 
 @planted("fp16-master", "numba")
