@@ -268,8 +268,10 @@ def fsdp_unsharded_parameters(modules: Sequence[nn.Module]) -> list[Tensor]:
 
 def fsdp_forget_pass(modules: Sequence[Any]) -> None:
     """Drops what a forward or backward pass that raised has left inside FSDP."""
-    for module in modules:
-        state = module._get_fsdp_state()
+    states = [module._get_fsdp_state() for module in modules]
+    if not any(s._state_ctx.iter_forward_root or s._state_ctx.post_backward_final_callback_queued for s in states):
+        return
+    for module, state in zip(modules, states, strict=True):
         if not hasattr(module, "reset_iter_state"):
             # Older releases have no method for it, and would never again finish a backward pass.
             state._state_ctx.iter_forward_root = None

@@ -88,11 +88,29 @@ class Pool:
         self._folder.cleanup()
 
 
+def _let_old_fsdp_run_on_a_cpu():
+    """In torch 2.6, FSDP2 needs a GPU for two things only: events on streams, and collectives that average."""
+
+    def averaging(collective):
+        def call(*args, **kwargs):
+            if kwargs.get("op", dist.ReduceOp.SUM) != dist.ReduceOp.AVG:
+                return collective(*args, **kwargs)
+            collective(*args, **kwargs | {"op": dist.ReduceOp.SUM})
+            (args[0] if args else kwargs["output"]).div_(dist.get_world_size(kwargs["group"]))
+
+        return call
+
+    torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: torch.cpu.Event()
+    dist.all_reduce, dist.reduce_scatter_tensor = averaging(dist.all_reduce), averaging(dist.reduce_scatter_tensor)
+
+
 def _serve(pipe, rank, size, device, store):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
     if device == "cuda":
         torch.cuda.set_device(rank)
+    elif not hasattr(torch.cpu.Stream, "record_event"):
+        _let_old_fsdp_run_on_a_cpu()
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo",
         store=dist.FileStore(store, size),

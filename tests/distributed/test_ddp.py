@@ -167,8 +167,8 @@ def test_complex_fp64_channels_last_and_scalar_parameters():
             return sum((p * torch.arange(p.numel()).view(p.shape) * g).real.sum() for p in self.all)
 
     image = torch.zeros(2, 3, 2, 2).contiguous(memory_format=torch.channels_last)
-    tensors = [torch.zeros(3, dtype=torch.complex64), torch.zeros(3, dtype=torch.float64), image, torch.zeros(())]
-    model = wrap(Assorted([*tensors, torch.zeros(0)]), "ddp")
+    model = wrap(Assorted([torch.zeros(3, dtype=torch.float64), image, torch.zeros(()), torch.zeros(0)]), "ddp")
+    model.module.all.append(torch.zeros(3, dtype=torch.complex64))  # Not every gloo can broadcast it for DDP.
     step = OptimizerStep(torch.optim.SGD(model.parameters(), lr=1.0), model)
     g, weight = [(4, 1), (0, 3)][dist.get_rank()]
     assert step(model(g), weight=weight).updated
@@ -313,7 +313,7 @@ def test_other_combinations_that_cannot_be_right_are_refused():
     elsewhere = wrap(net(), "ddp", process_group=dist.new_group([0, 1]))
     for model, options, message in [
         (wrap(ignoring, "ddp"), {}, "ignore head.bias"),
-        (wrap(delaying, "ddp", **delayed), {}, "delay_all_reduce_named_params"),
+        (DistributedDataParallel(delaying, **delayed), {}, "delay_all_reduce_named_params"),
         (replicate(net()), {}, "replicate"),
         (nn.ModuleList([wrap(net(), "ddp"), elsewhere]), {}, "different process groups"),
         (nn.ModuleList([wrap(net(), "ddp"), wrap(net(), "fsdp")]), {}, "DDP cannot be combined with FSDP"),

@@ -137,6 +137,13 @@ def test_fp32_weights(wrapper, engine):
 
 @both_wrappers
 def test_diagnose_leaves_the_run_as_it_was(wrapper, mode):
+    without_a_step = wrap(net(), "fsdp")(batch(0, 0)).mean()
+    without_a_step.backward(retain_graph=True)
+    try:
+        without_a_step.backward()
+    except RuntimeError:
+        if wrapper == "fsdp":
+            pytest.skip("this torch's FSDP cannot go through a graph twice")
     run = Run(wrapper, mode, accumulation_steps=2)
     run.feed(0)
     loss = run.loss(1)

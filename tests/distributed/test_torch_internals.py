@@ -73,7 +73,13 @@ def test_ddp_special_modes():
     assert mixed.mixed_precision is None
     mixed.mixed_precision = _MixedPrecision(torch.float16)  # The constructor's argument needs a GPU.
     bias = delaying.head.bias
-    delaying = wrap(delaying, "ddp", delay_all_reduce_named_params=[("head.bias", bias)], param_to_hook_all_reduce=bias)
+    delaying = wrap(
+        delaying,
+        "ddp",
+        bucket_cap_mb=25,
+        delay_all_reduce_named_params=[("head.bias", bias)],
+        param_to_hook_all_reduce=bias,
+    )
     with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
         in_python = wrap(net(), "ddp")
     assert [internals.ddp_special_mode(model) for model in (joined, mixed, delaying, in_python)] == [
