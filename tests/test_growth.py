@@ -57,7 +57,7 @@ def test_memory_is_flat_over_20000_updates():
 
 def check_flat(train, windows, trace=True):
     """Tracing counts bytes, and so finds a list that grows; it is slow. Without it, Python's blocks are counted."""
-    train(200)
+    train(1_100 if trace else 200)
     tensors, blocks = tensor_bytes(), sys.getallocatedblocks()
     if not trace:
         train(windows)
@@ -65,12 +65,14 @@ def check_flat(train, windows, trace=True):
         return
     tracemalloc.start()
     try:
-        train(200)
-        tensor_bytes()
-        before = tracemalloc.get_traced_memory()[0]
-        train(windows)
-        assert tensor_bytes() == tensors
-        assert tracemalloc.get_traced_memory()[0] - before < 6_000
+        growth = []
+        for _ in range(3):
+            before = tracemalloc.get_traced_memory()[0]
+            train(windows // 3)
+            assert tensor_bytes() == tensors
+            growth.append(tracemalloc.get_traced_memory()[0] - before)
+        # A leak shows in every stretch. Python 3.10 gives each function a cache once, at its 1,024th call.
+        assert min(growth) < 2_500, growth
     finally:
         tracemalloc.stop()
 
