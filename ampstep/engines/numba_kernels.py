@@ -4,6 +4,7 @@ Threads claim chunks from a shared counter. What a chunk computes never depends 
 result. Only the sums of squares may be reordered by the compiler; the update is strict IEEE arithmetic.
 """
 
+import contextlib
 import math
 import sys
 import zlib
@@ -196,6 +197,9 @@ def _compile(function: Callable[[int], None], *variant: int, **options: Any) -> 
     try:
         return numba.cfunc(signature, cache=True, error_model="numpy", **options)(function)
     except Exception:  # No cache directory is writable, or a cache file is damaged. A real fault is raised again.
+        with contextlib.suppress(Exception):
+            numba.core.caching.FunctionCache(function).flush()
+            return numba.cfunc(signature, cache=True, error_model="numpy", **options)(function)
         return numba.cfunc(signature, error_model="numpy", **options)(function)
 
 

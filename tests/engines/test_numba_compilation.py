@@ -39,12 +39,13 @@ def test_a_second_process_compiles_nothing(warm_cache):
 
 
 @pytest.mark.parametrize("suffix", ["nbi", "nbc"], ids=["index", "code"])
-def test_a_damaged_cache_is_survived(warm_cache, tmp_path, suffix):
+def test_a_damaged_cache_is_survived_and_mended(warm_cache, tmp_path, suffix):
     files = list(shutil.copytree(warm_cache, tmp_path / "cache").rglob(f"*.{suffix}"))
     assert files
     for file in files:
         file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
     assert compiles_when_training(tmp_path / "cache")
+    assert not compiles_when_training(tmp_path / "cache")
 
 
 def test_no_writable_cache_is_survived(tmp_path):
