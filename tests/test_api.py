@@ -1,0 +1,68 @@
+"""The public interface is kept for good. Lines may be added to public_api.txt, but none may change or go."""
+
+import dataclasses
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import ampstep
+
+HERE = Path(__file__).parent
+
+
+def signature(function):
+    full = inspect.signature(function)
+    parameters = [p.replace(annotation=p.empty) for name, p in full.parameters.items() if name != "self"]
+    return str(full.replace(parameters=parameters, return_annotation=full.empty))
+
+
+def members(kind):
+    return {name: member for name, member in vars(kind).items() if not name.startswith("_") or name == "__call__"}
+
+
+def interface():
+    for name in sorted(ampstep.__all__):
+        value = getattr(ampstep, name)
+        if not isinstance(value, type):
+            yield f"{name}{signature(value)}"
+            continue
+        bases = [
+            base.__name__ for base in value.__bases__ if base.__name__ in ampstep.__all__ or issubclass(base, Exception)
+        ]
+        arguments = signature(value.__init__) if "__init__" in vars(value) else ""
+        yield f"{name}{arguments}" + (f" extends {', '.join(bases)}" if bases else "")
+        fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
+        for attribute, member in sorted((dict.fromkeys(fields) | members(value)).items()):
+            writable = " is writable" if isinstance(member, property) and member.fset else ""
+            yield f"{name}.{attribute}{signature(member) if inspect.isfunction(member) else writable}"
+
+
+def test_names_and_signatures_are_as_released():
+    assert list(interface()) == (HERE / "public_api.txt").read_text().splitlines()
+
+
+@pytest.mark.parametrize("name", ampstep.__all__)
+def test_every_public_name_has_a_docstring(name):
+    value = getattr(ampstep, name)
+    assert value.__doc__ and not value.__doc__.startswith(f"{name}(")
+    for attribute, member in members(value).items() if isinstance(value, type) else ():
+        if inspect.isfunction(member) or isinstance(member, property):
+            assert inspect.getdoc(getattr(value, attribute)), attribute
+
+
+@pytest.mark.cpu_only
+def test_a_users_loop_passes_strict_mypy():
+    pytest.importorskip("mypy")
+    command = [sys.executable, "-m", "mypy", "--strict", str(HERE / "typed_loop.py")]
+    checked = subprocess.run(command, cwd=HERE.parent, capture_output=True, text=True)
+    assert checked.returncode == 0, checked.stdout
+
+
+def test_that_loop_runs():
+    from tests.typed_loop import train
+
+    losses = train()
+    assert losses[-1] < losses[0]
