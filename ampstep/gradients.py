@@ -13,7 +13,7 @@ from ampstep.parameters import Slot
 from ampstep.precision import HALF_DTYPES
 
 # Loops over all tensors run at every update, and `map` takes half the time of a Python loop.
-_is_sparse, _dtype = attrgetter("is_sparse"), attrgetter("dtype")
+_is_sparse, _dtype, _nbytes = attrgetter("is_sparse"), attrgetter("dtype"), attrgetter("nbytes")
 
 
 @dataclass(eq=False, slots=True)
@@ -34,9 +34,9 @@ class Gradients:
 
     def make_editable(self) -> None:
         """Makes every tensor at least fp32 and the only owner of its memory, one at a time to keep the peak low."""
-        for index in range(0 if HALF_DTYPES.isdisjoint(map(_dtype, self.tensors)) else len(self.tensors)):
-            if self.tensors[index].dtype in HALF_DTYPES:
-                self.tensors[index] = self.tensors[index].float()
+        if not dtypes_of(self.tensors) <= {torch.float32, torch.float64}:
+            for index in range(len(self.tensors)):
+                self.tensors[index] = widened(self.tensors[index])
         unshare(self.tensors)
         self.described = None
 
@@ -75,6 +75,10 @@ def any_sparse(tensors: Sequence[Tensor]) -> bool:
     return any(map(_is_sparse, tensors))
 
 
+def dtypes_of(tensors: Sequence[Tensor]) -> set[torch.dtype]:
+    return set(map(_dtype, tensors))
+
+
 def values_of(tensor: Tensor) -> Tensor:
     return torch_internals.sparse_values(tensor) if tensor.is_sparse else tensor
 
@@ -84,22 +88,27 @@ def real_values_of(tensor: Tensor) -> Tensor:
     return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
 
 
+def widened(tensor: Tensor) -> Tensor:
+    """In at least fp32, and no lazy conjugate, which cannot be edited in place."""
+    return tensor.float() if tensor.dtype in HALF_DTYPES else tensor.resolve_conj()
+
+
 def measurable(tensor: Tensor) -> Tensor:
     """A row that was looked up twice is two entries of a sparse gradient until they are summed, in fp32."""
     if not tensor.is_sparse:
         return tensor
-    return (tensor.float() if tensor.dtype in HALF_DTYPES else tensor).coalesce()
+    return widened(tensor).coalesce()
 
 
 def unshare(tensors: list[Tensor]) -> None:
-    """Replaces by copies the tensors that overlap another, and lazy conjugates.
+    """Replaces by copies the tensors that overlap another.
 
     Autograd hands the same memory to both of `a.view(-1) + b.view(-1)`; an edit in place would then hit it twice.
     """
     values = list(map(values_of, tensors)) if any_sparse(tensors) else tensors
-    reached = 0
-    for start, index in sorted(zip(map(Tensor.data_ptr, values), range(len(values)), strict=True)):
-        if start < reached or values[index].is_conj():
+    starts, sizes, reached = list(map(Tensor.data_ptr, values)), list(map(_nbytes, values)), 0
+    for index in sorted(range(len(starts)), key=starts.__getitem__):
+        if starts[index] < reached:
             tensors[index] = tensors[index].clone()
         else:
-            reached = start + values[index].nbytes
+            reached = starts[index] + sizes[index]

@@ -2,8 +2,8 @@
 
 import os
 import signal
-import threading
 from collections.abc import Callable
+from threading import get_ident, main_thread
 from time import monotonic
 from types import FrameType
 from typing import Any
@@ -32,7 +32,7 @@ class Uninterrupted:
         self._held: dict[_StandIn, tuple[int, FrameType | None, float]] = {}
         self._holding_in = 0
         self._stand_ins: list[tuple[int, _StandIn]] = []
-        if threading.current_thread() is not threading.main_thread():
+        if get_ident() != main_thread().ident:
             return
         for number in _SIGNALS:
             handler = _signal.getsignal(number)

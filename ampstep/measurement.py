@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ampstep.engines.base import Measured
 from ampstep.gradients import Gradients, real_values_of, values_of
 from ampstep.window import widest_float
 
@@ -48,28 +49,36 @@ class Survey:
 class Meter:
     """Queues the first pass: a sum of squares per tensor, then a statistic per tensor for a norm of another `order`."""
 
-    measure: Callable[[Gradients, bool], Tensor]
+    measure: Callable[[Gradients, bool], Measured]
     order: float | None
     complex_as_pairs: bool
     """Whether the largest magnitude is that of real and imaginary parts, rather than the modulus."""
 
-    def __call__(self, gradients: Gradients) -> Tensor:
+    def __call__(self, gradients: Gradients) -> Measured:
         tensors = gradients.tensors
         if not tensors:
-            return torch.zeros(0, dtype=torch.float32)
+            return []
         if self.order is None:
             return self.measure(gradients, False)
         if math.isfinite(self.order):
-            squares = self.measure(gradients, False)
+            squares = as_tensor(self.measure(gradients, False), tensors[0].device)
             return torch.cat([squares, *(power_sum(tensor, self.order).to(squares.device) for tensor in tensors)])
         if not self.complex_as_pairs and any(tensor.is_complex() for tensor in tensors):
             gradients = Gradients(gradients.slots, [values_of(t).abs() if t.is_complex() else t for t in tensors])
         return self.measure(gradients, True)
 
 
-def read(*parts: Tensor) -> list[float]:
+def as_tensor(measured: Measured, device: torch.device) -> Tensor:
+    return torch.as_tensor(measured, dtype=widest_float(device), device=device)
+
+
+def read(first: Measured, *rest: Tensor) -> list[float]:
     """Fetches 1-D tensors with one transfer."""
-    device = parts[-1].device
+    if isinstance(first, list):
+        return first + read(*rest) if rest else first
+    if not rest:
+        return first.tolist()
+    parts, device = (first, *rest), rest[-1].device
     return torch.cat([part if part.device == device else part.to(device) for part in parts]).tolist()
 
 

@@ -44,7 +44,9 @@ class Slot:
         like: Any = self.parameter
         from torch.distributed.tensor import DTensor
 
-        return DTensor.from_local(shard, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+        whole = DTensor.from_local(shard, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+        # from_local moves the shard to the mesh's device, but FSDP may keep the parameters on the CPU.
+        return whole.to(shard.device)
 
 
 def model_names(model: nn.Module | None) -> dict[Tensor, str]:
@@ -79,6 +81,8 @@ class ParameterSet:
         self.model = model
         self.slots: list[Slot] = []
         self.sources: list[Tensor] = []
+        self.tensors: list[Tensor] = []
+        """The sources, and the optimizer's parameters where those are others."""
         self.groups: list[Group] = []
         self.owners: list[Optimizer] = []
         """The optimizer of each group."""
@@ -129,6 +133,7 @@ class ParameterSet:
             slot.group = index
         self.slots = [slot for slot, _ in placed.values()]
         self.sources = [slot.source for slot in self.slots]
+        self.tensors = self.sources + [slot.parameter for slot in self.slots if slot.parameter is not slot.source]
         self.groups = groups
         self.owners = [optimizer for optimizer in self.optimizers for _ in optimizer.param_groups]
         self.any_sharded = any(slot.sharded for slot in self.slots)
@@ -158,6 +163,15 @@ class ParameterSet:
     def state_of(self, slot: Slot) -> dict[str, Any]:
         """The optimizer's state for `slot`, without creating an entry."""
         return cast(dict[str, Any], self.owners[slot.group].state.get(slot.parameter, {}))
+
+
+def states_of(optimizer: Optimizer, parameters: list[Tensor]) -> list[dict[str, Any]]:
+    """The optimizer's state for each of `parameters`, without creating entries."""
+    state = optimizer.state
+    # A tensor's hash is Python code. Most often there is no need for it: these are all the keys, in order.
+    if len(state) == len(parameters) and all(map(is_, state, parameters)):
+        return list(state.values())
+    return [state.get(parameter, {}) for parameter in parameters]
 
 
 def _same(these: Sequence[object], those: Sequence[object]) -> bool:

@@ -318,7 +318,8 @@ class OptimizerStep:
                 on_discard()
 
     def _device_type(self) -> str:
-        return self._parts.ranks.device_type or self._parts.parameters.slots[0].source.device.type
+        first = self._parts.parameters.sources[0]
+        return self._parts.ranks.device_type or ("cpu" if first.is_cpu else first.device.type)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The context for the forward pass: `torch.autocast` with this mode's dtype, on the parameters' device type."""

@@ -58,6 +58,7 @@ def warm_up(optimizer: torch.optim.Optimizer, updates: int) -> torch.optim.lr_sc
 
 def finetune(model: nn.Module, paragraphs: list[Tensor], options: argparse.Namespace) -> list[float] | None:
     """The loss of each update, or `None` if it was interrupted."""
+    pretrained = model.state_dict()
     cast_model(model, torch.bfloat16)
     optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr, weight_decay=WEIGHT_DECAY)
     step = OptimizerStep(
@@ -70,6 +71,10 @@ def finetune(model: nn.Module, paragraphs: list[Tensor], options: argparse.Names
         no_decay=biases_and_norms,
         scheduler=warm_up(optimizer, options.updates),
     )
+    # The masters start with the low bits that the cast has dropped. Without them, the first small updates do not show.
+    with step.fp32_weights():
+        model.load_state_dict(pretrained)
+    del pretrained
     position: int = 0
     losses: list[float] = []
     if options.checkpoint and options.checkpoint.exists():

@@ -16,6 +16,7 @@ from ampstep import precision, torch_internals
 from ampstep.engines.base import Merge
 from ampstep.engines.choice import Engines
 from ampstep.engines.layout import is_dense, same_order
+from ampstep.gradients import dtypes_of
 from ampstep.notices import Notices
 from ampstep.optimizers import state_holders
 from ampstep.parameters import ParameterSet, Slot
@@ -30,6 +31,8 @@ class Masters:
         self._lent: dict[Slot, Tensor] = {}
         self._watched: dict[Slot, tuple[int, int]] = {}
         self._handed_out = False
+        self.ever_needed = False
+        """False in a run without 16-bit parameters, which then pays nothing for masters."""
         self._incoming: dict[str, Any] = {}
         self.weights_are_foreign = False
         """The model may hold other weights than the run's for now, so differences are not edits."""
@@ -41,7 +44,7 @@ class Masters:
         self.refresh_all()
 
     def slots(self) -> list[Slot]:
-        return [slot for slot in self._parameters.slots if slot.master is not None]
+        return [slot for slot in self._parameters.slots if slot.master is not None] if self.ever_needed else []
 
     def refresh_all(self) -> None:
         self.refresh([s for s in self._parameters.slots if s.parameter.requires_grad or s.master is not None])
@@ -50,7 +53,8 @@ class Masters:
         """Gives each 16-bit parameter among `slots` a master of its shape and layout, and fp32 optimizer state."""
         if self._mode == "apex" or self._lent:
             return
-        for slot in slots:
+        self.ever_needed = self.ever_needed or not HALF_DTYPES.isdisjoint(dtypes_of(self._parameters.tensors))
+        for slot in slots if self.ever_needed else ():
             if slot.source.dtype in HALF_DTYPES:
                 precision.check_dtype(self._mode, slot.name, slot.source.dtype)
             weight, master = slot.parameter, slot.master

@@ -1,7 +1,7 @@
 """The backend for plain torch: fp32 parameters, and 16-bit ones with masters."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from ampstep.engines import torch_engine
 from ampstep.engines.base import Merge, Update
 from ampstep.engines.choice import Engines
 from ampstep.engines.fused import FusedEngine
-from ampstep.gradients import Gradients, unshare
+from ampstep.gradients import Gradients, unshare, widened
 from ampstep.parameters import ParameterSet, Slot
 from ampstep.precision import HALF_DTYPES
 from ampstep.window import Window
@@ -98,7 +98,7 @@ class NativeBackend:
                 (narrow if total.dtype in HALF_DTYPES and not total.is_sparse else others).append(slot)
         buffers = [_buffer(slot, sums[slot]) for slot in narrow]
         self._engines.merge(Merge.COPY, buffers, [sums[slot] for slot in narrow])
-        tensors = [total.float() if (total := sums[slot]).dtype in HALF_DTYPES else total for slot in others]
+        tensors = [widened(sums[slot]) for slot in others]
         unshare(tensors)
         sums.update(zip(narrow + others, buffers + tensors, strict=True))
         window.editable = set(sums)
@@ -131,7 +131,7 @@ class NativeBackend:
 
     def _run_optimizers(self, update: Update) -> None:
         try:
-            with self.masters.standing_in():
+            with self.masters.standing_in() if self.masters.ever_needed else nullcontext():
                 # What another backward pass left on an idle parameter must not reach the optimizer.
                 if len(update.gradients.slots) < len(self._parameters.slots):
                     self._parameters.clear_grads()

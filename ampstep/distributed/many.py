@@ -12,7 +12,7 @@ from ampstep.backends.native import NativeBackend
 from ampstep.distributed import ledger
 from ampstep.distributed.single import SingleProcess
 from ampstep.gradients import Gradients
-from ampstep.measurement import Meter, Norms, raw_norms
+from ampstep.measurement import Meter, Norms, as_tensor, raw_norms
 from ampstep.notices import Notices
 from ampstep.parameters import ParameterSet, Slot
 from ampstep.scaling import Scale
@@ -98,7 +98,7 @@ class ManyRanks(SingleProcess):
     def _contribution(self, gradients: Gradients, meter: Meter) -> Tensor:
         """This rank's part of the measurement, with a place for every slot, such that ranks add up."""
         slots, count = self._parameters.slots, len(gradients.slots)
-        measured = meter(gradients).to(self._device, torch.float64)
+        measured = as_tensor(meter(gradients), self._device)
         position = {slot: index for index, slot in enumerate(slots)}
         facts = [[position[slot], slot.group, self._copies(slot)] for slot in gradients.slots]
         places, groups, copies = torch.tensor(facts, dtype=torch.int64).reshape(-1, 3).to(self._device).unbind(1)

@@ -4,8 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
+from torch import Tensor
+
 from ampstep.gradients import Gradients
 from ampstep.parameters import ParameterSet
+
+Measured = Tensor | list[float]
+"""The result of the first pass: a 1-D tensor on the device, or plain numbers from an engine that runs on the host."""
 
 
 @dataclass(slots=True)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from ampstep import torch_internals
 from ampstep.engines import rules, torch_engine
-from ampstep.engines.base import Merge, Update
+from ampstep.engines.base import Measured, Merge, Update
 from ampstep.engines.fused import FusedEngine
 from ampstep.errors import UnsupportedError
 from ampstep.gradients import Gradients
@@ -75,7 +75,7 @@ class Engines:
                 self._note(obstacle)
             self.active = None if obstacle else self._fused
 
-    def measure(self, gradients: Gradients, peaks: bool) -> Tensor:
+    def measure(self, gradients: Gradients, peaks: bool) -> Measured:
         measured = None if self.active is None else self.active.measure(gradients, peaks)
         return torch_engine.measure(gradients, peaks) if measured is None else measured
 

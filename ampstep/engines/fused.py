@@ -5,16 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ampstep import torch_internals
 from ampstep.engines import layout, rules
-from ampstep.engines.base import Merge, Update
+from ampstep.engines.base import Measured, Merge, Update
 from ampstep.engines.layout import KINDS, Likeness
-from ampstep.engines.plan import FRESH, GRAD, Plan, Variant, group_rules, variant_of
+from ampstep.engines.plan import FRESH, Plan, Variant, group_rules, variant_of
 from ampstep.gradients import Gradients
 from ampstep.parameters import Slot
 
@@ -51,7 +49,7 @@ class FusedEngine(ABC):
         """Why the kernels cannot run on tensors of this device and dtype, if they cannot."""
 
     @abstractmethod
-    def _measure(self, shapes: Shapes, addresses: list[int], peaks: bool) -> Tensor:
+    def _measure(self, shapes: Shapes, addresses: list[int], peaks: bool) -> Measured:
         """As `torch_engine.measure`."""
 
     @abstractmethod
@@ -59,13 +57,13 @@ class FusedEngine(ABC):
         """As `torch_engine.merge`. `shapes` describes the narrow tensors, which are all of one kind."""
 
     @abstractmethod
-    def _apply(self, plan: Plan, options: NDArray[np.float64]) -> None:
+    def _apply(self, plan: Plan, options: list[float]) -> None:
         """The second pass, which also counts Adam's steps."""
 
     def _compile(self, variants: set[Variant]) -> None:  # noqa: B027
         """A chance to compile, and to fail, before anything is written."""
 
-    def _guard(self, plan: Plan, options: NDArray[np.float64], squares: Tensor, guard: "Guard") -> list[float] | None:
+    def _guard(self, plan: Plan, options: list[float], squares: Tensor, guard: "Guard") -> list[float] | None:
         """With `decides_on_device`: see `run_guarded`."""
         raise NotImplementedError
 
@@ -114,7 +112,7 @@ class FusedEngine(ABC):
         described: tuple[Shapes, list[int]] = gradients.described
         return described
 
-    def measure(self, gradients: Gradients, peaks: bool) -> Tensor | None:
+    def measure(self, gradients: Gradients, peaks: bool) -> Measured | None:
         """The first pass, or `None` if these tensors are not covered."""
         described = self._describe(gradients)
         return None if described is None else self._measure(*described, peaks)
@@ -181,6 +179,7 @@ class FusedEngine(ABC):
         plan = self._current_plan(update)
         shapes, addresses = update.gradients.described
         squares = self._measure(shapes, addresses, False)
+        assert isinstance(squares, Tensor)
         values = self._guard(plan, rules.options(update), squares, guard)
         if values is not None:
             self._finish(plan, update)
@@ -190,11 +189,12 @@ class FusedEngine(ABC):
         shapes, addresses = update.gradients.described
         if self._plan is None:
             self._plan = Plan(update, shapes.alike)
-        self._plan.table[GRAD] = addresses
+        self._plan.set_gradients(*addresses)
         return self._plan
 
     def _finish(self, plan: Plan, update: Update) -> None:
-        plan.table[FRESH] = 0
+        if plan.has_fresh:
+            plan.table[FRESH], plan.has_fresh = 0, False
         # Autograd must notice that weights it has saved were overwritten.
         torch.autograd.graph.increment_version(plan.weights)
         for optimizer in update.parameters.optimizers:

@@ -1,7 +1,10 @@
 """Where tensors lie in memory, for kernels that reach them through raw pointers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from operator import attrgetter
+from struct import Struct
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +25,11 @@ _dtype, _device = attrgetter("dtype"), attrgetter("device")
 
 def pointers(tensors: Sequence[Tensor]) -> list[int]:
     return list(map(Tensor.data_ptr, tensors))
+
+
+def writer(array: NDArray[Any]) -> Callable[..., None]:
+    """Fills a contiguous array from its arguments. On a cold cache numpy's assignment takes several times as long."""
+    return partial(Struct(f"{array.size}{array.dtype.char}").pack_into, array.data, 0)
 
 
 class Likeness:

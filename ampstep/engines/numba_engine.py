@@ -8,7 +8,6 @@ import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from ampstep.engines import layout, rules
 from ampstep.engines import numba_kernels as kernels
@@ -32,9 +31,10 @@ class _Task:
         self._fields[[kernels.CHUNKS, kernels.TABLE]] = self._chunks.ctypes.data, table.ctypes.data
         self._fields[kernels.DATA] = data.ctypes.data
         self.address: int = self._fields.ctypes.data
+        self._set_next = layout.writer(self._fields[kernels.NEXT : kernels.NEXT + 1])
 
     def run(self, kernel: Any, threads: Threads) -> None:
-        self._fields[kernels.NEXT] = 0
+        self._set_next(0)
         threads.run(kernel, self.address, self._elements)
 
 
@@ -43,12 +43,15 @@ class _Measurement:
 
     def __init__(self, shapes: Shapes) -> None:
         self.table = np.zeros((1, len(shapes.sizes)), dtype=np.int64)
+        self.set_addresses = layout.writer(self.table)
         parts = {
             kind: layout.chunks(shapes.sizes, [i for i, other in enumerate(shapes.kinds) if other == kind], _CHUNK)
             for kind in sorted(set(shapes.kinds))
         }
         self.owners = np.concatenate([chunks[:, 0] for chunks in parts.values()])
         self.results = np.zeros((len(self.owners), 2))
+        self.squares = self.results[:, 0]
+        self.chunks_are_tensors = np.array_equal(self.owners, np.arange(len(shapes.sizes)))
         ends = np.cumsum([len(chunks) for chunks in parts.values()])
         self.tasks = [
             (kind, _Task(chunks, self.table, self.results[end - len(chunks) : end]))
@@ -72,26 +75,28 @@ class NumbaEngine(FusedEngine):
             return "numba compiles for a CPU that has no fp16 conversion instructions"
         return None
 
-    def _measure(self, shapes: Shapes, addresses: list[int], peaks: bool) -> Tensor:
+    def _measure(self, shapes: Shapes, addresses: list[int], peaks: bool) -> list[float]:
         if shapes.launch_data is None:
             shapes.launch_data = _Measurement(shapes)
         launch: _Measurement = shapes.launch_data
-        launch.table[0] = addresses
+        launch.set_addresses(*addresses)
         for kind, task in launch.tasks:
             task.run(kernels.measure_kernel(kind, peaks), self._threads)
-        measured = np.bincount(launch.owners, launch.results[:, 0])
+        squares = launch.squares if launch.chunks_are_tensors else np.bincount(launch.owners, launch.squares)
+        measured: list[float] = squares.tolist()
         if peaks:
             largest = np.zeros(len(measured))
             np.fmax.at(largest, launch.owners, launch.results[:, 1])
-            measured = np.concatenate([measured, largest])
-        return torch.from_numpy(measured)
+            measured += largest.tolist()
+        return measured
 
     def _merge(self, how: Merge, shapes: Shapes, wide: list[int], narrow: list[int]) -> None:
         if shapes.launch_data is None:
             table = np.zeros((2, len(wide)), dtype=np.int64)
-            shapes.launch_data = table, _Task(layout.chunks(shapes.sizes, range(len(wide)), _CHUNK), table, np.zeros(0))
-        table, task = shapes.launch_data
-        table[0], table[1] = wide, narrow
+            task = _Task(layout.chunks(shapes.sizes, range(len(wide)), _CHUNK), table, np.zeros(0))
+            shapes.launch_data = layout.writer(table), task
+        set_addresses, task = shapes.launch_data
+        set_addresses(*wide, *narrow)
         task.run(kernels.merge_kernel(how, shapes.kinds[0]), self._threads)
 
     def _compile(self, variants: set[Variant]) -> None:
@@ -100,17 +105,17 @@ class NumbaEngine(FusedEngine):
             if variant[0] >= rules.ADAM:
                 kernels.count_kernel()
 
-    def _apply(self, plan: Plan, options: NDArray[np.float64]) -> None:
+    def _apply(self, plan: Plan, options: list[float]) -> None:
         if plan.launch_data is None:
-            kept = np.empty_like(options)
+            kept = np.zeros(len(options))
             # Last chunk first: the gradients that were measured last are still in the cache.
             tasks = [
                 (kernels.apply_kernel(*variant), _Task(layout.chunks(plan.sizes, ids, _CHUNK)[::-1], plan.table, kept))
                 for variant, ids in plan.variants.items()
             ]
-            plan.launch_data = kept, tasks, any(rule >= rules.ADAM for rule, _, _ in plan.variants)
-        kept, tasks, counts_steps = plan.launch_data
-        kept[...] = options
+            plan.launch_data = layout.writer(kept), tasks, any(rule >= rules.ADAM for rule, _, _ in plan.variants)
+        set_options, tasks, counts_steps = plan.launch_data
+        set_options(*options)
         if counts_steps:
             kernels.count_kernel().ctypes(tasks[0][1].address)
         for kernel, task in tasks:

@@ -1,6 +1,6 @@
 """The table of pointers that a fused update runs on, and the check that it still tells the truth."""
 
-from itertools import chain, groupby
+from itertools import groupby
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -12,7 +12,7 @@ from ampstep import torch_internals
 from ampstep.engines import layout, rules
 from ampstep.engines.base import Update
 from ampstep.engines.layout import KINDS, NONE, Likeness
-from ampstep.parameters import ParameterSet, Slot
+from ampstep.parameters import ParameterSet, Slot, states_of
 
 # Rows of `Plan.table`, which has a column per tensor. The first seven are addresses, 0 where there is no such tensor.
 GRAD, TARGET, WEIGHT, MOMENT1, MOMENT2, MOMENT3, STEP, GROUP, DECAYS, FRESH = range(10)
@@ -22,7 +22,7 @@ Variant = tuple[int, int, int]
 """What a kernel is compiled for: the rule, the gradient's kind and the 16-bit weight's kind."""
 
 
-_master = attrgetter("master")
+_master, _step = attrgetter("master"), itemgetter("step")
 
 
 def group_rules(parameters: ParameterSet) -> list[int]:
@@ -36,8 +36,8 @@ def variant_of(slot: Slot, gradient: Tensor, rule: int) -> Variant:
 class Plan:
     """Addresses of everything that one update of `slots` touches. Building it creates missing optimizer state.
 
-    It holds no tensor of the optimizer's, so it never keeps memory from being freed; `is_current` must pass before
-    each use. The caller has checked that the tensors are dense fp32 or 16-bit ones on its device.
+    It holds none of the optimizer's large tensors, so it never keeps their memory alive; `is_current` must pass
+    before each use. The caller has checked that the tensors are dense fp32 or 16-bit ones on its device.
     """
 
     def __init__(self, update: Update, gradients_alike: Likeness) -> None:
@@ -52,7 +52,9 @@ class Plan:
         self.variants: dict[Variant, list[int]] = {}
         self.launch_data: Any = None
         """What an engine derives from the table."""
+        self.set_gradients = layout.writer(self.table[GRAD])
         fresh = self._complete_state(parameters)
+        self.has_fresh = bool(fresh)
         for index, (slot, gradient) in enumerate(zip(self.slots, update.gradients.tensors, strict=True)):
             rule, state, column = self._rules[slot.group], parameters.state_of(slot), self.table[:, index]
             self.variants.setdefault(variant_of(slot, gradient, rule), []).append(index)
@@ -62,15 +64,18 @@ class Plan:
                 column[row] = _address(state[key])
             column[STEP] = _address(state["step"]) if rule >= rules.ADAM else 0
             column[GROUP], column[DECAYS], column[FRESH] = slot.group, slot.decays, slot in fresh
-        self._runs = [
-            (group, [slot.parameter for slot in run], itemgetter(*keys), len(keys) > 1)
-            for group, run in groupby(self.slots, attrgetter("group"))
-            if (keys := rules.MOMENTS[self._rules[group]] + (("step",) if self._rules[group] >= rules.ADAM else ()))
-        ]
         self._mastered = [slot for slot in self.slots if slot.master is not None]
-        written = self._written(parameters)
-        # An allocator hands a freed address out again, so addresses alone would prove nothing.
-        self._addresses, self._written_alike = layout.pointers(written), Likeness(written)
+        runs = [(group, list(run)) for group, run in groupby(self.slots, attrgetter("group"))]
+        self._runs = [
+            (parameters.owners[group], [slot.parameter for slot in run], self._rules[group])
+            for group, run in runs
+            if self._rules[group] != rules.PLAIN_SGD
+        ]
+        written, steps = self._written()
+        # An allocator hands a freed address out again, so addresses alone prove nothing. For the step counts they do,
+        # since those few bytes are kept from being freed.
+        self._addresses, self._written_alike = layout.pointers(written + steps), Likeness(written)
+        self._kept_steps = [step.detach() for step in steps]
 
     def _complete_state(self, parameters: ParameterSet) -> set[Slot]:
         created = {}
@@ -97,18 +102,22 @@ class Plan:
         ):
             return False
         try:
-            written = self._written(parameters)
-        except (KeyError, TypeError):  # State is gone.
+            written, steps = self._written()
+            return self._written_alike.holds_for(written) and layout.pointers(written + steps) == self._addresses
+        except (KeyError, TypeError):  # State is gone, or is no tensor.
             return False
-        return self._written_alike.holds_for(written) and layout.pointers(written) == self._addresses
 
-    def _written(self, parameters: ParameterSet) -> list[Tensor]:
-        """Looked up afresh at each update, hence `map`."""
+    def _written(self) -> tuple[list[Tensor], list[Tensor]]:
+        """The tensors of the parameters' shapes, and the step counts. Looked up afresh at each update, hence `map`."""
         tensors = self.weights + list(map(_master, self._mastered))
-        for group, members, get, several in self._runs:
-            found = map(get, map(parameters.owners[group].state.get, members))
-            tensors.extend(chain.from_iterable(found) if several else found)
-        return list(map(torch_internals.local, tensors)) if self._sharded else tensors
+        steps: list[Tensor] = []
+        for optimizer, members, rule in self._runs:
+            states = states_of(optimizer, members)
+            for key in rules.MOMENTS[rule]:
+                tensors += map(itemgetter(key), states)
+            if rule >= rules.ADAM:
+                steps += map(_step, states)
+        return list(map(torch_internals.local, tensors)) if self._sharded else tensors, steps
 
 
 def _address(tensor: Tensor) -> int:

@@ -2,9 +2,7 @@
 
 import math
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
@@ -23,7 +21,7 @@ MOMENTS: dict[int, tuple[str, ...]] = {
     AMSGRAD: ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"),
 }
 
-# Columns of the table of options, which has a row per group. SGD's momentum and dampening share Adam's betas.
+# Columns of the table of options, a flat list with a row per group. SGD's momentum and dampening share Adam's betas.
 FACTOR, LIMIT, KEEP, L2, LR, BETA1, BETA2, EPS, NESTEROV = range(9)
 OPTION_COLUMNS = 9
 
@@ -48,9 +46,9 @@ def rule_of(optimizer: Optimizer, group: Group) -> int:
     return AMSGRAD if group["amsgrad"] else ADAM
 
 
-def options(update: Update) -> NDArray[np.float64]:
+def options(update: Update) -> list[float]:
     """The kernel computes `g = clamp(FACTOR · grad, ±LIMIT)`, `p *= KEEP`, `g += L2 · p`, and then the rule."""
-    rows = []
+    rows: list[float] = []
     limit = math.inf if update.limit is None else update.limit
     for index, (optimizer, group) in enumerate(zip(update.parameters.owners, update.parameters.groups, strict=True)):
         lr, rate = float(group["lr"]), float(group["weight_decay"])
@@ -66,8 +64,8 @@ def options(update: Update) -> NDArray[np.float64]:
         else:
             own = (*group["betas"], group["eps"], False)
         factor = -update.factors[index] if group["maximize"] else update.factors[index]
-        rows.append((factor, limit, keep, l2, lr, *map(float, own)))
-    return np.array(rows, dtype=np.float64)
+        rows += (factor, limit, keep, l2, lr, *map(float, own))
+    return rows
 
 
 def state_obstacle(parameters: ParameterSet, slot: Slot, rule: int) -> str | None:

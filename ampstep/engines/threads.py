@@ -32,7 +32,7 @@ class Threads:
 
     def run(self, kernel: Any, task: int, elements: int) -> None:
         """Calls `kernel(task)` on each thread, and returns when all calls have."""
-        threads = min(torch.get_num_threads(), elements // _OPENMP_GRAIN)
+        threads = 1 if elements < 2 * _OPENMP_GRAIN else torch.get_num_threads()
         if threads < 2:
             kernel.ctypes(task)
         elif os.getpid() == _IMPORTED_IN and (parallel := _torch_openmp()) is not None:

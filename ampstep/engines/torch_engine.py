@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.optim import Optimizer
 from ampstep import torch_internals
 from ampstep.engines import torch_fused
 from ampstep.engines.base import Merge, Update
-from ampstep.gradients import Gradients, real_values_of
+from ampstep.gradients import Gradients, any_sparse, dtypes_of, real_values_of
 from ampstep.parameters import Group
 from ampstep.precision import HALF_DTYPES
 from ampstep.window import widest_float
@@ -21,17 +22,22 @@ from ampstep.window import widest_float
 _SHORT = 2**15
 _BLOCK = 2**17
 
+_kind, _is_cpu = attrgetter("device", "dtype"), attrgetter("is_cpu")
+
 
 def measure(gradients: Gradients, peaks: bool) -> Tensor:
     """Per tensor the sum of squares; then, with `peaks`, per tensor the largest magnitude. There must be a tensor."""
-    tensors = [t if t.dtype is torch.float32 and not t.is_sparse else real_values_of(t) for t in gradients.tensors]
+    tensors = gradients.tensors
+    dtypes = dtypes_of(tensors)
+    if any_sparse(tensors) or any(dtype.is_complex for dtype in dtypes):
+        tensors = list(map(real_values_of, tensors))
+    if len(dtypes) == 1 and (all(map(_is_cpu, tensors)) or len(set(map(_kind, tensors))) == 1):
+        return _measure_alike(tensors, peaks)
     by_kind: dict[tuple[torch.device, torch.dtype], list[int]] = {}
     for index, tensor in enumerate(tensors):
-        by_kind.setdefault((tensor.device, tensor.dtype), []).append(index)
+        by_kind.setdefault(_kind(tensor), []).append(index)
     home = tensors[0].device
-    parts = [_measure_alike([tensors[i] for i in indices], peaks) for indices in by_kind.values()]
-    if len(parts) == 1:
-        return parts[0].reshape(-1)
+    parts = [_measure_alike([tensors[i] for i in ids], peaks).view(-1, len(ids)) for ids in by_kind.values()]
     order = torch.tensor([index for indices in by_kind.values() for index in indices]).argsort()
     return torch.cat([part.to(home) for part in parts], dim=1)[:, order.to(home, non_blocking=True)].reshape(-1)
 
@@ -39,7 +45,7 @@ def measure(gradients: Gradients, peaks: bool) -> Tensor:
 def _measure_alike(tensors: list[Tensor], peaks: bool) -> Tensor:
     first = tensors[0]
     wide = torch.float32 if first.dtype in HALF_DTYPES else None
-    if first.is_cpu:
+    if first.is_cpu and max(map(Tensor.numel, tensors)) > _SHORT:
         tensors_or_norms = [_blocked_norm(tensor) if tensor.numel() > _SHORT else tensor for tensor in tensors]
         norms = torch_internals.foreach_norm(tensors_or_norms, 2, wide)
     else:
@@ -49,7 +55,7 @@ def _measure_alike(tensors: list[Tensor], peaks: bool) -> Tensor:
         filled = [tensor if tensor.numel() else tensor.new_zeros(1) for tensor in tensors]
         largest = map(_peak, filled) if first.is_cpu else torch_internals.foreach_norm(filled, math.inf, wide)
         rows.append(torch.stack(list(largest)).to(rows[0].dtype))
-    return torch.stack(rows)
+    return torch.cat(rows) if peaks else rows[0]
 
 
 def _blocked_norm(tensor: Tensor) -> Tensor:

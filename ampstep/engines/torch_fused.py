@@ -1,5 +1,8 @@
 """torch's own optimizers with `fused=True`: what they can do for the torch engine, and where they go wrong."""
 
+from itertools import chain
+from operator import itemgetter
+
 import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
@@ -7,8 +10,8 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 from ampstep import torch_internals
 from ampstep.engines.base import Update
 from ampstep.engines.layout import is_dense, same_order
-from ampstep.gradients import Gradients
-from ampstep.parameters import ParameterSet
+from ampstep.gradients import Gradients, any_sparse, dtypes_of
+from ampstep.parameters import ParameterSet, states_of
 from ampstep.torch_internals import local
 
 
@@ -20,7 +23,7 @@ def make_safe(parameters: ParameterSet, gradients: Gradients) -> set[int]:
     """
     fused = [group.get("fused") for group in parameters.groups]
     unfused: set[int] = set()
-    if not any(fused):
+    if not any(fused) or _plainly_safe(parameters, gradients):
         return unfused
     has_momentum: dict[int, bool] = {}
     for index, slot in enumerate(gradients.slots):
@@ -30,7 +33,7 @@ def make_safe(parameters: ParameterSet, gradients: Gradients) -> set[int]:
         started = state.get("momentum_buffer") is not None
         if has_momentum.setdefault(slot.group, started) != started:
             unfused.add(slot.group)
-        if gradient.is_sparse or _all_contiguous(slot.parameter, gradient, *state.values()):
+        if gradient.is_sparse:
             continue
         weight = local(slot.parameter)
         if not is_dense(weight):
@@ -48,11 +51,20 @@ def make_safe(parameters: ParameterSet, gradients: Gradients) -> set[int]:
     return unfused
 
 
-def _all_contiguous(*values: object) -> bool:
-    try:
-        return all(map(Tensor.is_contiguous, values))  # type: ignore[arg-type]
-    except TypeError:  # State that is no tensor.
-        return False
+def _plainly_safe(parameters: ParameterSet, gradients: Gradients) -> bool:
+    """The common case, without a Python loop: every parameter has the same kinds of state, and all is contiguous."""
+    for optimizer in parameters.optimizers:
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        states = states_of(optimizer, weights)
+        if len(set(map(len, states))) > 1:
+            return False
+        try:
+            shaped = chain.from_iterable(map(itemgetter(key), states) for key in states[0] if key != "step")
+            if not all(map(Tensor.is_contiguous, chain(weights, shaped))):
+                return False
+        except (IndexError, KeyError, RuntimeError, TypeError):  # No parameters, or state that is no dense tensor.
+            return False
+    return not any_sparse(gradients.tensors) and all(map(Tensor.is_contiguous, gradients.tensors))
 
 
 def grad_scale(update: Update) -> Tensor | None:
@@ -69,7 +81,7 @@ def grad_scale(update: Update) -> Tensor | None:
         if torch_internals.has_step_hooks(optimizer):
             return None
     # grad_scale is fp32, which would cost an fp64 model its digits.
-    if any(tensor.dtype is not torch.float32 for tensor in tensors):
+    if dtypes_of(tensors) != {torch.float32}:
         return None
     return torch.full((), 1 / factor, dtype=torch.float32, device=tensors[0].device)
 

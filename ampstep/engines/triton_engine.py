@@ -18,6 +18,7 @@ from ampstep.engines.base import Merge, Update
 from ampstep.engines.fused import FusedEngine, Guard, Shapes
 from ampstep.engines.layout import Table
 from ampstep.engines.plan import STEP, Plan, Variant
+from ampstep.engines.rules import OPTION_COLUMNS
 
 # A multiple of the kernels' block, so that each chunk of an aligned tensor is aligned.
 CHUNK = 2**13
@@ -189,11 +190,11 @@ class TritonEngine(FusedEngine):
             plan.launch_data = _Application(plan, update)
         return plan
 
-    def _apply(self, plan: Plan, options: NDArray[np.float64]) -> None:
+    def _apply(self, plan: Plan, options: list[float]) -> None:
         self._queue_update(plan, options, [0.0], None)
         plan.launch_data.host_steps.advance()
 
-    def _guard(self, plan: Plan, options: NDArray[np.float64], squares: Tensor, guard: Guard) -> list[float] | None:
+    def _guard(self, plan: Plan, options: list[float], squares: Tensor, guard: Guard) -> list[float] | None:
         loss = guard.loss_sum.to(squares.device, torch.float64)
         measured = torch.cat([squares, loss])
         self._queue_update(plan, options, [guard.unscale, guard.max_norm, NORM_EPSILON, guard.per_group], measured)
@@ -203,19 +204,18 @@ class TritonEngine(FusedEngine):
         plan.launch_data.host_steps.advance()
         return values
 
-    def _queue_update(
-        self, plan: Plan, options: NDArray[np.float64], guard: list[float], measured: Tensor | None
-    ) -> None:
+    def _queue_update(self, plan: Plan, options: list[float], guard: list[float], measured: Tensor | None) -> None:
         launch: _Application = plan.launch_data
         device, tensors = launch.device, len(plan.sizes)
         reachable = plan.table.copy()
         reachable[STEP, launch.host_steps.columns] = 0
         with _launching_on(device):
             tables = launch.tables.get()
-            table, *reals = _upload(device, reachable, options, launch.host_steps.read(), np.array(guard, np.float64))
+            numbers = np.array(options, np.float64), launch.host_steps.read(), np.array(guard, np.float64)
+            table, *reals = _upload(device, reachable, *numbers)
             coefficients = torch.empty((tensors, kernels.COEFFICIENTS.value), dtype=torch.float32, device=device)
             guarded = measured is not None
-            kernels.decide[(len(options),)](
+            kernels.decide[(len(options) // OPTION_COLUMNS,)](
                 table, tensors, *reals, measured if guarded else reals[0], coefficients, guarded, **_ONE_WARP
             )
             for variant, chunks in zip(plan.variants, tables, strict=True):
