@@ -16,7 +16,7 @@ ClipFunction = Callable[[list[Tensor]], object]
 NORM_EPSILON = 1e-6
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Clipping:
     """What to do to the true gradient."""
 
@@ -48,7 +48,7 @@ class Clipper:
 
 def norm_factor(max_norm: float, norm: float) -> float:
     """The formula of `torch.nn.utils.clip_grad_norm_`."""
-    return min(1.0, max_norm / (norm + NORM_EPSILON))
+    return min(1.0, max_norm / (norm + NORM_EPSILON)) if norm else 1.0
 
 
 @dataclass(frozen=True)
@@ -78,10 +78,11 @@ class ClipNorm(Clipper):
             members: list[list[float]] = [[] for _ in range(groups)]
             for slot, norm in zip(slots, each, strict=True):
                 members[slot.group].append(norm)
-            totals = [self._combined(group) for group in members]
+            factors = [norm_factor(self.max_norm, self._combined(group)) for group in members]
         else:
-            totals = [norms.total if self.norm_type == 2 else self._combined(each)] * groups
-        factors = [norm_factor(self.max_norm, total) if total else 1.0 for total in totals]
+            factors = [
+                norm_factor(self.max_norm, norms.total if self.norm_type == 2 else self._combined(each))
+            ] * groups
         return Clipping(factors, clipped=min(factors) < 1)
 
     def _combined(self, norms: Sequence[float]) -> float:

@@ -28,7 +28,9 @@ class Norms:
     @staticmethod
     def of(raw: Sequence[float], statistics: Sequence[float], order: float | None, unscale: float) -> "Norms":
         each = [norm * unscale for norm in raw]
-        exponent = 1.0 if order is None or math.isinf(order) else 1 / order
+        if order is None:
+            return Norms(each, [], math.hypot(*each))
+        exponent = 1.0 if math.isinf(order) else 1 / order
         return Norms(each, [value**exponent * unscale for value in statistics], math.hypot(*each))
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from operator import is_
+from operator import is_, itemgetter
 from typing import Any, cast
 
 from torch import Tensor, nn
@@ -13,6 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ampstep import torch_internals
 
 Group = dict[str, Any]
+
+_members_of = itemgetter("params")
 
 
 @dataclass(eq=False, slots=True)
@@ -99,8 +101,10 @@ class ParameterSet:
 
     def refresh(self) -> None:
         """Follows `add_param_group`, `load_state_dict` and edits of `param_groups`."""
-        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
-        if not _same(groups, self.groups) or not all(map(_same, [g["params"] for g in groups], self._members)):
+        groups: list[Group] = []
+        for optimizer in self.optimizers:
+            groups += optimizer.param_groups
+        if not _same(groups, self.groups) or not all(map(_same, map(_members_of, groups), self._members)):
             self._rebuild(groups)
 
     def _rebuild(self, groups: list[Group]) -> None:

@@ -58,7 +58,8 @@ class Ampstep(Contender):
         assert result.updated
 
     def fp32_weights(self):
-        return [tensor for _, tensor in self.step.named_parameters()]
+        with self.step.fp32_weights():
+            return [parameter.detach() for parameter in self.model.parameters()]
 
 
 class Recipe(Contender):

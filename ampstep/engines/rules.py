@@ -35,8 +35,9 @@ def optimizer_obstacle(parameters: ParameterSet) -> str | None:
             return "the optimizer has step hooks, which only optimizer.step() calls"
         if torch_internals.step_is_replaced(optimizer):
             return "optimizer.step was replaced"
-    if any(group.get("differentiable") for group in parameters.groups):
-        return "the optimizer is differentiable"
+    for group in parameters.groups:
+        if group.get("differentiable"):
+            return "the optimizer is differentiable"
     return None
 
 

@@ -78,7 +78,20 @@ def merge(how: Merge, wide: Sequence[Tensor], narrow: Sequence[Tensor]) -> None:
         torch_internals.foreach_add_(wide, narrow)
     else:
         for master, weight in zip(wide, narrow, strict=True):
-            torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
+            for exact, rounded in _maybe_edited(master, weight):
+                torch.where(exact.to(rounded.dtype) == rounded, exact, rounded, out=exact)
+
+
+def _maybe_edited(master: Tensor, weight: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """On a CPU, `where` is slow and asking costs no wait, so a long tensor is first compared block by block."""
+    if not (master.is_cpu and master.numel() > _SHORT and master.is_contiguous() and weight.is_contiguous()):
+        yield master, weight
+        return
+    for exact, rounded in zip(master.view(-1).split(_BLOCK), weight.view(-1).split(_BLOCK), strict=True):
+        # Four elements at a time, where the block allows it.
+        bits = torch.int64 if len(rounded) % 4 == rounded.storage_offset() % 4 == 0 else torch.int16
+        if not torch.equal(exact.to(rounded.dtype).view(bits), rounded.view(bits)):
+            yield exact, rounded
 
 
 def apply(update: Update) -> None:

@@ -115,3 +115,16 @@ def test_new_data_of_another_layout_is_not_overwritten_by_the_old_master(mode, e
     p.data = torch.full((3, 2), 5, dtype=p.dtype).t()
     step(gradient(p, 1))
     assert p.unique().tolist() == [4]
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_edits_are_found_anywhere_in_a_long_tensor(mode, engine, offset):
+    size, places = 2**18 + 3, [0, 2**17 - 1, 2**18 + 2]
+    p = torch.nn.Parameter(parameter(torch.ones(size + offset), mode).detach()[offset:])
+    step = make_step(SGD([p], lr=LOW_BIT), mode=mode, engine=engine)
+    step(gradient(p, 1))
+    p.data[places] = 3
+    step(gradient(p, 1))
+    expected = torch.full((size,), 1 - 2 * LOW_BIT)
+    expected[places] = 3 - LOW_BIT
+    assert_same(weights(step), [expected])
