@@ -43,8 +43,9 @@ def table(header, rows):
 
 def pivot(runs, row, column, cell, titles):
     cells = {(run["params"][row], run["params"][column]): cell(run) for run in runs}
-    rows = dict.fromkeys(key for key, _ in cells)
-    return table(["", *titles.values()], [[label(key), *(cells.get((key, c), "") for c in titles)] for key in rows])
+    # In the order of the last column, which has every row.
+    rows = dict.fromkeys(key for key, other in [*(pair for pair in cells if pair[1] == list(titles)[-1]), *cells])
+    return table(["", *titles.values()], [[label(key), *(cells.get((key, c), "–") for c in titles)] for key in rows])
 
 
 def hardware(results):

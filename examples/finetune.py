@@ -33,7 +33,9 @@ def read_paragraphs(path: Path, model_name: str, max_tokens: int) -> list[Tensor
         sys.exit(f"Cannot read {path} as UTF-8 text: {error}")
     tokenizer: Any = AutoTokenizer.from_pretrained(model_name)
     paragraphs = [" ".join(words) for part in text.split("\n\n") if (words := part.split())]
-    pieces = [piece for part in paragraphs for piece in torch.tensor(tokenizer.encode(part, verbose=False)).split(max_tokens)]
+    pieces = [
+        piece for part in paragraphs for piece in torch.tensor(tokenizer.encode(part, verbose=False)).split(max_tokens)
+    ]
     pieces = [piece for piece in pieces if len(piece) > 1]
     if len(pieces) < MICRO_BATCHES * ROWS:
         sys.exit(f"{path} is too short. It needs at least {MICRO_BATCHES * ROWS} paragraphs, with blank lines between.")
