@@ -231,7 +231,7 @@ def _fsdp_groups(modules: Sequence[Any]) -> Iterator[Any]:
 
 
 def fsdp_compute_dtypes(modules: Sequence[nn.Module]) -> set[torch.dtype | None]:
-    return {group.mp_policy.param_dtype for group in _fsdp_groups(modules)}
+    return {parameter.mp_policy.param_dtype for group in _fsdp_groups(modules) for parameter in group.fsdp_params}
 
 
 def fsdp_data_ranks(modules: Sequence[nn.Module]) -> set[int]:

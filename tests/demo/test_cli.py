@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from ampstep.demo.cli import main
 from tests.support import MODES
@@ -75,6 +76,7 @@ def test_without_numba_it_runs_on_the_torch_engine():
 
 
 @pytest.mark.cpu_only
+@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "wait_event"), reason="this torch has no FSDP2 on a CPU")
 def test_ddp_and_fsdp_under_torchrun_agree_and_only_one_rank_prints():
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
     launch += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1", "-m", "ampstep"]
