@@ -11,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor.placement_types import _StridedShard
 
 from ampstep import EMA, AdaptiveClip, CheckpointError, LossScale
 from tests.distributed.pool import RankFailure
@@ -124,6 +125,8 @@ def test_saved_on_2_ranks_resumes_on_1_or_4(pool, tmp_path, mode, saved_as, kind
 @pytest.mark.parametrize("mode", ["fp32", "fp16-master"])
 def test_each_ranks_own_file_resumes_at_any_micro_batch(kind, mode, stop):
     job = Job(kind, mode).train(0, stop)
+    # torch 2.6 does not allow its own placement for FSDP with tensor parallelism.
+    torch.serialization.add_safe_globals([_StridedShard])
     state = through_a_file({"model": job.model.state_dict(), "step": job.step.state_dict()})
     resumed = Job(kind, mode, seed=1)
     resumed.step.load_state_dict(state["step"])
@@ -213,7 +216,11 @@ def test_shards_of_equal_size_are_not_taken_for_another_ranks(tmp_path):
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_async_save_while_training_goes_on(kind, tmp_path):
     job = Job(kind, "bf16-master").train(0, 6)
-    state = {"model": get_model_state_dict(job.model), "step": job.step}
+    # torch 2.6 does not copy CPU tensors before it writes them. The step's state is a copy already.
+    state = {
+        "model": {name: value.clone() for name, value in get_model_state_dict(job.model).items()},
+        "step": job.step,
+    }
     saving = dcp.async_save(state, checkpoint_id=tmp_path, process_group=dist.new_group(backend="gloo"))
     expected = job.train(6, 10).outcome()
     saving.result()
