@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ampstep.gradients import values_of
+from ampstep.precision import at_least_fp32
 from ampstep.torch_internals import local
 from ampstep.window import Window
 
@@ -20,13 +21,13 @@ def scaled_grad(
 ) -> tuple[Tensor, ...]:
     """With a `window`, tells it whether the scale made a gradient overflow. Nothing is read from the device."""
     outputs, inputs = _tensors("outputs", outputs), _tensors("inputs", inputs)
-    seeds = [torch.full_like(output, scale, dtype=_wide(output)) for output in outputs]
+    seeds = [torch.full_like(output, scale, dtype=at_least_fp32(output.dtype)) for output in outputs]
     with torch.autocast(outputs[0].device.type, enabled=False):
         scaled = torch.autograd.grad(outputs, inputs, seeds, create_graph=create_graph)
     if window is not None:
         window.note_penalty(_all_finite(outputs) & ~_all_finite(scaled).to(outputs[0].device))
     # Widened first: unscaling in 16 bits would lose what the scale has saved.
-    return tuple(grad.to(_wide(grad)) / scale for grad in scaled)
+    return tuple(grad.to(at_least_fp32(grad.dtype)) / scale for grad in scaled)
 
 
 def _tensors(name: str, given: object) -> list[Tensor]:
@@ -35,10 +36,6 @@ def _tensors(name: str, given: object) -> list[Tensor]:
         found = ", ".join(sorted({type(each).__name__ for each in tensors})) or "none"
         raise TypeError(f"{name} must be a tensor or a non-empty sequence of tensors, got {found}.")
     return tensors
-
-
-def _wide(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
 
 
 def _all_finite(tensors: Sequence[Tensor]) -> Tensor:

@@ -28,6 +28,11 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 NamedTensors = Sequence[tuple[str, Tensor]]
 
 
+def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that values of `dtype` are summed in."""
+    return torch.promote_types(dtype, torch.float32)
+
+
 def parse(precision: object) -> str:
     if isinstance(precision, str | torch.dtype) and _ALIASES.get(precision, precision) in MODES:
         return _ALIASES.get(precision, str(precision))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ampstep import torch_internals
+from ampstep.precision import at_least_fp32
 
 Loss = Tensor | Sequence[Tensor] | Mapping[Any, Tensor]
 T = TypeVar("T")
@@ -71,7 +72,7 @@ def checked_loss(loss: object) -> Tensor:
             raise ValueError("loss is empty. Pass at least one tensor.")
         with torch.enable_grad():
             # Summed in at least fp32: two finite fp16 losses can overflow.
-            wide = [term.to(terms[0].device, torch.promote_types(term.dtype, torch.float32)) for term in terms]
+            wide = [term.to(terms[0].device, at_least_fp32(term.dtype)) for term in terms]
             total = sum(wide[1:], wide[0])
     else:
         raise TypeError(

@@ -16,7 +16,7 @@ from ampstep.backends.native import NativeBackend
 from ampstep.engines.choice import Engines
 from ampstep.errors import UnsupportedError
 from ampstep.parameters import ParameterSet, Slot
-from ampstep.precision import HALF_DTYPES
+from ampstep.precision import HALF_DTYPES, at_least_fp32
 from ampstep.scaling import Scale
 from ampstep.window import Window
 
@@ -191,6 +191,6 @@ class ApexBackend(NativeBackend):
             grad = (slot.source if patched else slot.parameter).grad
             if grad is not None:
                 total = window.sums.get(slot)
-                grad = grad.detach().to(torch.promote_types(grad.dtype, torch.float32), copy=total is None)
+                grad = grad.detach().to(at_least_fp32(grad.dtype), copy=total is None)
                 window.sums[slot] = grad if total is None else grad + total if total.is_sparse else total.add_(grad)
         self._parameters.clear_grads()

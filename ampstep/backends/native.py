@@ -16,7 +16,7 @@ from ampstep.engines.choice import Engines
 from ampstep.engines.fused import FusedEngine
 from ampstep.gradients import Gradients, unshare, widened
 from ampstep.parameters import ParameterSet, Slot
-from ampstep.precision import HALF_DTYPES
+from ampstep.precision import HALF_DTYPES, at_least_fp32
 from ampstep.window import Window
 
 
@@ -40,7 +40,7 @@ class NativeBackend:
         earlier = set(window.sums) if factor == 0 else None
         self._lend_sums(window)
         # Seeding the pass, rather than multiplying the loss, works under no_grad and adds nothing to the graph.
-        dtype = torch.promote_types(loss.dtype, torch.float32)
+        dtype = at_least_fp32(loss.dtype)
         seed = None if factor == 1 else torch.full((), factor, dtype=dtype, device=loss.device)
         loss.backward(seed, retain_graph=retain_graph)
         reached = self.collect(window, self._parameters.slots)

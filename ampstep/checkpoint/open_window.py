@@ -9,6 +9,7 @@ import torch
 from ampstep.checkpoint.sealing import damaged, field, mismatch, seal, section, unseal
 from ampstep.parameters import Slot
 from ampstep.parts import Parts
+from ampstep.precision import at_least_fp32
 from ampstep.torch_internals import local
 from ampstep.window import Window, widest_float
 
@@ -78,7 +79,7 @@ def restored_window(
         source = local(slots[name].source)
         if total.shape != source.shape:
             raise mismatch(f"the open window's gradient of {name} has shape {tuple(total.shape)}")
-        dtype = source.dtype if total.dtype is source.dtype else torch.promote_types(source.dtype, torch.float32)
+        dtype = source.dtype if total.dtype is source.dtype else at_least_fp32(source.dtype)
         if total.is_sparse:
             window.sums[slots[name]] = total.to(source.device, dtype, copy=True)
         else:

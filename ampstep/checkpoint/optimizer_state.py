@@ -19,6 +19,7 @@ from ampstep.checkpoint.template import StateProbe, has_shape_of
 from ampstep.notices import Notices
 from ampstep.optimizers import needs_closure, state_holders
 from ampstep.parameters import Group, ParameterSet, Slot
+from ampstep.precision import at_least_fp32
 
 # How an optimizer runs on this machine, rather than what it computes. The loading run keeps its own.
 _LOCAL_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable")
@@ -189,7 +190,7 @@ def _load_entry(
     # State of its parameter's dtype follows that between fp32 and fp64, and is never rounded to 16 bits.
     casts = {}
     if saved_dtype != str(slot.target.dtype):
-        casts[saved_dtype] = torch.promote_types(slot.target.dtype, torch.float32)
+        casts[saved_dtype] = at_least_fp32(slot.target.dtype)
     new = {}
     for key in rest["order"]:
         if key in shaped:

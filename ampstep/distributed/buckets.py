@@ -11,6 +11,7 @@ from torch import Tensor
 from ampstep import torch_internals
 from ampstep.engines.choice import sparse_weights
 from ampstep.parameters import ParameterSet, Slot
+from ampstep.precision import at_least_fp32
 
 DEFAULT_BUCKET_BYTES = 25 * 2**20
 # As in DDP, the first bucket is small so that communication starts early.
@@ -43,7 +44,7 @@ class BucketPlan:
         for slot in sorted(slots, key=lambda slot: -order.get(slot.source, len(order))):
             if slot.source in sparse:
                 continue
-            kind = torch.promote_types(slot.source.dtype, torch.float32), slot.source.device
+            kind = at_least_fp32(slot.source.dtype), slot.source.device
             bucket = filling.get(kind)
             limit = min(bucket_bytes, _FIRST_BUCKET_BYTES) if len(self.buckets) == 1 else bucket_bytes
             if bucket is None or (bucket.size + slot.source.numel()) * kind[0].itemsize > limit:
@@ -121,7 +122,7 @@ class Reduction:
     def _reduce_rows(self, slot: Slot, total: Tensor | None) -> Tensor:
         """Two dense all-reduces, since NCCL has none for sparse tensors: which rows, then their values."""
         weight = slot.source
-        dtype = torch.promote_types(weight.dtype, torch.float32)
+        dtype = at_least_fp32(weight.dtype)
         touched = torch.zeros(len(weight), dtype=torch.uint8, device=weight.device)
         if total is not None:
             self.had_sum.add(slot)

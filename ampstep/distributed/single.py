@@ -4,13 +4,13 @@ import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ampstep.backends.native import NativeBackend
 from ampstep.gradients import Gradients, measurable
 from ampstep.measurement import Meter, Norms, Survey, raw_norms, read
 from ampstep.parameters import Slot
+from ampstep.precision import at_least_fp32
 from ampstep.window import Window
 
 _NOTHING = nullcontext()
@@ -61,7 +61,7 @@ class SingleProcess:
         if total is None or share == 0:
             return None
         total = measurable(total)
-        return slot.distributed(total.to(torch.promote_types(total.dtype, torch.float32)) / (window.scale * share))
+        return slot.distributed(total.to(at_least_fp32(total.dtype)) / (window.scale * share))
 
     def _share_so_far(self, window: Window, slot: Slot) -> float:
         return window.share

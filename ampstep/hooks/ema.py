@@ -13,6 +13,7 @@ from ampstep.errors import AmpStepError
 from ampstep.hooks.base import Hook
 from ampstep.interrupts import Uninterrupted
 from ampstep.parameters import Slot
+from ampstep.precision import at_least_fp32
 from ampstep.torch_internals import local
 from ampstep.validation import nonnegative_number
 
@@ -115,10 +116,10 @@ def _fitted(averages: dict[str, Tensor], slots: list[Slot]) -> dict[str, Tensor]
 
 
 def _wide(tensor: Tensor) -> Tensor:
-    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor.detach().to(at_least_fp32(tensor.dtype))
 
 
 def _wide_copy(values: Tensor, slot: Slot) -> Tensor:
-    copy = torch.empty_like(slot.target, dtype=torch.promote_types(slot.target.dtype, torch.float32))
+    copy = torch.empty_like(slot.target, dtype=at_least_fp32(slot.target.dtype))
     local(copy).copy_(local(values).detach())
     return copy
