@@ -22,7 +22,7 @@ from ampstep.distributed import ledger
 from ampstep.distributed.buckets import BucketPlan, Reduction
 from ampstep.distributed.many import Local, ManyRanks
 from ampstep.distributed.single import norms_from
-from ampstep.engines.layout import signature
+from ampstep.engines.layout import Likeness
 from ampstep.errors import AmpStepError, UnsupportedError
 from ampstep.gradients import Gradients
 from ampstep.measurement import Meter, Survey, read
@@ -83,7 +83,7 @@ class DataParallel(ManyRanks):
         self._backward_communicated = False
         self._overlaps = local.scale.in_gradients
         self._trainable: set[Slot] = set()
-        self._plan: tuple[object, BucketPlan] | None = None
+        self._plan: tuple[Likeness, BucketPlan] | None = None
         self._round: tuple[Tensor, Any, Reduction] | None = None
 
     def check(self) -> None:
@@ -139,9 +139,9 @@ class DataParallel(ManyRanks):
         # A parameter that was frozen in mid-window may have a sum on some rank.
         wanted = self._trainable | window.sums.keys()
         slots = [slot for slot in self._parameters.slots if slot in wanted or slot.source.requires_grad]
-        key = slots, signature([slot.source for slot in slots])
-        if self._plan is None or self._plan[0] != key:
-            self._plan = key, BucketPlan(slots, self._parameters, self._wrappers[0].bucket_bytes_cap)
+        sources = [slot.source for slot in slots]
+        if self._plan is None or self._plan[1].slots != slots or not self._plan[0].holds_for(sources):
+            self._plan = Likeness(sources), BucketPlan(slots, self._parameters, self._wrappers[0].bucket_bytes_cap)
         return self._plan[1]
 
     def _watch_gradients(self, window: Window, reduction: Reduction) -> list[Any]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from operator import attrgetter
 from struct import Struct
 from typing import Any
 
@@ -18,9 +17,6 @@ NONE, FP32, FP16, BF16 = range(4)
 KINDS = {torch.float32: FP32, torch.float16: FP16, torch.bfloat16: BF16}
 
 Table = NDArray[np.int64]
-Signature = tuple[list[object], ...]
-
-_dtype, _device = attrgetter("dtype"), attrgetter("device")
 
 
 def pointers(tensors: Sequence[Tensor]) -> list[int]:
@@ -40,16 +36,6 @@ class Likeness:
 
     def holds_for(self, tensors: Sequence[object]) -> bool:
         return len(tensors) == self._count and self._check(*tensors)
-
-
-def signature(tensors: Sequence[Tensor]) -> Signature:
-    """Sizes, strides, dtypes and devices."""
-    return (
-        list(map(Tensor.numel, tensors)),
-        list(map(Tensor.stride, tensors)),
-        list(map(_dtype, tensors)),
-        list(map(_device, tensors)),
-    )
 
 
 def is_dense(tensor: Tensor) -> bool:
