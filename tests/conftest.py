@@ -4,6 +4,7 @@ import os
 import pytest
 import torch
 
+from tests.sampling import sample
 from tests.support import MODES
 
 if not torch.cuda.is_available():
@@ -13,6 +14,8 @@ if not torch.cuda.is_available():
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu_only: stays on the CPU under --device cuda")
     config.addinivalue_line("markers", "cuda_only: runs only under --device cuda")
+    config.addinivalue_line("markers", "full: starts a process or a compiler, or is slow; runs only with --full")
+    config.addinivalue_line("markers", "every_case: the short run takes all of its cases, not a sample")
     config.addinivalue_line("markers", "long: runs only with --long")
     config.addinivalue_line("markers", "all_engines: `engine` includes triton, in its interpreter on a CPU")
 
@@ -43,12 +46,18 @@ def _device(config, node):
     return "cpu" if node.get_closest_marker("cpu_only") else config.getoption("--device")
 
 
+@pytest.hookimpl(trylast=True)  # After -k and -m, so that the sample is of what they left.
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("long") and not config.getoption("--long"):
             item.add_marker(pytest.mark.skip(reason="needs --long"))
         if item.get_closest_marker("cuda_only") and config.getoption("--device") == "cpu":
             item.add_marker(pytest.mark.skip(reason="needs --device cuda"))
+    # Whoever names a test wants all of it.
+    if not (config.getoption("--full") or config.getoption("--long") or any("::" in each for each in config.args)):
+        kept = sample([item for item in items if not item.get_closest_marker("full")])
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
 
 
 @pytest.fixture(autouse=True)

@@ -54,6 +54,7 @@ def test_every_public_name_has_a_docstring(name):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.full
 def test_a_users_loop_passes_strict_mypy():
     pytest.importorskip("mypy")
     command = [sys.executable, "-m", "mypy", "--strict", str(HERE / "typed_loop.py")]

@@ -76,6 +76,7 @@ def test_gan():
 
 
 @pytest.mark.cpu_only
+@pytest.mark.full
 def test_hogwild():
     command, paths = [sys.executable, "examples/hogwild.py"], [str(ROOT), *sys.path]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
@@ -86,6 +87,7 @@ def test_hogwild():
 
 
 @pytest.mark.cpu_only
+@pytest.mark.full
 def test_spike_control_ends_at_a_lower_loss():
     train = partial(example("spike_control").train, seed=0)
     unclipped = train(None)

@@ -48,6 +48,7 @@ def test_memory_is_flat_with_every_feature_on(engine, updates):
     assert step.updates >= updates and step.skips
 
 
+@pytest.mark.full
 def test_memory_is_flat_over_20000_updates():
     p = parameter([1.0] * 8, "bf16-master")
     step = OptimizerStep(AdamW([p]), max_grad_norm=1.0)

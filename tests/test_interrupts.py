@@ -115,6 +115,7 @@ def test_a_handler_that_saves_sees_the_whole_update(mode, name):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.full
 def test_signals_from_another_process_never_split_an_update(engine):
     """Each update takes 1 from every element, so all of them must equal minus the count."""
     program = f"""

@@ -107,6 +107,7 @@ def test_refusals_leave_the_workers_model_alone():
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.full
 def test_real_processes(method, engine):
     if method not in multiprocessing.get_all_start_methods():
         pytest.skip(f"this platform cannot {method}")

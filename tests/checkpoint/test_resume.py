@@ -45,6 +45,7 @@ def test_every_micro_batch_is_a_place_to_stop(mode, engine):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.full
 def test_resume_in_a_new_process(tmp_path, engine):
     expected = {}
     for mode in MODES:

@@ -67,6 +67,7 @@ def test_bad_input_gets_one_line(capsys, tmp_path, arguments, says):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.full
 def test_without_numba_it_runs_on_the_torch_engine():
     script = "import runpy, sys; sys.modules['numba'] = None; runpy.run_module('ampstep', run_name='__main__')"
     command = [sys.executable, "-c", script, "--json", "--updates", "1", "--precision", "fp32", "--device", "cpu"]
@@ -77,6 +78,7 @@ def test_without_numba_it_runs_on_the_torch_engine():
 
 @pytest.mark.cpu_only
 @pytest.mark.skipif(not hasattr(torch.cpu.Stream, "wait_event"), reason="this torch has no FSDP2 on a CPU")
+@pytest.mark.full
 def test_ddp_and_fsdp_under_torchrun_agree_and_only_one_rank_prints():
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
     launch += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1", "-m", "ampstep"]

@@ -242,6 +242,7 @@ def whole_run(kind):
 
 @pytest.mark.cpu_only  # NCCL finds a dead rank only at its timeout.
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.full
 def test_rank_is_killed_and_new_processes_resume(pool, tmp_path, kind):
     expected = pool(2).run(whole_run, kind=kind)
     with pytest.raises(RankFailure, match=r"(?s)rank 0 failed.*rank 1 died"):

@@ -108,6 +108,7 @@ def test_restore_buffers(bad_rank):
 
 @pytest.mark.parametrize("compiled", ["outside", "inside"])
 @pytest.mark.parametrize("mode", ["fp32", "bf16-master"])
+@pytest.mark.full
 def test_compiled_model(mode, compiled):
     torch.compiler.reset()
     run = Run("none", mode)

@@ -119,6 +119,7 @@ def test_step_is_built_after_a_forward_pass():
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.full
 def test_compiled_and_checkpointed_blocks():
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 

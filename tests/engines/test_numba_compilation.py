@@ -9,6 +9,7 @@ import pytest
 from tests.engines.processes import python
 
 pytest.importorskip("numba")
+pytestmark = pytest.mark.full
 
 TRAIN = """
     import json, torch, ampstep

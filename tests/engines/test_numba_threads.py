@@ -89,6 +89,7 @@ def test_the_pool_ends_with_its_step(monkeypatch):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.full
 def test_a_forked_child_goes_on_after_its_parent_used_threads(kind_of_thread):
     # torch's own threaded operations hang in such a child, so each tensor is too short for them. Together they are not.
     program = """

@@ -12,6 +12,7 @@ from ampstep.engines.rules import MOMENTS
 from tests.engines.processes import python
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.full
 
 GRADIENT_AND_WEIGHT = [(FP32, NONE), (FP32, FP16), (FP32, BF16), (FP16, FP16), (BF16, BF16)]
 

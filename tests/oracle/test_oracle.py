@@ -12,6 +12,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:grad and param do not obey the g
 LONG_ACTIONS = 11_000  # For each of five modes and two engines.
 
 
+@pytest.mark.every_case
 def test_random_runs_agree_with_the_reference(mode, engine):
     counts = explore(mode, engine)
     assert counts[f"updates on {engine}"] >= 30, counts
