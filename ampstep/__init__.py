@@ -1,9 +1,7 @@
 """One call for the mixed-precision optimizer step. The names in `__all__` are the whole public interface."""
 
-from ampstep.adaptive_clip import AdaptiveClip
-from ampstep.clipping import ClipNorm, ClipValue
-from ampstep.decay import biases_and_norms
-from ampstep.diagnosis import Diagnosis, ParameterDiagnosis
+from ampstep.core.precision import cast_model
+from ampstep.diagnostics.diagnosis import Diagnosis, ParameterDiagnosis
 from ampstep.errors import (
     AmpStepError,
     BackwardError,
@@ -19,9 +17,11 @@ from ampstep.hooks.ema import EMA
 from ampstep.hooks.grad_norm_logger import GradNormLogger
 from ampstep.hooks.history import History, HistoryPoint
 from ampstep.hooks.restore_buffers import RestoreBuffers
-from ampstep.precision import cast_model
+from ampstep.policies.adaptive_clip import AdaptiveClip
+from ampstep.policies.clipping import ClipNorm, ClipValue
+from ampstep.policies.decay import biases_and_norms
+from ampstep.policies.loss_scale import LossScale
 from ampstep.result import StepResult
-from ampstep.scaling import LossScale
 from ampstep.step import OptimizerStep
 
 __version__ = "0.1.0"

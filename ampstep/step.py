@@ -10,29 +10,30 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from ampstep import mistakes, schedulers
-from ampstep import precision as modes
-from ampstep.adaptive_clip import AdaptiveClip
+from ampstep._build import assemble, checked_accumulation
 from ampstep.checkpoint.load import load_state
 from ampstep.checkpoint.save import save_state
-from ampstep.clipping import ClipFunction, ClipNorm, ClipValue
-from ampstep.diagnosis import Diagnosis, diagnose
+from ampstep.core import precision as modes
+from ampstep.core.gradients import Gradients
+from ampstep.core.interrupts import Uninterrupted
+from ampstep.core.log import add_note
+from ampstep.core.norms import Measurement
+from ampstep.core.validation import Loss, checked_loss, checked_weight
+from ampstep.core.window import Window
+from ampstep.diagnostics import mistakes
+from ampstep.diagnostics.diagnosis import Diagnosis, diagnose
 from ampstep.errors import BackwardError
-from ampstep.gradients import Gradients
 from ampstep.hooks.base import Hook, named_norms
-from ampstep.interrupts import Uninterrupted
-from ampstep.measurement import Survey
-from ampstep.notices import add_note
-from ampstep.parts import assemble, checked_accumulation
-from ampstep.penalty import scaled_grad
-from ampstep.reevaluation import Reevaluation
+from ampstep.policies import schedulers
+from ampstep.policies.adaptive_clip import AdaptiveClip
+from ampstep.policies.clipping import ClipFunction, ClipNorm, ClipValue
+from ampstep.policies.loss_scale import LossScale
+from ampstep.policies.schedulers import Scheduler
+from ampstep.policies.skipping import Decision, reason_to_skip
 from ampstep.result import StepResult
-from ampstep.scaling import LossScale
-from ampstep.schedulers import Scheduler
-from ampstep.updating import apply_on_device, apply_update, update_for
-from ampstep.validation import Loss, checked_loss, checked_weight
-from ampstep.verdict import Verdict, reason_to_skip
-from ampstep.window import Window
+from ampstep.update.closures import Reevaluation
+from ampstep.update.pipeline import apply_on_device, apply_update, update_for
+from ampstep.update.scaled_grad import scaled_grad
 
 T = TypeVar("T")
 
@@ -184,52 +185,54 @@ class OptimizerStep:
             parts.review()
             if parts.engines.decides_on_device and (applied := apply_on_device(parts)) is not None:
                 return self._after_update(applied)
-            verdict = self._judge()
-            if verdict.update is None:
-                return self._skip(verdict)
-            apply_update(parts, verdict.update)  # Unscale, clip, decay, optimizer, copy masters back.
-            return self._after_update(verdict)
+            decision = self._judge()
+            if decision.update is None:
+                return self._skip(decision)
+            apply_update(parts, decision.update)  # Unscale, clip, decay, optimizer, copy masters back.
+            return self._after_update(decision)
 
-    def _judge(self, log: bool = True) -> Verdict:
+    def _judge(self, log: bool = True) -> Decision:
         """Reduce across ranks, check, `before_update`, `log_grad_norm`, and work out the clipping."""
         parts = self._parts
-        survey = parts.ranks.survey(self._access.window, parts.meter)
-        if reason := reason_to_skip(survey, parts.scale.in_use):
-            return Verdict.to_skip(survey, reason)
+        measurement = parts.ranks.measurement(self._access.window, parts.meter)
+        if reason := reason_to_skip(measurement, parts.scale.in_use):
+            return Decision.to_skip(measurement, reason)
         if parts.hooks.before_update:
-            parts.backend.expose(survey.gradients)
+            parts.backend.expose(measurement.gradients)
             for before_update in parts.hooks.before_update:
                 before_update(self)
-            if not self._check_again(survey):
-                return Verdict.to_skip(survey, "nonfinite_grad")
-        norm = survey.norms.total
+            if not self._check_again(measurement):
+                return Decision.to_skip(measurement, "nonfinite_grad")
+        norm = measurement.norms.total
         for log_grad_norm in parts.hooks.log_grad_norm if log else ():
-            log_grad_norm(self, named_norms(survey.gradients.slots, survey.norms.each, norm))
-        clipping = parts.clipper._decide(survey.norms, survey.gradients.slots, len(parts.parameters.groups))
+            log_grad_norm(self, named_norms(measurement.gradients.slots, measurement.norms.each, norm))
+        clipping = parts.clipper._decide(measurement.norms, measurement.gradients.slots, len(parts.parameters.groups))
         if clipping.skip:
-            return Verdict.to_skip(survey, "spike")
+            return Decision.to_skip(measurement, "spike")
         clipped = clipping.clipped
         if parts.clip_function is not None:
-            parts.backend.expose(survey.gradients)
-            survey.gradients.unscale = 1.0
-            unclipped = parts.ranks.norms(survey.gradients, parts.meter)
-            parts.clip_function([slot.target for slot in survey.gradients.slots])
-            if not self._check_again(survey):
-                return Verdict.to_skip(survey, "nonfinite_grad")
-            clipped = survey.norms.each != unclipped.each
-        return Verdict(survey.loss, norm, survey.weight, update_for(parts, survey.gradients, clipping), clipped)
+            parts.backend.expose(measurement.gradients)
+            measurement.gradients.unscale = 1.0
+            unclipped = parts.ranks.norms(measurement.gradients, parts.meter)
+            parts.clip_function([slot.target for slot in measurement.gradients.slots])
+            if not self._check_again(measurement):
+                return Decision.to_skip(measurement, "nonfinite_grad")
+            clipped = measurement.norms.each != unclipped.each
+        return Decision(
+            measurement.loss, norm, measurement.weight, update_for(parts, measurement.gradients, clipping), clipped
+        )
 
-    def _check_again(self, survey: Survey) -> bool:
-        survey.gradients = Gradients.detach(self._parts.parameters.slots)
-        survey.norms = self._parts.ranks.norms(survey.gradients, self._parts.meter)
-        return math.isfinite(survey.norms.total)
+    def _check_again(self, measurement: Measurement) -> bool:
+        measurement.gradients = Gradients.detach(self._parts.parameters.slots)
+        measurement.norms = self._parts.ranks.norms(measurement.gradients, self._parts.meter)
+        return math.isfinite(measurement.norms.total)
 
-    def _after_update(self, verdict: Verdict) -> StepResult:
+    def _after_update(self, decision: Decision) -> StepResult:
         parts = self._parts
-        result = verdict.result(self._access.window.loss_scale)
-        verdict.update = None  # Frees the gradients before user code runs.
+        result = decision.result(self._access.window.loss_scale)
+        decision.update = None  # Frees the gradients before user code runs.
         parts.tally.count_update(parts.scale)
-        parts.clipper._observe(max(verdict.grad_norm, verdict.peak_norm))
+        parts.clipper._observe(max(decision.grad_norm, decision.peak_norm))
         parts.backend.after_update()
         torch.clear_autocast_cache()
         self._end_window()
@@ -248,12 +251,12 @@ class OptimizerStep:
         parts.backend.masters.publish_edits()
         return result
 
-    def _skip(self, verdict: Verdict) -> StepResult:
+    def _skip(self, decision: Decision) -> StepResult:
         parts = self._parts
-        result = verdict.result(self._access.window.loss_scale)
+        result = decision.result(self._access.window.loss_scale)
         error = parts.tally.count_skip(result, parts.scale)
         if result.reason == "spike":
-            parts.clipper._observe(max(verdict.grad_norm, verdict.peak_norm))
+            parts.clipper._observe(max(decision.grad_norm, decision.peak_norm))
         self._end_window()
         for on_skip in parts.hooks.on_skip:
             on_skip(self, result)
@@ -262,17 +265,17 @@ class OptimizerStep:
         return result
 
     def _reevaluating_step(self, closure: Callable[[], Loss], weight: float, retain_graph: bool) -> StepResult:
-        def evaluate(log: bool = False) -> Verdict:
+        def evaluate(log: bool = False) -> Decision:
             self._access.window = Window()
             self._micro_batch(checked_loss(self._evaluate(closure)), weight, retain_graph, closes=True)
             return self._judge(log)
 
         self._parts.review()
-        verdict = evaluate(log=True)
+        decision = evaluate(log=True)
         with Uninterrupted():
-            if verdict.reason is None:
-                verdict = Reevaluation(self._parts, verdict, evaluate).run()
-            return self._after_update(verdict) if verdict.reason is None else self._skip(verdict)
+            if decision.reason is None:
+                decision = Reevaluation(self._parts, decision, evaluate).run()
+            return self._after_update(decision) if decision.reason is None else self._skip(decision)
 
     def _evaluate(self, closure: Callable[[], Loss]) -> Loss:
         with torch.enable_grad(), self.autocast():

@@ -126,7 +126,7 @@ def test_a_finished_graph_is_not_kept(mode, engine):
 def test_dropping_a_step_ends_its_threads(monkeypatch):
     pytest.importorskip("numba")
     # Where torch's own OpenMP team can be borrowed, the step has no threads to end.
-    monkeypatch.setattr("ampstep.engines.threads._torch_openmp", lambda: None)
+    monkeypatch.setattr("ampstep.engines.numba.threads._torch_openmp", lambda: None)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     before, p = set(threading.enumerate()), nn.Parameter(torch.zeros(2**20))
     step = OptimizerStep(SGD([p], lr=1), engine="numba")

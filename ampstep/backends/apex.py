@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ampstep.backends.master import Masters
+from ampstep.backends.masters import Masters
 from ampstep.backends.native import NativeBackend
-from ampstep.engines.choice import Engines
+from ampstep.core.parameters import ParameterSet, Slot
+from ampstep.core.precision import HALF_DTYPES, at_least_fp32
+from ampstep.core.window import Window
+from ampstep.engines.selection import Engines
 from ampstep.errors import UnsupportedError
-from ampstep.parameters import ParameterSet, Slot
-from ampstep.precision import HALF_DTYPES, at_least_fp32
-from ampstep.scaling import Scale
-from ampstep.window import Window
+from ampstep.policies.loss_scale import Scale
 
 _SCALER = "loss_scaler0"  # The one that a default `scale_loss` uses.
 _MIN_SCALE = 1.0

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampstep import torch_internals
-from ampstep.backends.master import Masters
-from ampstep.engines import torch_engine
+from ampstep.backends.masters import Masters
+from ampstep.core import torch_internals
+from ampstep.core.gradients import Gradients, unshare, widened
+from ampstep.core.parameters import ParameterSet, Slot
+from ampstep.core.precision import HALF_DTYPES, at_least_fp32
+from ampstep.core.window import Window
 from ampstep.engines.base import Merge, Update
-from ampstep.engines.choice import Engines
 from ampstep.engines.fused import FusedEngine
-from ampstep.gradients import Gradients, unshare, widened
-from ampstep.parameters import ParameterSet, Slot
-from ampstep.precision import HALF_DTYPES, at_least_fp32
-from ampstep.window import Window
+from ampstep.engines.selection import Engines
+from ampstep.engines.torch import engine as torch_engine
 
 
 class NativeBackend:

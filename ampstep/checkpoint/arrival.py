@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from ampstep.backends.master import Masters
-from ampstep.parameters import Slot
-from ampstep.torch_internals import local
-from ampstep.weak_hook import WeakHook, remove_with
+from ampstep.backends.masters import Masters
+from ampstep.core.parameters import Slot
+from ampstep.core.torch_internals import local
+from ampstep.core.weak_hook import WeakHook, remove_with
 
 
 class Arrival:

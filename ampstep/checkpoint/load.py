@@ -7,18 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampstep import precision
-from ampstep.checkpoint import VERSION, companions, optimizer_state, tensors
+from ampstep._build import Parts
+from ampstep.checkpoint import VERSION, optimizer_state, tensors
+from ampstep.checkpoint import stateful as companions
 from ampstep.checkpoint.arrival import Arrival
 from ampstep.checkpoint.open_window import restored_window
-from ampstep.checkpoint.sealing import damaged, field, mismatch, section, unseal
+from ampstep.checkpoint.outline import damaged, field, mismatch, section, unseal
+from ampstep.core import precision
+from ampstep.core.interrupts import Uninterrupted
+from ampstep.core.log import annotate
+from ampstep.core.parameters import Slot
+from ampstep.core.torch_internals import local
+from ampstep.core.window import Window
 from ampstep.errors import CheckpointError
-from ampstep.interrupts import Uninterrupted
-from ampstep.notices import annotate
-from ampstep.parameters import Slot
-from ampstep.parts import Parts
-from ampstep.torch_internals import local
-from ampstep.window import Window
 
 _HALF_DTYPES = {str(dtype): dtype for dtype in (torch.float16, torch.bfloat16)}
 _COUNTERS = ("updates", "skips", "skips_in_a_row", "pending")

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from ampstep.checkpoint.sealing import damaged, field, mismatch, seal, section, unseal
-from ampstep.parameters import Slot
-from ampstep.parts import Parts
-from ampstep.precision import at_least_fp32
-from ampstep.torch_internals import local
-from ampstep.window import Window, widest_float
+from ampstep._build import Parts
+from ampstep.checkpoint.outline import damaged, field, mismatch, seal, section, unseal
+from ampstep.core.parameters import Slot
+from ampstep.core.precision import at_least_fp32
+from ampstep.core.torch_internals import local
+from ampstep.core.window import Window, widest_float
 
 _NUMBERS = ("pending", "loss_scale", "scale", "weight", "lightest", "heaviest", "reference", "share", "overflowed")
 
@@ -30,11 +30,11 @@ def save_windows(parts: Parts, as_template: bool) -> dict[str, Any]:
             "sums": {slot.name: window.sums[slot] for slot in parts.parameters.slots if slot in window.sums},
             "weightless": sorted(slot.name for slot in window.weightless),
         }
-    sealed = seal(content, "window", parts.notices)
+    sealed = seal(content, "window", parts.log)
     if ranks.size == 1:
         return {"window": sealed}
     own = {f"rank{ranks.rank}": sealed} if window.pending or as_template else {}
-    return {"window": seal(None, "window", parts.notices), "rank_windows": own}
+    return {"window": seal(None, "window", parts.log), "rank_windows": own}
 
 
 def restored_window(

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ampstep import torch_internals
 from ampstep.checkpoint import tensors
-from ampstep.checkpoint.sealing import damaged, field, mismatch, seal, section, snapshot, unseal, without_empty
+from ampstep.checkpoint.outline import damaged, field, mismatch, seal, section, snapshot, unseal, without_empty
 from ampstep.checkpoint.template import StateProbe, has_shape_of
-from ampstep.notices import Notices
-from ampstep.optimizers import needs_closure, state_holders
-from ampstep.parameters import Group, ParameterSet, Slot
-from ampstep.precision import at_least_fp32
+from ampstep.core import torch_internals
+from ampstep.core.log import Log
+from ampstep.core.optimizers import needs_closure, state_holders
+from ampstep.core.parameters import Group, ParameterSet, Slot
+from ampstep.core.precision import at_least_fp32
 
 # How an optimizer runs on this machine, rather than what it computes. The loading run keeps its own.
 _LOCAL_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable")
@@ -69,7 +69,7 @@ def _key(name: str, level: int) -> str:
     return f"{name}@{level}" if level else name
 
 
-def save_states(parameters: ParameterSet, notices: Notices) -> dict[str, Any]:
+def save_states(parameters: ParameterSet, log: Log) -> dict[str, Any]:
     probe, saved = StateProbe(), {}
     # No template can foresee the state of LBFGS or of a wrapper, so that goes inside the seal unless it is sharded.
     opaque = [
@@ -93,7 +93,7 @@ def save_states(parameters: ParameterSet, notices: Notices) -> dict[str, Any]:
         else:
             offered = probe.placeholders(holder, group, slot)
         key = _key(slot.name, level)
-        saved[key] = without_empty({"tensors": offered, "rest": seal(rest, f"optimizer_state.{key}", notices)})
+        saved[key] = without_empty({"tensors": offered, "rest": seal(rest, f"optimizer_state.{key}", log)})
     return saved
 
 

@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from ampstep._build import Parts
 from ampstep.checkpoint import VERSION
-from ampstep.checkpoint.companions import save_companions
 from ampstep.checkpoint.open_window import save_windows
 from ampstep.checkpoint.optimizer_state import describe_optimizers, save_states
-from ampstep.checkpoint.sealing import seal, snapshot, without_empty
+from ampstep.checkpoint.outline import seal, snapshot, without_empty
+from ampstep.checkpoint.stateful import save_companions
 from ampstep.errors import CheckpointError
-from ampstep.parts import Parts
 
 
 def save_state(parts: Parts, mid_window: bool) -> dict[str, Any]:
@@ -47,9 +47,9 @@ def save_state(parts: Parts, mid_window: bool) -> dict[str, Any]:
     }
     state = {
         "version": VERSION,
-        "run": seal(run, "run", parts.notices),
+        "run": seal(run, "run", parts.log),
         "masters": {slot.name: snapshot(master) for slot, master in masters.items()},
-        "optimizer_state": save_states(parameters, parts.notices),
+        "optimizer_state": save_states(parameters, parts.log),
         "companion_tensors": companion_tensors,
         **save_windows(parts, mid_window),
     }

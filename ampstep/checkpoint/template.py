@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ampstep import torch_internals
-from ampstep.parameters import Group, Slot
+from ampstep.core import torch_internals
+from ampstep.core.parameters import Group, Slot
 
 _EXECUTION_OPTIONS = ("fused", "foreach", "capturable")
 

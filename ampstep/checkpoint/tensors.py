@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampstep import torch_internals
-from ampstep.checkpoint.sealing import damaged, describe, mismatch
-from ampstep.parameters import Slot
-from ampstep.torch_internals import local
+from ampstep.checkpoint.outline import damaged, describe, mismatch
+from ampstep.core import torch_internals
+from ampstep.core.parameters import Slot
+from ampstep.core.torch_internals import local
 
 
 def checked(value: object, slot: Slot, path: str, dtype: str) -> Tensor:

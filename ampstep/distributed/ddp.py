@@ -17,17 +17,17 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ampstep import torch_internals
-from ampstep.distributed import ledger
+from ampstep.core import torch_internals
+from ampstep.core.gradients import Gradients
+from ampstep.core.layout import LayoutGuard
+from ampstep.core.norms import Measurement, NormMeter, read
+from ampstep.core.parameters import Slot
+from ampstep.core.window import Window
+from ampstep.distributed import totals as ledger
 from ampstep.distributed.buckets import BucketPlan, Reduction
-from ampstep.distributed.many import Local, ManyRanks
+from ampstep.distributed.multi_rank import Local, MultiRank
 from ampstep.distributed.single import norms_from
-from ampstep.engines.layout import Likeness
 from ampstep.errors import AmpStepError, UnsupportedError
-from ampstep.gradients import Gradients
-from ampstep.measurement import Meter, Survey, read
-from ampstep.parameters import Slot
-from ampstep.window import Window
 
 
 def check_ddp(ddp: DistributedDataParallel) -> None:
@@ -74,7 +74,7 @@ def _take_over(ddp: DistributedDataParallel) -> _Takeover:
     return _takeovers.get(id(ddp)) or _takeovers.setdefault(id(ddp), _Takeover(ddp))
 
 
-class DataParallel(ManyRanks):
+class DataParallel(MultiRank):
     def __init__(self, local: Local, wrappers: Sequence[DistributedDataParallel]) -> None:
         super().__init__(local, wrappers[0].process_group, local.parameters.slots[0].source.device)
         self._wrappers = wrappers
@@ -83,7 +83,7 @@ class DataParallel(ManyRanks):
         self._backward_communicated = False
         self._overlaps = local.scale.in_gradients
         self._trainable: set[Slot] = set()
-        self._plan: tuple[Likeness, BucketPlan] | None = None
+        self._plan: tuple[LayoutGuard, BucketPlan] | None = None
         self._round: tuple[Tensor, Any, Reduction] | None = None
 
     def check(self) -> None:
@@ -141,7 +141,7 @@ class DataParallel(ManyRanks):
         slots = [slot for slot in self._parameters.slots if slot in wanted or slot.source.requires_grad]
         sources = [slot.source for slot in slots]
         if self._plan is None or self._plan[1].slots != slots or not self._plan[0].holds_for(sources):
-            self._plan = Likeness(sources), BucketPlan(slots, self._parameters, self._wrappers[0].bucket_bytes_cap)
+            self._plan = LayoutGuard(sources), BucketPlan(slots, self._parameters, self._wrappers[0].bucket_bytes_cap)
         return self._plan[1]
 
     def _watch_gradients(self, window: Window, reduction: Reduction) -> list[Any]:
@@ -182,7 +182,7 @@ class DataParallel(ManyRanks):
             self._parameters.clear_grads()
             self._finish(window, self._begin(window), failed=True)
 
-    def survey(self, window: Window, meter: Meter) -> Survey:
+    def measurement(self, window: Window, meter: NormMeter) -> Measurement:
         reduction = self._begin(window)
         assert self._round is not None and self._plan is not None
         (table, work, _), self._round = self._round, None
@@ -207,13 +207,13 @@ class DataParallel(ManyRanks):
         gradients.unscale = 1 / (window.scale * totals.share) if totals.share else 1.0
         kept = [value for index, value in enumerate(measured) if used[index % len(used)]]
         norms = norms_from(kept, gradients, meter)
-        return Survey(gradients, norms, totals.loss, totals.weight, totals.overflowed, totals.penalty_overflowed)
+        return Measurement(gradients, norms, totals.loss, totals.weight, totals.overflowed, totals.penalty_overflowed)
 
     def _expect_mixing(self, totals: ledger.Totals) -> None:
         """A loss that gathers from all ranks sends gradient to them, so they need a common reference from now on."""
         self.never_skips_backward = True
         if not totals.ranks_alike:
-            self._local.notices.warn_once(
+            self._local.log.warn_once(
                 "mixing",
                 "The backward pass exchanges gradients between ranks, which the step could not know beforehand. The "
                 "ranks had different weights, so this one window weighted the exchanged part wrongly. Later ones are "

@@ -7,14 +7,14 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ampstep import torch_internals
 from ampstep.backends.native import NativeBackend
+from ampstep.core import torch_internals
+from ampstep.core.log import Log
+from ampstep.core.parameters import ParameterSet
 from ampstep.distributed.single import SingleProcess
 from ampstep.errors import UnsupportedError
-from ampstep.notices import Notices
-from ampstep.parameters import ParameterSet
-from ampstep.scaling import Scale
-from ampstep.verdict import Tally
+from ampstep.policies.loss_scale import Scale
+from ampstep.policies.skipping import SkipPolicy
 
 
 class Wrappers:
@@ -53,7 +53,7 @@ class Wrappers:
         if self._ddp:
             self._check_ddp(parameters)
         elif self._fsdp or parameters.any_sharded:
-            from ampstep.distributed.sharded import check_averaging, check_fsdp, mesh_group
+            from ampstep.distributed.fsdp import check_averaging, check_fsdp, mesh_group
 
             check_fsdp(self._fsdp)
             check_averaging(self._fsdp, parameters)
@@ -79,11 +79,11 @@ class Wrappers:
                     )
 
     def take_over(
-        self, parameters: ParameterSet, backend: NativeBackend, scale: Scale, tally: Tally, notices: Notices, mode: str
+        self, parameters: ParameterSet, backend: NativeBackend, scale: Scale, tally: SkipPolicy, log: Log, mode: str
     ) -> SingleProcess:
         if not (self.any or parameters.any_sharded):
             if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-                notices.warn_once(
+                log.warn_once(
                     "unknown ranks",
                     f"There are {dist.get_world_size()} ranks, but the step was given "
                     f"{'a model that is not wrapped' if self._has_model else 'model=None'}, so it acts on this rank "
@@ -91,8 +91,8 @@ class Wrappers:
                 )
             return SingleProcess(backend)
         from ampstep.distributed.ddp import DataParallel
-        from ampstep.distributed.many import Local
-        from ampstep.distributed.sharded import Sharded
+        from ampstep.distributed.fsdp import Sharded
+        from ampstep.distributed.multi_rank import Local
 
-        local = Local(parameters, backend, scale, tally, notices, mode.startswith("fp16") or self.computes_in_fp16)
+        local = Local(parameters, backend, scale, tally, log, mode.startswith("fp16") or self.computes_in_fp16)
         return DataParallel(local, self._ddp) if self._ddp else Sharded(local, self._fsdp)

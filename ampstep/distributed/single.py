@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from ampstep.backends.native import NativeBackend
-from ampstep.gradients import Gradients, measurable
-from ampstep.measurement import Meter, Norms, Survey, raw_norms, read
-from ampstep.parameters import Slot
-from ampstep.precision import at_least_fp32
-from ampstep.window import Window
+from ampstep.core.gradients import Gradients, measurable
+from ampstep.core.norms import Measurement, NormMeter, Norms, raw_norms, read
+from ampstep.core.parameters import Slot
+from ampstep.core.precision import at_least_fp32
+from ampstep.core.window import Window
 
 _NOTHING = nullcontext()
 
@@ -39,20 +39,20 @@ class SingleProcess:
         """Surrounds a micro-batch's backward passes. `one_pass`: no hook can add a second."""
         return _NOTHING
 
-    def survey(self, window: Window, meter: Meter) -> Survey:
+    def measurement(self, window: Window, meter: NormMeter) -> Measurement:
         """Empties the window, reduces across ranks, and measures, with one read from the device."""
         gradients = self._backend.take(window)
         if window.loss_sum is None:
-            return Survey(gradients, Norms([], [], 0.0), math.nan, 0.0)
+            return Measurement(gradients, Norms([], [], 0.0), math.nan, 0.0)
         gradients.unscale = 1 / (window.scale * window.share)
         flags = () if window.penalty_overflow is None else (window.penalty_overflow.reshape(1),)
         values = read(meter(gradients), *flags, window.loss_sum)
         loss = values.pop() / window.share
         penalty_overflowed = bool(flags and values.pop())
         norms = norms_from(values, gradients, meter)
-        return Survey(gradients, norms, loss, window.weight, window.overflowed, penalty_overflowed)
+        return Measurement(gradients, norms, loss, window.weight, window.overflowed, penalty_overflowed)
 
-    def norms(self, gradients: Gradients, meter: Meter) -> Norms:
+    def norms(self, gradients: Gradients, meter: NormMeter) -> Norms:
         """Measures gradients that were reduced already, after user code has had them."""
         return norms_from(read(meter(gradients)), gradients, meter)
 
@@ -86,6 +86,6 @@ class SingleProcess:
         """`state` may come from another kind of wrapper."""
 
 
-def norms_from(measured: list[float], gradients: Gradients, meter: Meter) -> Norms:
+def norms_from(measured: list[float], gradients: Gradients, meter: NormMeter) -> Norms:
     count = len(gradients.slots)
     return Norms.of(raw_norms(measured[:count], gradients), measured[count:], meter.order, gradients.unscale)

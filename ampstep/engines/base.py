@@ -6,8 +6,8 @@ from enum import IntEnum
 
 from torch import Tensor
 
-from ampstep.gradients import Gradients
-from ampstep.parameters import ParameterSet
+from ampstep.core.gradients import Gradients
+from ampstep.core.parameters import ParameterSet
 
 Measured = Tensor | list[float]
 """The result of the first pass: a 1-D tensor on the device, or plain numbers from an engine that runs on the host."""

@@ -8,25 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ampstep import torch_internals
-from ampstep.engines import layout, rules
+from ampstep.core import layout, torch_internals
+from ampstep.core.gradients import Gradients
+from ampstep.core.layout import LayoutGuard
+from ampstep.core.parameters import Slot
+from ampstep.engines import rules
 from ampstep.engines.base import Measured, Merge, Update
-from ampstep.engines.layout import KINDS, Likeness
 from ampstep.engines.plan import FRESH, Plan, Variant, group_rules, variant_of
-from ampstep.gradients import Gradients
-from ampstep.parameters import Slot
+from ampstep.engines.tables import KINDS
 
 
 @dataclass(eq=False, slots=True)
 class Shapes:
     """A list of dense tensors without their addresses. An engine keeps what it derives from it in `launch_data`."""
 
-    alike: Likeness
+    alike: LayoutGuard
     sizes: list[int]
     kinds: list[int]
     device: torch.device
     launch_data: Any = None
-    partners_alike: Likeness | None = None
+    partners_alike: LayoutGuard | None = None
     """For a merge: the fp32 tensors that were found to go with these."""
 
 
@@ -45,7 +46,7 @@ class FusedEngine(ABC):
         return type(self), ()
 
     @abstractmethod
-    def _hardware_obstacle(self, device: torch.device, dtype: torch.dtype) -> str | None:
+    def _why_unsupported_hardware(self, device: torch.device, dtype: torch.dtype) -> str | None:
         """Why the kernels cannot run on tensors of this device and dtype, if they cannot."""
 
     @abstractmethod
@@ -78,7 +79,7 @@ class FusedEngine(ABC):
             return "the parameters are on several devices"
         if not layout.is_dense(tensor) or tensor.is_neg():
             return f"{name} is a strided view"
-        return self._hardware_obstacle(tensor.device, tensor.dtype)
+        return self._why_unsupported_hardware(tensor.device, tensor.dtype)
 
     def slots_obstacle(self, slots: Sequence[Slot]) -> str | None:
         spans = []
@@ -101,7 +102,7 @@ class FusedEngine(ABC):
             if any(self.tensor_obstacle("", tensor, device) for tensor in tensors):
                 return None
             sizes, kinds = [tensor.numel() for tensor in tensors], [KINDS[tensor.dtype] for tensor in tensors]
-            known = self._shapes[purpose] = Shapes(Likeness(tensors), sizes, kinds, device)
+            known = self._shapes[purpose] = Shapes(LayoutGuard(tensors), sizes, kinds, device)
         return known
 
     def _describe(self, gradients: Gradients) -> tuple[Shapes, list[int]] | None:
@@ -127,7 +128,7 @@ class FusedEngine(ABC):
                 return False
             if not all(map(layout.same_order, wide, narrow)):
                 return False
-            shapes.partners_alike = Likeness(wide)
+            shapes.partners_alike = LayoutGuard(wide)
         self._merge(how, shapes, layout.pointers(wide), layout.pointers(narrow))
         return True
 
@@ -171,7 +172,7 @@ class FusedEngine(ABC):
         return self.decides_on_device and self._plan is not None
 
     def run_guarded(self, update: Update, guard: "Guard") -> list[float] | None:
-        """Queues both passes, with the clip factor and the verdict left to the device, and then reads once.
+        """Queues both passes, with the clip factor and the decision left to the device, and then reads once.
 
         Returns the sums of squares followed by `guard.loss_sum`, or `None` if one of them was not finite and nothing
         was changed.

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ampstep import torch_internals
-from ampstep.engines import layout, rules
+from ampstep.core import layout, torch_internals
+from ampstep.core.layout import LayoutGuard
+from ampstep.core.parameters import ParameterSet, Slot, states_of
+from ampstep.engines import rules, tables
 from ampstep.engines.base import Update
-from ampstep.engines.layout import KINDS, NONE, Likeness
-from ampstep.parameters import ParameterSet, Slot, states_of
+from ampstep.engines.tables import KINDS, NONE
 
 # Rows of `Plan.table`, which has a column per tensor. The first seven are addresses, 0 where there is no such tensor.
 GRAD, TARGET, WEIGHT, MOMENT1, MOMENT2, MOMENT3, STEP, GROUP, DECAYS, FRESH = range(10)
@@ -40,7 +41,7 @@ class Plan:
     before each use. The caller has checked that the tensors are dense fp32 or 16-bit ones on its device.
     """
 
-    def __init__(self, update: Update, gradients_alike: Likeness) -> None:
+    def __init__(self, update: Update, gradients_alike: LayoutGuard) -> None:
         parameters, self.slots = update.parameters, list(update.gradients.slots)
         self._generation, self._gradients_alike = parameters.generation, gradients_alike
         self._rules = group_rules(parameters)
@@ -52,7 +53,7 @@ class Plan:
         self.variants: dict[Variant, list[int]] = {}
         self.launch_data: Any = None
         """What an engine derives from the table."""
-        self.set_gradients = layout.writer(self.table[GRAD])
+        self.set_gradients = tables.writer(self.table[GRAD])
         fresh = self._complete_state(parameters)
         self.has_fresh = bool(fresh)
         for index, (slot, gradient) in enumerate(zip(self.slots, update.gradients.tensors, strict=True)):
@@ -74,7 +75,7 @@ class Plan:
         written, steps = self._written()
         # An allocator hands a freed address out again, so addresses alone prove nothing. For the step counts they do,
         # since those few bytes are kept from being freed.
-        self._addresses, self._written_alike = layout.pointers(written + steps), Likeness(written)
+        self._addresses, self._written_alike = layout.pointers(written + steps), LayoutGuard(written)
         self._kept_steps = [step.detach() for step in steps]
 
     def _complete_state(self, parameters: ParameterSet) -> set[Slot]:
@@ -92,7 +93,7 @@ class Plan:
             parameters.owners[slot.group].state[slot.parameter].update(new)
         return set(created)
 
-    def is_current(self, update: Update, gradients_alike: Likeness) -> bool:
+    def is_current(self, update: Update, gradients_alike: LayoutGuard) -> bool:
         parameters, gradients = update.parameters, update.gradients
         if (
             parameters.generation != self._generation

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from ampstep import torch_internals
+from ampstep.core import torch_internals
+from ampstep.core.layout import same_order
+from ampstep.core.parameters import Group, ParameterSet, Slot
 from ampstep.engines.base import Update
-from ampstep.engines.layout import same_order
-from ampstep.parameters import Group, ParameterSet, Slot
 
 PLAIN_SGD, MOMENTUM, ADAM, AMSGRAD = range(4)
 

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from ampstep.core.torch_internals import local
+from ampstep.core.validation import nonnegative_number, positive_number, whole_number
 from ampstep.errors import AmpStepError, TrainingCheckError, list_names
 from ampstep.hooks.base import NORM_KEY_PREFIX, TOTAL_NORM_KEY, Hook
-from ampstep.torch_internals import local
-from ampstep.validation import nonnegative_number, positive_number, whole_number
 
 if TYPE_CHECKING:
-    from ampstep.parts import Parts
+    from ampstep._build import Parts
     from ampstep.result import StepResult
     from ampstep.step import OptimizerStep
 

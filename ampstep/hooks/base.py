@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from ampstep.core.parameters import Slot
 from ampstep.errors import BackwardError
-from ampstep.parameters import Slot
 from ampstep.result import StepResult
 
 if TYPE_CHECKING:
-    from ampstep.parts import Parts
+    from ampstep._build import Parts
     from ampstep.step import OptimizerStep
 
 TOTAL_NORM_KEY = "grad_2.0_norm_total"

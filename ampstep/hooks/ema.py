@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ampstep import torch_internals
 from ampstep.backends import apex
+from ampstep.core import torch_internals
+from ampstep.core.interrupts import Uninterrupted
+from ampstep.core.parameters import Slot
+from ampstep.core.precision import at_least_fp32
+from ampstep.core.torch_internals import local
+from ampstep.core.validation import nonnegative_number
 from ampstep.errors import AmpStepError
 from ampstep.hooks.base import Hook
-from ampstep.interrupts import Uninterrupted
-from ampstep.parameters import Slot
-from ampstep.precision import at_least_fp32
-from ampstep.torch_internals import local
-from ampstep.validation import nonnegative_number
 
 if TYPE_CHECKING:
-    from ampstep.parts import Parts
+    from ampstep._build import Parts
     from ampstep.result import StepResult
     from ampstep.step import OptimizerStep
 

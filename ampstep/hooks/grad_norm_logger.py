@@ -3,8 +3,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from ampstep.core.validation import whole_number
 from ampstep.hooks.base import Hook
-from ampstep.validation import whole_number
 
 if TYPE_CHECKING:
     from ampstep.step import OptimizerStep

@@ -7,13 +7,13 @@ from dataclasses import astuple, dataclass
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
+from ampstep.core.validation import whole_number
 from ampstep.hooks.base import Hook
-from ampstep.validation import whole_number
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from ampstep.parts import Parts
+    from ampstep._build import Parts
     from ampstep.result import StepResult
     from ampstep.step import OptimizerStep
 

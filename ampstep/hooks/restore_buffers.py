@@ -6,14 +6,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import UninitializedBuffer
 
-from ampstep import torch_internals
+from ampstep.core import torch_internals
+from ampstep.core.interrupts import Uninterrupted
+from ampstep.core.torch_internals import local
+from ampstep.core.weak_hook import WeakHook, remove_with
 from ampstep.hooks.base import Hook
-from ampstep.interrupts import Uninterrupted
-from ampstep.torch_internals import local
-from ampstep.weak_hook import WeakHook, remove_with
 
 if TYPE_CHECKING:
-    from ampstep.parts import Parts
+    from ampstep._build import Parts
     from ampstep.result import StepResult
     from ampstep.step import OptimizerStep
 

@@ -11,7 +11,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel.distributed import _MixedPrecision
 
-from ampstep import torch_internals as internals
+from ampstep.core import torch_internals as internals
 from tests.distributed.support import Collectives, as_lists, batch, net, wrap
 
 pytestmark = pytest.mark.ranks(2)

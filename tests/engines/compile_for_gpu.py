@@ -17,8 +17,8 @@ from torch.optim import SGD, Adam
 from triton.backends.compiler import GPUTarget
 
 from ampstep import ClipValue
-from ampstep.engines import triton_kernels as kernels
-from ampstep.engines.triton_engine import TritonEngine
+from ampstep.engines.triton import kernels
+from ampstep.engines.triton.engine import TritonEngine
 from tests.support import gradient, make_step, parameter
 
 OPTIMIZERS = [partial(SGD), partial(SGD, momentum=0.9), partial(Adam), partial(Adam, amsgrad=True)]
@@ -32,7 +32,7 @@ def pretend(capability):
     torch.cuda.device = lambda _: contextlib.nullcontext()
     torch.cuda.current_stream = lambda _: SimpleNamespace(cuda_stream=0)
     torch.empty = torch.zeros  # Sums that no kernel writes must still be finite.
-    TritonEngine._hardware_obstacle = lambda *_: None
+    TritonEngine._why_unsupported_hardware = lambda *_: None
 
 
 def compile_instead_of_launching(name, report):

@@ -92,9 +92,12 @@ def test_the_inner_loops_vectorise(tmp_path):
     program = r"""
         import json, re
         from itertools import product
-        from ampstep.engines import numba_kernels as kernels
+        from ampstep.engines.numba import kernels
         from ampstep.engines.base import Merge
-        from ampstep.engines.layout import BF16, FP16, FP32, NONE
+        from ampstep.engines.tables import BF16
+from ampstep.engines.tables import FP16
+from ampstep.engines.tables import FP32
+from ampstep.engines.tables import NONE
         from ampstep.engines.rules import ADAM, MOMENTS
 
         def lacks(kernel, *operations):

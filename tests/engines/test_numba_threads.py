@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.optim import AdamW
 
-from ampstep.engines import threads
+from ampstep.engines.numba import threads
 from tests.engines.processes import python
 from tests.support import assert_same, gradient, make_step, parameter, weights
 
@@ -94,7 +94,7 @@ def test_a_forked_child_goes_on_after_its_parent_used_threads(kind_of_thread):
     # torch's own threaded operations hang in such a child, so each tensor is too short for them. Together they are not.
     program = """
         import os, signal, sys, threading, torch, ampstep
-        from ampstep.engines import threads
+        from ampstep.engines.numba import threads
         if sys.argv[1] == "pool":
             threads._torch_openmp = lambda: None
         torch.set_num_threads(2)

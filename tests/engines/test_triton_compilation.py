@@ -7,8 +7,8 @@ from itertools import product
 import pytest
 
 from ampstep.engines.base import Merge
-from ampstep.engines.layout import BF16, FP16, FP32, NONE
 from ampstep.engines.rules import MOMENTS
+from ampstep.engines.tables import BF16, FP16, FP32, NONE
 from tests.engines.processes import python
 
 pytest.importorskip("triton")

@@ -11,19 +11,19 @@ from torch.optim import SGD, AdamW
 from torch.overrides import TorchFunctionMode
 
 from ampstep import ClipNorm, ClipValue
-from ampstep.engines import layout
+from ampstep.engines.tables import BF16, FP32
 from tests.engines.twin import Twin, random_parameters
 from tests.support import gradient, make_step, parameter, poisoned
 
-kernels = pytest.importorskip("ampstep.engines.triton_kernels")
-triton_engine = pytest.importorskip("ampstep.engines.triton_engine")
+kernels = pytest.importorskip("ampstep.engines.triton.kernels")
+triton_engine = pytest.importorskip("ampstep.engines.triton.engine")
 
 GUARDED = ["measure", "total", "decide", "apply", "read"]
 
 
 @pytest.fixture(autouse=True)
 def _needs_a_gpu_or_the_interpreter(device):
-    if obstacle := triton_engine.TritonEngine()._hardware_obstacle(torch.device(device), torch.float32):
+    if obstacle := triton_engine.TritonEngine()._why_unsupported_hardware(torch.device(device), torch.float32):
         pytest.skip(obstacle)
 
 
@@ -132,10 +132,10 @@ def test_deciding_on_the_device_gives_the_bits_of_deciding_on_the_host():
     assert torch.equal(run(restarts=True), run(restarts=False))
 
 
-@pytest.mark.parametrize("kind", [layout.FP32, layout.BF16])
+@pytest.mark.parametrize("kind", [FP32, BF16])
 def test_offsets_are_64_bit(device, kind):
     """The tensor is said to start 2**33 elements before its memory does, and only the chunk that exists is run."""
-    first, values = 2**33, torch.full((1500,), 2.0, dtype=torch.float32 if kind == layout.FP32 else torch.bfloat16)
+    first, values = 2**33, torch.full((1500,), 2.0, dtype=torch.float32 if kind == FP32 else torch.bfloat16)
     tables = np.array([0, first, 1500]), np.array([values.data_ptr() - first * values.itemsize])
     partials = torch.zeros(2, dtype=torch.float64)
     kernels.measure[(1,)](*triton_engine._upload(values.device, *tables), partials, kind, True)

@@ -7,17 +7,19 @@ import contextlib
 
 import torch
 
-from ampstep import OptimizerStep, schedulers
-from ampstep.backends import master
+from ampstep import OptimizerStep
+from ampstep.backends import masters as master
 from ampstep.backends.native import NativeBackend
 from ampstep.checkpoint import load
-from ampstep.engines import rules, torch_engine
+from ampstep.core.window import Window
+from ampstep.engines import rules
 from ampstep.engines.base import Merge
-from ampstep.engines.choice import Engines
 from ampstep.engines.plan import Plan
-from ampstep.scaling import DynamicScale
-from ampstep.verdict import Tally
-from ampstep.window import Window
+from ampstep.engines.selection import Engines
+from ampstep.engines.torch import engine as torch_engine
+from ampstep.policies import schedulers
+from ampstep.policies.loss_scale import DynamicScale
+from ampstep.policies.skipping import SkipPolicy
 
 BUGS = {}
 
@@ -176,7 +178,7 @@ def failed_backward_leaves_the_window_open(patch):
 
 @planted("fp16", "torch")
 def nan_loss_lowers_the_scale(patch):
-    @around(patch, Tally, "count_skip")
+    @around(patch, SkipPolicy, "count_skip")
     def _(count_skip, tally, result, scale):
         if result.reason == "nonfinite_loss":
             scale.record_overflow(result.loss_scale)

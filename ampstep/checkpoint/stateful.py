@@ -1,0 +1,108 @@
+"""Schedulers, the clipper and hooks: objects that save themselves with `state_dict` and `load_state_dict`."""
+
+import contextlib
+import copy
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler
+
+from ampstep._build import Parts
+from ampstep.checkpoint import tensors
+from ampstep.checkpoint.outline import damaged, field, mismatch, snapshot
+from ampstep.checkpoint.template import has_shape_of
+from ampstep.core.parameters import Slot
+
+
+def companions(parts: Parts) -> dict[str, Any]:
+    """By a key such as `hook0:EMA`. Those without state are not counted, so they may come and go between runs."""
+    kinds: dict[str, list[Any]] = {
+        "scheduler": parts.schedulers,
+        "clip": [parts.clip_function or parts.clipper],
+        "hook": parts.hooks.all,
+    }
+    return {
+        f"{kind}{index}:{type(each).__name__}": each
+        for kind, objects in kinds.items()
+        for index, each in enumerate(o for o in objects if hasattr(o, "state_dict") and hasattr(o, "load_state_dict"))
+    }
+
+
+def save_companions(parts: Parts) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Their states, and apart from those what they keep per parameter, which may be sharded."""
+    slots = {slot.name: slot for slot in parts.parameters.slots}
+    states: dict[str, Any] = {}
+    shaped = {}
+    for key, each in companions(parts).items():
+        state = each.state_dict()
+        if isinstance(each, LRScheduler):
+            state = _without_functions(state)
+        own = state.get("parameters") if isinstance(state, Mapping) else None
+        per_parameter = isinstance(own, Mapping) and all(
+            name in slots and (has_shape_of(value, slots[name].parameter, name) or slots[name].parameter.ndim == 0)
+            for name, value in own.items()
+        )
+        if per_parameter and own and all(hasattr(value, "shape") for value in own.values()):
+            shaped[key] = {name: snapshot(value) for name, value in own.items()}
+            dtypes = {name: str(value.dtype) for name, value in own.items()}
+            states[key] = {"state": {k: v for k, v in state.items() if k != "parameters"}, "parameters": dtypes}
+        else:
+            states[key] = {"state": state, "parameters": None}
+    return states, shaped
+
+
+def _without_functions(state: Any) -> Any:
+    """A function is configuration, which the scheduler's constructor restores. Schedulers may be nested."""
+    if type(state) is dict:
+        return {name: _without_functions(value) for name, value in state.items() if not inspect.isroutine(value)}
+    return list(map(_without_functions, state)) if type(state) is list else state
+
+
+def prepare_load(
+    parts: Parts, saved: Mapping[str, Any], shaped: object, names: Mapping[Slot, str]
+) -> Callable[[], None]:
+    """Returns an action that loads all of them or, by going back, none."""
+    own = companions(parts)
+    if own.keys() != saved.keys():
+        raise mismatch(
+            f"it has the state of {list(saved) or 'no scheduler, clip or hook'}, and the step has {list(own)}"
+        )
+    slots = {name: slot for slot, name in names.items()}
+    states = {}
+    for key, entry in saved.items():
+        states[key] = copy.deepcopy(entry["state"])
+        if entry["parameters"] is not None:
+            offered, path = field(shaped, key, "companion_tensors"), f"companion_tensors.{key}"
+            states[key]["parameters"] = {}
+            for name, dtype in entry["parameters"].items():
+                if name not in slots:
+                    raise damaged(f"run.companions.{key} has a tensor for {name}, which is not in run.parameters")
+                value = tensors.checked(field(offered, name, path), slots[name], f"{path}.{name}", dtype)
+                states[key]["parameters"][slots[name].name] = tensors.placed_like(value, slots[name], value.dtype)
+
+    def load() -> None:
+        before = {}
+        for key, each in own.items():
+            before[key] = _detached(each.state_dict())
+            try:
+                each.load_state_dict(states[key])
+            except Exception as error:
+                for touched, state in before.items():
+                    with contextlib.suppress(Exception):  # One that refuses everything has loaded nothing.
+                        own[touched].load_state_dict(state)
+                raise mismatch(f"{key} refused its state with {error!r}") from error
+
+    return load
+
+
+def _detached(state: Any) -> Any:
+    """A copy that loading cannot reach. Functions and other objects are shared."""
+    if isinstance(state, dict):
+        duplicate = copy.copy(state)
+        for key, value in state.items():
+            duplicate[key] = _detached(value)
+        return duplicate
+    if type(state) in (list, tuple):
+        return type(state)(map(_detached, state))
+    return snapshot(state) if hasattr(state, "detach") else state

@@ -1,0 +1,114 @@
+"""The gradients of a closed window, and the forms that they take on their way to the optimizer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ampstep.core import torch_internals
+from ampstep.core.parameters import Slot
+from ampstep.core.precision import HALF_DTYPES
+
+# Loops over all tensors run at every update, and `map` takes half the time of a Python loop.
+_is_sparse, _dtype, _nbytes = attrgetter("is_sparse"), attrgetter("dtype"), attrgetter("nbytes")
+
+
+@dataclass(eq=False, slots=True)
+class Gradients:
+    """The true gradient of `slots[i]` is `tensors[i] * unscale`. Tensors are local shards, and may be 16-bit."""
+
+    slots: list[Slot]
+    tensors: list[Tensor]
+    unscale: float = 1.0
+    described: Any = field(default=None, repr=False)
+    """An engine's description of `tensors`, so that both passes share one. Reset by whoever replaces a tensor."""
+
+    def select(self, keep: Sequence[float]) -> "Gradients":
+        if all(keep):
+            return self
+        indices = [index for index, kept in enumerate(keep) if kept]
+        return Gradients([self.slots[i] for i in indices], [self.tensors[i] for i in indices], self.unscale)
+
+    def make_editable(self) -> None:
+        """Makes every tensor at least fp32 and the only owner of its memory, one at a time to keep the peak low."""
+        if not dtypes_of(self.tensors) <= {torch.float32, torch.float64}:
+            for index in range(len(self.tensors)):
+                self.tensors[index] = widened(self.tensors[index])
+        unshare(self.tensors)
+        self.described = None
+
+    def multiply(self, factors: Sequence[float], limit: float | None = None) -> None:
+        """Multiplies editable tensors by their group's factor, then clamps them."""
+        by_factor: dict[float, list[Tensor]] = {}
+        for slot, tensor in zip(self.slots, self.tensors, strict=True):
+            if factors[slot.group] != 1:
+                by_factor.setdefault(factors[slot.group], []).append(values_of(tensor))
+        for factor, tensors in by_factor.items():
+            torch_internals.foreach_mul_(tensors, factor)
+        if limit is not None:
+            for tensor in map(real_values_of, self.tensors):
+                tensor.clamp_(-limit, limit)
+
+    def attach(self, holders: Sequence[Tensor]) -> None:
+        """Sets `.grad` of one tensor per slot."""
+        for slot, holder, tensor in zip(self.slots, holders, self.tensors, strict=True):
+            if tensor.dtype != holder.dtype:
+                tensor = tensor.to(holder.dtype)
+            holder.grad = slot.distributed(tensor) if slot.sharded else tensor
+
+    @staticmethod
+    def detach(slots: Sequence[Slot]) -> "Gradients":
+        """Takes back the true gradients that user code has seen, and may have edited, replaced, added or removed."""
+        found = Gradients([], [])
+        for slot in slots:
+            if (grad := slot.target.grad) is not None:
+                slot.target.grad = None
+                found.slots.append(slot)
+                found.tensors.append(measurable(torch_internals.local(grad).detach()))
+        return found
+
+
+def any_sparse(tensors: Sequence[Tensor]) -> bool:
+    return any(map(_is_sparse, tensors))
+
+
+def dtypes_of(tensors: Sequence[Tensor]) -> set[torch.dtype]:
+    return set(map(_dtype, tensors))
+
+
+def values_of(tensor: Tensor) -> Tensor:
+    return torch_internals.sparse_values(tensor) if tensor.is_sparse else tensor
+
+
+def real_values_of(tensor: Tensor) -> Tensor:
+    values = values_of(tensor)
+    return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """In at least fp32, and no lazy conjugate, which cannot be edited in place."""
+    return tensor.float() if tensor.dtype in HALF_DTYPES else tensor.resolve_conj()
+
+
+def measurable(tensor: Tensor) -> Tensor:
+    """A row that was looked up twice is two entries of a sparse gradient until they are summed, in fp32."""
+    if not tensor.is_sparse:
+        return tensor
+    return widened(tensor).coalesce()
+
+
+def unshare(tensors: list[Tensor]) -> None:
+    """Replaces by copies the tensors that overlap another.
+
+    Autograd hands the same memory to both of `a.view(-1) + b.view(-1)`; an edit in place would then hit it twice.
+    """
+    values = list(map(values_of, tensors)) if any_sparse(tensors) else tensors
+    starts, sizes, reached = list(map(Tensor.data_ptr, values)), list(map(_nbytes, values)), 0
+    for index in sorted(range(len(starts)), key=starts.__getitem__):
+        if starts[index] < reached:
+            tensors[index] = tensors[index].clone()
+        else:
+            reached = starts[index] + sizes[index]

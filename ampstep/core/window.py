@@ -1,0 +1,91 @@
+"""The micro-batches of one update: their weights, their losses and the sums of their gradients."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ampstep.core import torch_internals
+from ampstep.core.gradients import Gradients, any_sparse, measurable, values_of
+from ampstep.core.parameters import Slot
+from ampstep.policies.loss_scale import Scale
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+class Window:
+    """Holds `Σ scale · (wᵢ / reference) · ∇lossᵢ`.
+
+    The reference is the largest weight so far. So the size of the weights costs no overflow, and equal weights cost
+    no arithmetic.
+    """
+
+    def __init__(self) -> None:
+        self.pending = 0
+        self.loss_scale = 1.0
+        self.scale = 1.0
+        """The scale that the sums carry: `loss_scale`, except that apex hands gradients over unscaled."""
+        self.sums: dict[Slot, Tensor] = {}
+        self.editable: set[Slot] = set()
+        """Slots whose sums are known to be fp32 or wider and to own their memory."""
+        self.weightless: set[Slot] = set()
+        """Slots that only micro-batches of weight 0 reached, where those cannot skip their backward pass."""
+        self.weight = 0.0
+        self.lightest = math.inf
+        self.heaviest = 0.0
+        self.reference = 0.0
+        self.share = 0.0
+        """`Σ wᵢ / reference`."""
+        self.loss_sum: Tensor | None = None
+        """`Σ (wᵢ / reference) · lossᵢ`, left on the device until the window closes."""
+        self.penalty_overflow: Tensor | None = None
+        """Whether the loss scale made a result of `step.grad` overflow, and so is to blame for a non-finite loss."""
+        self.overflowed = False
+        """apex's decision, which comes with each micro-batch."""
+
+    def open(self, scale: Scale) -> None:
+        self.loss_scale = scale.open_window()
+        self.scale = self.loss_scale if scale.in_gradients else 1.0
+
+    def add(self, loss: Tensor, weight: float, reference: float) -> float:
+        """Counts a micro-batch, and returns `weight / reference`. Sums that exist must be editable."""
+        self.pending += 1
+        if reference != self.reference:
+            self.rescale(self.reference / reference)
+            self.share *= self.reference / reference
+            if self.loss_sum is not None:
+                self.loss_sum.mul_(self.reference / reference)
+            self.reference = reference
+        if weight == 0:
+            return 0.0
+        share = weight / reference
+        self.weight += weight
+        self.lightest, self.heaviest = min(self.lightest, weight), max(self.heaviest, weight)
+        self.share += share
+        term = loss.detach()
+        if self.loss_sum is None:
+            self.loss_sum = term.to(widest_float(term.device), copy=True).unsqueeze_(0)
+            if share != 1:
+                self.loss_sum.mul_(share)
+        else:
+            self.loss_sum.add_(term.to(self.loss_sum.device), alpha=share)
+        return share
+
+    def rescale(self, factor: float) -> None:
+        torch_internals.foreach_mul_([values_of(total) for total in self.sums.values()], factor)
+
+    def note_penalty(self, overflowed: Tensor) -> None:
+        earlier = self.penalty_overflow
+        self.penalty_overflow = overflowed if earlier is None else overflowed | earlier.to(overflowed.device)
+
+    def take(self, slots: list[Slot]) -> Gradients:
+        """Moves the sums out, in the order of `slots`."""
+        sums, self.sums = self.sums, {}
+        used, tensors = list(sums), list(sums.values())
+        if used != slots:
+            used = [slot for slot in slots if slot in sums]
+            tensors = [sums[slot] for slot in used]
+        sums.clear()
+        return Gradients(used, list(map(measurable, tensors)) if any_sparse(tensors) else tensors)

@@ -1,0 +1,155 @@
+"""FSDP2 and tensor parallelism. They reduce in every backward pass; the step adds one norm and one decision."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from ampstep.core import torch_internals
+from ampstep.core.norms import Measurement, NormMeter
+from ampstep.core.parameters import ParameterSet, Slot
+from ampstep.core.window import Window
+from ampstep.distributed.buckets import DEFAULT_BUCKET_BYTES, BucketPlan, Reduction
+from ampstep.distributed.multi_rank import Local, MultiRank
+from ampstep.errors import UnsupportedError
+
+
+def check_fsdp(modules: Sequence[nn.Module]) -> None:
+    if mode := torch_internals.fsdp_special_mode(modules):
+        raise UnsupportedError(
+            f"FSDP's {mode} cannot work with the step, which needs FSDP to average gradients in every backward pass, "
+            "as it does by default. Remove that call; the step accumulates the shards."
+        )
+
+
+def check_averaging(modules: Sequence[nn.Module], parameters: ParameterSet) -> None:
+    """The step undoes one mean over the ranks, so every sharded gradient must be that mean."""
+    sizes = torch_internals.fsdp_data_ranks(modules)
+    if len(sizes) > 1:
+        raise UnsupportedError(
+            f"fully_shard was applied with meshes of {sorted(sizes)} ranks, so gradients are means over different "
+            "batches. Give every call the same mesh."
+        )
+    if max(sizes, default=1) > 1:
+        averaged = torch_internals.fsdp_parameters(modules)
+        for slot in parameters.slots:
+            if slot.sharded and slot.source.requires_grad and slot.source not in averaged:
+                raise UnsupportedError(
+                    f"{slot.name} is a DTensor that FSDP does not manage, so nothing averages its gradient over the "
+                    "data-parallel ranks. Apply fully_shard to its module too."
+                )
+
+
+def mesh_group(parameters: ParameterSet) -> tuple[Any, str]:
+    """The process group over which the parameters are spread, and its device type."""
+    meshes = {slot.parameter.device_mesh for slot in parameters.slots if slot.sharded}  # type: ignore[attr-defined]
+    widest = max(meshes, key=lambda mesh: mesh.size())
+    if len({rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()}) == widest.size():
+        if widest.size() == dist.get_world_size():
+            return dist.group.WORLD, widest.device_type
+        if widest.ndim == 1:
+            return widest.get_group(), widest.device_type
+    raise UnsupportedError(
+        "The parameters' device meshes must lie within one that covers all ranks or has one dimension. Pipeline "
+        "parallelism is not supported."
+    )
+
+
+class Sharded(MultiRank):
+    never_skips_backward = True
+
+    def __init__(self, local: Local, modules: Sequence[Any]) -> None:
+        if local.parameters.any_sharded:
+            group, self.device_type = mesh_group(local.parameters)
+        else:  # Only parameters that FSDP leaves alone are trained.
+            group, self.device_type = dist.group.WORLD, local.parameters.slots[0].source.device.type
+        super().__init__(local, group, torch.device(self.device_type))
+        self._modules = modules
+        # Tensor-parallel ranks see the same batch, whose weight counts once.
+        self._data_ranks = max(torch_internals.fsdp_data_ranks(modules), default=1)
+        self._plain: set[Slot] = set()
+        self._checked_generation = local.parameters.generation
+        if self.size < dist.get_world_size():
+            local.log.warn_once(
+                "unknown ranks",
+                f"There are {dist.get_world_size()} ranks, but the model's mesh has {self.size}, so the step acts on "
+                "those alone. For data parallelism over the others, apply fully_shard on a 2-D mesh.",
+            )
+
+    def check(self) -> None:
+        check_fsdp(self._modules)
+        if self._checked_generation != self._parameters.generation:
+            check_averaging(self._modules, self._parameters)
+            self._checked_generation = self._parameters.generation
+
+    @contextmanager
+    def during_backward(self, window: Window, weight: float, closes: bool, one_pass: bool) -> Iterator[None]:
+        self._plain.update(slot for slot in self._parameters.slots if not slot.sharded and slot.source.requires_grad)
+        handles = []
+        if weight == 0:
+            # The other ranks need this backward pass, and a factor of 0 would leave NaN as it is.
+            leaves = torch_internals.fsdp_unsharded_parameters(self._modules)
+            leaves += [slot.source for slot in self._parameters.slots]
+            handles = [leaf.register_hook(torch.zeros_like) for leaf in leaves if leaf.requires_grad]
+        try:
+            yield
+        finally:
+            for handle in handles:
+                handle.remove()
+
+    def _copies(self, slot: Slot) -> int:
+        if not slot.sharded:
+            return self.size
+        tensor: Any = slot.parameter
+        cuts = (
+            size
+            for size, kind in zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+            if not kind.is_replicate()
+        )
+        return int(self.size // math.prod(cuts))
+
+    def measurement(self, window: Window, meter: NormMeter) -> Measurement:
+        slots = self._parameters.slots
+        used = [slot in window.sums and slot not in window.weightless for slot in slots]
+        self._average_plain(window)
+        gradients = self._backend.take(window)
+        table, flags = self._own_table(window).reshape(-1), torch.tensor(used, dtype=torch.float64).to(self._device)
+        everything = torch.cat([table, flags, self._contribution(gradients, meter)])
+        dist.all_reduce(everything, group=self._group)
+        values = everything.tolist()
+        totals = self._settle(values[: len(table)], window)
+        used_anywhere = dict(zip(slots, values[len(table) :], strict=False))
+        gradients = gradients.select([used_anywhere[slot] for slot in gradients.slots])
+        # The sums are means over the ranks, so they are divided by the mean share.
+        gradients.unscale = self.size / (window.scale * totals.share) if totals.share else 1.0
+        norms = self._norms_from(values[len(table) + len(slots) :], gradients, meter)
+        weight = totals.weight / (self.size // self._data_ranks)
+        return Measurement(gradients, norms, totals.loss, weight, totals.overflowed, totals.penalty_overflowed)
+
+    def _average_plain(self, window: Window) -> None:
+        """Parameters that are not DTensors, such as FSDP's `ignored_params`, have had no reduction yet."""
+        wanted = self._plain | window.sums.keys()
+        slots = [s for s in self._parameters.slots if not s.sharded and (s in wanted or s.source.requires_grad)]
+        if slots:
+            plan, size = BucketPlan(slots, self._parameters, DEFAULT_BUCKET_BYTES), self.size
+            means, _ = Reduction(plan, self._group, lambda: 1 / size).finish(window.sums)
+            window.sums.update(zip(slots, means, strict=True))
+
+    def _share_so_far(self, window: Window, slot: Slot) -> float:
+        return self._all_reduce([window.share])[0] / self.size if slot.sharded else window.share
+
+    def before_weights_change(self) -> None:
+        # A forward pass with no backward pass leaves unsharded copies, which would go stale.
+        for module in self._modules:
+            module.reshard()
+
+    def after_window(self) -> None:
+        self._plain = set()
+
+    def forget_window(self) -> None:
+        self._plain = set()
+        torch_internals.fsdp_forget_pass(self._modules)

@@ -1,0 +1,1 @@
+"""Kernels for a CPU. Imported only when they are chosen."""

@@ -1,0 +1,30 @@
+"""Tables of numbers and addresses, which is how kernels reach tensors."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from struct import Struct
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+# How kernels name element types. NONE: there is no such tensor.
+NONE, FP32, FP16, BF16 = range(4)
+KINDS = {torch.float32: FP32, torch.float16: FP16, torch.bfloat16: BF16}
+
+Table = NDArray[np.int64]
+
+
+def writer(array: NDArray[Any]) -> Callable[..., None]:
+    """Fills a contiguous array from its arguments. On a cold cache numpy's assignment takes several times as long."""
+    return partial(Struct(f"{array.size}{array.dtype.char}").pack_into, array.data, 0)
+
+
+def chunks_of(sizes: Sequence[int], indices: Sequence[int], length: int) -> Table:
+    """Rows of (tensor index, first element, element count) that cover the chosen tensors. An empty one gets a row."""
+    chosen = np.asarray(indices, dtype=np.int64)
+    totals = np.asarray(sizes, dtype=np.int64)[chosen]
+    counts = np.maximum(1, -(-totals // length))
+    starts = (np.arange(counts.sum(), dtype=np.int64) - np.repeat(counts.cumsum() - counts, counts)) * length
+    return np.stack([np.repeat(chosen, counts), starts, np.minimum(length, np.repeat(totals, counts) - starts)], axis=1)

@@ -1,0 +1,1 @@
+"""Plain torch operations and the optimizer's own `step()`."""

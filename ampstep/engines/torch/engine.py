@@ -1,0 +1,147 @@
+"""The engine that serves every optimizer and device, and is the reference for the others."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ampstep.core import torch_internals
+from ampstep.core.gradients import Gradients, any_sparse, dtypes_of, real_values_of
+from ampstep.core.parameters import Group
+from ampstep.core.precision import HALF_DTYPES
+from ampstep.core.window import widest_float
+from ampstep.engines.base import Merge, Update
+from ampstep.engines.torch import fused_option as torch_fused
+
+# torch's CPU norm sums in fp32 from end to end, which is 0.4% off on 50M elements. Longer tensors go in blocks.
+_SHORT = 2**15
+_BLOCK = 2**17
+
+_kind, _is_cpu = attrgetter("device", "dtype"), attrgetter("is_cpu")
+
+
+def measure(gradients: Gradients, peaks: bool) -> Tensor:
+    """Per tensor the sum of squares; then, with `peaks`, per tensor the largest magnitude. There must be a tensor."""
+    tensors = gradients.tensors
+    dtypes = dtypes_of(tensors)
+    if any_sparse(tensors) or any(dtype.is_complex for dtype in dtypes):
+        tensors = list(map(real_values_of, tensors))
+    if len(dtypes) == 1 and (all(map(_is_cpu, tensors)) or len(set(map(_kind, tensors))) == 1):
+        return _measure_alike(tensors, peaks)
+    by_kind: dict[tuple[torch.device, torch.dtype], list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        by_kind.setdefault(_kind(tensor), []).append(index)
+    home = tensors[0].device
+    parts = [_measure_alike([tensors[i] for i in ids], peaks).view(-1, len(ids)) for ids in by_kind.values()]
+    order = torch.tensor([index for indices in by_kind.values() for index in indices]).argsort()
+    return torch.cat([part.to(home) for part in parts], dim=1)[:, order.to(home, non_blocking=True)].reshape(-1)
+
+
+def _measure_alike(tensors: list[Tensor], peaks: bool) -> Tensor:
+    first = tensors[0]
+    wide = torch.float32 if first.dtype in HALF_DTYPES else None
+    if first.is_cpu and max(map(Tensor.numel, tensors)) > _SHORT:
+        tensors_or_norms = [_blocked_norm(tensor) if tensor.numel() > _SHORT else tensor for tensor in tensors]
+        norms = torch_internals.foreach_norm(tensors_or_norms, 2, wide)
+    else:
+        norms = torch_internals.foreach_norm(tensors, 2, wide)
+    rows = [torch.stack(list(norms)).to(widest_float(first.device)).square_()]
+    if peaks:
+        filled = [tensor if tensor.numel() else tensor.new_zeros(1) for tensor in tensors]
+        largest = map(_peak, filled) if first.is_cpu else torch_internals.foreach_norm(filled, math.inf, wide)
+        rows.append(torch.stack(list(largest)).to(rows[0].dtype))
+    return torch.cat(rows) if peaks else rows[0]
+
+
+def _blocked_norm(tensor: Tensor) -> Tensor:
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    blocks = (block.float() if block.dtype in HALF_DTYPES else block for block in tensor.reshape(-1).split(_BLOCK))
+    return torch.stack([block.dot(block) for block in blocks]).sum().sqrt()
+
+
+def _peak(tensor: Tensor) -> Tensor:
+    # Several times faster on a CPU than the infinity norm.
+    low, high = tensor.aminmax()
+    return torch.maximum(-low, high)
+
+
+def merge(how: Merge, wide: Sequence[Tensor], narrow: Sequence[Tensor]) -> None:
+    if how is Merge.COPY:
+        torch_internals.foreach_copy_(wide, narrow)
+    elif how is Merge.ADD:
+        torch_internals.foreach_add_(wide, narrow)
+    else:
+        for master, weight in zip(wide, narrow, strict=True):
+            for exact, rounded in _maybe_edited(master, weight):
+                torch.where(exact.to(rounded.dtype) == rounded, exact, rounded, out=exact)
+
+
+def _maybe_edited(master: Tensor, weight: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """On a CPU, `where` is slow and asking costs no wait, so a long tensor is first compared block by block."""
+    if not (master.is_cpu and master.numel() > _SHORT and master.is_contiguous() and weight.is_contiguous()):
+        yield master, weight
+        return
+    for exact, rounded in zip(master.view(-1).split(_BLOCK), weight.view(-1).split(_BLOCK), strict=True):
+        # Four elements at a time, where the block allows it.
+        bits = torch.int64 if len(rounded) % 4 == rounded.storage_offset() % 4 == 0 else torch.int16
+        if not torch.equal(exact.to(rounded.dtype).view(bits), rounded.view(bits)):
+            yield exact, rounded
+
+
+def apply(update: Update) -> None:
+    """Runs the optimizers. The gradients must be editable, and masters must stand in for their parameters."""
+    gradients = update.gradients
+    unfused = torch_fused.make_safe(update.parameters, gradients)
+    grad_scale = None if unfused else torch_fused.grad_scale(update)
+    if grad_scale is None:
+        gradients.multiply(update.factors, update.limit)
+    gradients.attach([slot.parameter for slot in gradients.slots])
+    decay(update)
+    with _overridden(update, unfused):
+        for optimizer in update.parameters.optimizers:
+            if grad_scale is None:
+                optimizer.step()
+            else:
+                torch_fused.step_with_grad_scale(optimizer, grad_scale)
+
+
+def decay(update: Update) -> None:
+    if update.decay is None:
+        return
+    by_factor: dict[float, list[Tensor]] = {}
+    for slot in update.gradients.slots:
+        if slot.decays and update.decay[slot.group] != 1:
+            by_factor.setdefault(update.decay[slot.group], []).append(torch_internals.local(slot.parameter))
+    with torch.no_grad():
+        for factor, weights in by_factor.items():
+            torch_internals.foreach_mul_(weights, factor)
+
+
+def run_optimizer(update: Update, optimizer: Optimizer, closure: Callable[[], Any]) -> None:
+    """For an optimizer that re-evaluates."""
+    with _overridden(update, ()):
+        optimizer.step(closure)
+
+
+@contextmanager
+def _overridden(update: Update, unfused: Collection[int]) -> Iterator[None]:
+    """Changes options of the groups for the length of one update."""
+    kept: list[tuple[Group, str, object]] = []
+    try:
+        for index, group in enumerate(update.parameters.groups):
+            if update.decay is not None and group.get("weight_decay"):
+                kept.append((group, "weight_decay", group["weight_decay"]))
+                group["weight_decay"] = 0.0
+            if index in unfused:
+                kept.append((group, "fused", group["fused"]))
+                group["fused"] = False
+        yield
+    finally:
+        for group, option, value in kept:
+            group[option] = value

@@ -1,0 +1,94 @@
+"""torch's own optimizers with `fused=True`: what they can do for the torch engine, and where they go wrong."""
+
+from itertools import chain
+from operator import itemgetter
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from ampstep.core import torch_internals
+from ampstep.core.gradients import Gradients, any_sparse, dtypes_of
+from ampstep.core.layout import is_dense, same_order
+from ampstep.core.parameters import ParameterSet, states_of
+from ampstep.core.torch_internals import local
+from ampstep.engines.base import Update
+
+
+def make_safe(parameters: ParameterSet, gradients: Gradients) -> set[int]:
+    """Returns the groups that must do without their fused kernel in this update.
+
+    On a CPU those kernels walk raw memory and check no strides, so gradients and state are put into the parameter's
+    memory format first. And fused SGD crashes when only some parameters have a momentum buffer yet.
+    """
+    fused = [group.get("fused") for group in parameters.groups]
+    unfused: set[int] = set()
+    if not any(fused) or _plainly_safe(parameters, gradients):
+        return unfused
+    has_momentum: dict[int, bool] = {}
+    for index, slot in enumerate(gradients.slots):
+        if not fused[slot.group]:
+            continue
+        state, gradient = parameters.state_of(slot), gradients.tensors[index]
+        started = state.get("momentum_buffer") is not None
+        if has_momentum.setdefault(slot.group, started) != started:
+            unfused.add(slot.group)
+        if gradient.is_sparse:
+            continue
+        weight = local(slot.parameter)
+        if not is_dense(weight):
+            unfused.add(slot.group)
+            continue
+        if not same_order(gradient, weight):
+            gradients.tensors[index] = torch.empty_like(weight, dtype=gradient.dtype).copy_(gradient)
+        for key, value in state.items():
+            if (
+                isinstance(value, Tensor)
+                and value.shape == slot.parameter.shape
+                and not same_order(local(value), weight)
+            ):
+                state[key] = torch.empty_like(slot.parameter, dtype=value.dtype).copy_(value)
+    return unfused
+
+
+def _plainly_safe(parameters: ParameterSet, gradients: Gradients) -> bool:
+    """The common case, without a Python loop: every parameter has the same kinds of state, and all is contiguous."""
+    for optimizer in parameters.optimizers:
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        states = states_of(optimizer, weights)
+        if len(set(map(len, states))) > 1:
+            return False
+        try:
+            shaped = chain.from_iterable(map(itemgetter(key), states) for key in states[0] if key != "step")
+            if not all(map(Tensor.is_contiguous, chain(weights, shaped))):
+                return False
+        except (IndexError, KeyError, RuntimeError, TypeError):  # No parameters, or state that is no dense tensor.
+            return False
+    return not any_sparse(gradients.tensors) and all(map(Tensor.is_contiguous, gradients.tensors))
+
+
+def grad_scale(update: Update) -> Tensor | None:
+    """The factor as torch's `grad_scale`, if every optimizer can divide by it inside its own kernel."""
+    factor, parameters, tensors = update.factors[0], update.parameters, update.gradients.tensors
+    if factor == 1 or update.limit is not None or any(other != factor for other in update.factors) or not tensors:
+        return None
+    if not all(group.get("fused") for group in parameters.groups):
+        return None
+    for optimizer in parameters.optimizers:
+        # Hooks and overrides must see true gradients.
+        if type(optimizer) not in (Adam, AdamW, SGD) or torch_internals.step_is_replaced(optimizer):
+            return None
+        if torch_internals.has_step_hooks(optimizer):
+            return None
+    # grad_scale is fp32, which would cost an fp64 model its digits.
+    if dtypes_of(tensors) != {torch.float32}:
+        return None
+    return torch.full((), 1 / factor, dtype=torch.float32, device=tensors[0].device)
+
+
+def step_with_grad_scale(optimizer: Optimizer, scale: Tensor) -> None:
+    vars(optimizer).update(grad_scale=scale, found_inf=None)
+    try:
+        optimizer.step()
+    finally:
+        del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]

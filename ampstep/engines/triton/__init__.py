@@ -1,0 +1,1 @@
+"""Kernels for CUDA. Imported only when they are chosen."""

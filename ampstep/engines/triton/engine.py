@@ -1,0 +1,221 @@
+"""The CUDA engine: queues the triton kernels, and waits for the device only when it reads the outcome."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import triton
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ampstep.engines.base import Merge, Update
+from ampstep.engines.fused import FusedEngine, Guard, Shapes
+from ampstep.engines.plan import STEP, Plan, Variant
+from ampstep.engines.rules import OPTION_COLUMNS
+from ampstep.engines.tables import Table, chunks_of
+from ampstep.engines.triton import kernels
+from ampstep.policies.clipping import NORM_EPSILON
+
+# A multiple of the kernels' block, so that each chunk of an aligned tensor is aligned.
+CHUNK = 2**13
+
+# Fused multiply-adds would save no time, and would let the bits depend on which loop of a kernel an element is in.
+_STRICT = {"enable_fp_fusion": False}
+_ONE_WARP = _STRICT | {"num_warps": 1}
+# 8 elements a thread make a 16-byte load of a 16-bit gradient. Kernels that write take 4, a 16-byte store of fp32:
+# with more, the compiler passes every store through shared memory.
+_READING = _STRICT | {"num_warps": 4}
+_WRITING = _STRICT | {"num_warps": 8}
+
+_INTERPRETED = not isinstance(kernels.apply, triton.JITFunction)
+
+
+def _upload(device: torch.device, *arrays: NDArray[np.int64] | NDArray[np.float64]) -> list[Tensor]:
+    """Flat copies on the device, made with one transfer that the host does not wait for.
+
+    Both ends are new memory each time. torch reuses a pinned block only after its transfer is done, and a device block
+    only for later work on the same stream, so nothing is overwritten in flight.
+    """
+    packed = torch.from_numpy(np.concatenate([array.reshape(-1).view(np.int64) for array in arrays]))
+    if device.type != "cpu":
+        packed = packed.pin_memory().to(device, non_blocking=True)
+    pieces = zip(packed.split_with_sizes([array.size for array in arrays]), arrays, strict=True)
+    return [piece.view(torch.float64) if array.dtype == np.float64 else piece for piece, array in pieces]
+
+
+@contextmanager
+def _launching_on(device: torch.device) -> Iterator[None]:
+    """triton launches on the current stream of the current device, wherever the arguments are."""
+    # The interpreter computes with numpy, which warns of the overflows that a loss scale makes routine.
+    with np.errstate(all="ignore") if _INTERPRETED else torch.cuda.device(device):
+        yield
+
+
+class _Resident:
+    """Tables that stay on the device. Another stream gets copies of its own, and so never has to wait for the first."""
+
+    def __init__(self, device: torch.device, tables: Sequence[Table]) -> None:
+        self._device, self._tables = device, tables
+        self._stream: object = None
+        self._copies: list[Tensor] = []
+
+    def get(self) -> list[Tensor]:
+        stream = None if _INTERPRETED else torch.cuda.current_stream(self._device).cuda_stream
+        if not self._copies or stream != self._stream:
+            self._copies, self._stream = _upload(self._device, *self._tables), stream
+        return self._copies
+
+
+class _Measurement:
+    """The chunks of each kind of gradient, and which of their partial sums belong to each tensor."""
+
+    def __init__(self, shapes: Shapes) -> None:
+        self.kinds = sorted(set(shapes.kinds))
+        members = [[index for index, other in enumerate(shapes.kinds) if other == kind] for kind in self.kinds]
+        chunks = [chunks_of(shapes.sizes, indices, CHUNK) for indices in members]
+        self.lengths = list(map(len, chunks))
+        _, firsts, counts = np.unique(np.concatenate(chunks)[:, 0], return_index=True, return_counts=True)
+        self.tables = _Resident(shapes.device, [np.stack([firsts, firsts + counts], axis=1).astype(np.int64), *chunks])
+
+
+class _HostSteps:
+    """Adam's step counts that live on the host. `Plan.is_current` vouches for their addresses."""
+
+    def __init__(self, addresses: Table, on_host: NDArray[np.bool_]) -> None:
+        self.columns = np.flatnonzero(on_host)
+        self._blank = np.where(addresses == 0, -1.0, 0.0)
+        self._memory, self._places = np.zeros(0, dtype=np.float32), self.columns
+        if len(self.columns):
+            # One array laid over the addresses from the lowest count to the highest, and touched only at the counts.
+            # A torch operation per count would take longer than the update does.
+            lowest = int(addresses[on_host].min())
+            self._places = (addresses[on_host] - lowest) // 4
+            shape = (int(self._places.max()) + 1,)
+            interface = {"version": 3, "data": (lowest, False), "shape": shape, "typestr": self._memory.dtype.str}
+            self._memory = np.asarray(SimpleNamespace(__array_interface__=interface))
+
+    def read(self) -> NDArray[np.float64]:
+        """The `counts` of `kernels.decide`."""
+        counts = self._blank.copy()
+        counts[self.columns] = self._memory[self._places]
+        return counts
+
+    def advance(self) -> None:
+        self._memory[self._places] += 1
+
+
+class _Application:
+    """The chunks of each variant of the update, and where each step count lives."""
+
+    def __init__(self, plan: Plan, update: Update) -> None:
+        parameters, self.device = update.parameters, update.gradients.tensors[0].device
+        # Last chunk first: the gradients that were measured last are still in the cache.
+        chunks = [chunks_of(plan.sizes, indices, CHUNK)[::-1] for indices in plan.variants.values()]
+        self.tables = _Resident(self.device, chunks)
+        on_host = plan.table[STEP] != 0
+        for index in np.flatnonzero(on_host):
+            slot = plan.slots[index]
+            # In the interpreter the CPU is the device too, and keeps the counts that a GPU would keep.
+            kept_by_kernel = _INTERPRETED and parameters.groups[slot.group].get("fused")
+            on_host[index] = parameters.state_of(slot)["step"].is_cpu and not kept_by_kernel
+        self.host_steps = _HostSteps(plan.table[STEP], on_host)
+
+
+class TritonEngine(FusedEngine):
+    name = "triton"
+    decides_on_device = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._loaded: set[tuple[torch.device, Variant]] = set()
+
+    def _why_unsupported_hardware(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        if isinstance(triton.language.sum, triton.JITFunction) == _INTERPRETED:
+            return "TRITON_INTERPRET was changed after triton was imported"
+        if _INTERPRETED:
+            if device.type == "cpu":
+                return None
+            return f"TRITON_INTERPRET is set, and the interpreter cannot reach parameters on {device}"
+        if device.type == "cpu":
+            return "it runs on a CUDA device, and the parameters are on the CPU (TRITON_INTERPRET=1 emulates one)"
+        if device.type != "cuda" or torch.version.hip is not None:
+            return f"it runs on NVIDIA GPUs, and {device} is not one"
+        return None
+
+    def _measure(self, shapes: Shapes, addresses: list[int], peaks: bool) -> Tensor:
+        if shapes.launch_data is None:
+            shapes.launch_data = _Measurement(shapes)
+        launch: _Measurement = shapes.launch_data
+        device, tensors = shapes.device, len(addresses)
+        with _launching_on(device):
+            spans, *tables = launch.tables.get()
+            (gradients,) = _upload(device, np.array(addresses, dtype=np.int64))
+            partials = torch.empty((sum(launch.lengths), 2), dtype=torch.float64, device=device)
+            results = torch.empty(2 * tensors if peaks else tensors, dtype=torch.float64, device=device)
+            for kind, chunks, rows in zip(launch.kinds, tables, partials.split_with_sizes(launch.lengths), strict=True):
+                kernels.measure[(len(rows),)](chunks, gradients, rows, kind, peaks, **_READING)
+            kernels.total[(tensors,)](spans, partials, results, peaks, **_ONE_WARP)
+        return results
+
+    def _merge(self, how: Merge, shapes: Shapes, wide: list[int], narrow: list[int]) -> None:
+        if shapes.launch_data is None:
+            shapes.launch_data = _Resident(shapes.device, [chunks_of(shapes.sizes, range(len(wide)), CHUNK)])
+        with _launching_on(shapes.device):
+            (chunks,) = shapes.launch_data.get()
+            (table,) = _upload(shapes.device, np.array([wide, narrow], dtype=np.int64))
+            kernels.merge[(len(chunks) // 3,)](chunks, table, len(wide), int(how), shapes.kinds[0], **_WRITING)
+
+    def _compile(self, variants: set[Variant]) -> None:
+        """A launch on an empty grid compiles and loads a kernel, so that neither can fail in mid-update."""
+        device = self._shapes["gradients"].device
+        missing = [variant for variant in variants if (device, variant) not in self._loaded]
+        if _INTERPRETED or not missing:
+            return
+        with _launching_on(device):
+            dtypes = torch.int64, torch.float64, torch.float32
+            table, reals, coefficients = (torch.empty(1, dtype=dtype, device=device) for dtype in dtypes)
+            for guarded in (False, True):
+                kernels.decide[(0,)](table, 0, reals, reals, reals, reals, coefficients, guarded, **_ONE_WARP)
+            for variant in missing:
+                kernels.apply[(0,)](table, table, 0, coefficients, *variant, **_WRITING)
+                self._loaded.add((device, variant))
+
+    def _current_plan(self, update: Update) -> Plan:
+        plan = super()._current_plan(update)
+        if plan.launch_data is None:
+            plan.launch_data = _Application(plan, update)
+        return plan
+
+    def _apply(self, plan: Plan, options: list[float]) -> None:
+        self._queue_update(plan, options, [0.0], None)
+        plan.launch_data.host_steps.advance()
+
+    def _guard(self, plan: Plan, options: list[float], squares: Tensor, guard: Guard) -> list[float] | None:
+        loss = guard.loss_sum.to(squares.device, torch.float64)
+        measured = torch.cat([squares, loss])
+        self._queue_update(plan, options, [guard.unscale, guard.max_norm, NORM_EPSILON, guard.per_group], measured)
+        values: list[float] = measured.tolist()
+        if not all(map(math.isfinite, values)):
+            return None
+        plan.launch_data.host_steps.advance()
+        return values
+
+    def _queue_update(self, plan: Plan, options: list[float], guard: list[float], measured: Tensor | None) -> None:
+        launch: _Application = plan.launch_data
+        device, tensors = launch.device, len(plan.sizes)
+        reachable = plan.table.copy()
+        reachable[STEP, launch.host_steps.columns] = 0
+        with _launching_on(device):
+            tables = launch.tables.get()
+            numbers = np.array(options, np.float64), launch.host_steps.read(), np.array(guard, np.float64)
+            table, *reals = _upload(device, reachable, *numbers)
+            coefficients = torch.empty((tensors, kernels.COEFFICIENTS.value), dtype=torch.float32, device=device)
+            guarded = measured is not None
+            kernels.decide[(len(options) // OPTION_COLUMNS,)](
+                table, tensors, *reals, measured if guarded else reals[0], coefficients, guarded, **_ONE_WARP
+            )
+            for variant, chunks in zip(plan.variants, tables, strict=True):
+                kernels.apply[(len(chunks) // 3,)](chunks, table, tensors, coefficients, *variant, **_WRITING)

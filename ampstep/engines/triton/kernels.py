@@ -1,0 +1,330 @@
+# mypy: allow-untyped-decorators
+"""The GPU kernels. They reach tensors through tables of 64-bit addresses, one program for each chunk of a tensor.
+
+Every sum is taken in a fixed order, and the update is strict IEEE arithmetic, so a run repeats bit for bit. Three
+habits keep the interpreter and the hardware in agreement: bf16 is converted with integer operations, since the
+interpreter truncates; real numbers come in fp64 tables, since a float argument is fp32; and loops are `while` loops,
+since older interpreters cannot give `range` a tensor under a newer numpy.
+"""
+
+import triton
+import triton.language as tl
+
+from ampstep.engines import plan, rules, tables
+from ampstep.engines.base import Merge
+
+# A kernel can read only those globals that are `constexpr`.
+FP32, FP16, BF16 = map(tl.constexpr, (tables.FP32, tables.FP16, tables.BF16))
+COPY, ADD = map(tl.constexpr, (int(Merge.COPY), int(Merge.ADD)))
+MOMENTUM, ADAM, AMSGRAD = map(tl.constexpr, (rules.MOMENTUM, rules.ADAM, rules.AMSGRAD))
+GRAD, TARGET, WEIGHT, STEP = map(tl.constexpr, (plan.GRAD, plan.TARGET, plan.WEIGHT, plan.STEP))
+MOMENT1, MOMENT2, MOMENT3 = map(tl.constexpr, (plan.MOMENT1, plan.MOMENT2, plan.MOMENT3))
+GROUP, DECAYS, FRESH = map(tl.constexpr, (plan.GROUP, plan.DECAYS, plan.FRESH))
+FACTOR, LIMIT, KEEP, L2, LR = map(tl.constexpr, (rules.FACTOR, rules.LIMIT, rules.KEEP, rules.L2, rules.LR))
+BETA1, BETA2, EPS, NESTEROV = map(tl.constexpr, (rules.BETA1, rules.BETA2, rules.EPS, rules.NESTEROV))
+OPTION_COLUMNS = tl.constexpr(rules.OPTION_COLUMNS)
+
+# `decide` writes a row of fp32 coefficients per tensor: the columns of the options, and then these.
+NEW1, NEW2, UNBIAS, SECOND_FACTOR, GO = map(tl.constexpr, range(rules.OPTION_COLUMNS, rules.OPTION_COLUMNS + 5))
+COEFFICIENTS = tl.constexpr(rules.OPTION_COLUMNS + 5)
+
+# Fields of the `guard` argument of `decide`.
+UNSCALE, MAX_NORM, NORM_EPSILON, PER_GROUP = map(tl.constexpr, range(4))
+
+BLOCK = tl.constexpr(1024)
+"""Elements per turn of a loop."""
+LANES = tl.constexpr(128)
+"""Tensors, or partial sums, per turn of a loop."""
+TINY_FACTOR = tl.constexpr(2.0**-100)
+
+
+@triton.jit
+def _load(address: tl.tensor, first: tl.tensor, count: tl.tensor, KIND: tl.constexpr, WHOLE: tl.constexpr) -> tl.tensor:
+    """The block at element `first`, as fp32. `WHOLE` promises that it is full and aligned; else `count` are left."""
+    if KIND == FP32:
+        pointer = (address + 4 * first).to(tl.pointer_type(tl.float32))
+    else:
+        pointer = (address + 2 * first).to(tl.pointer_type(tl.int16))
+    lanes = tl.arange(0, BLOCK)
+    if WHOLE:
+        stored = tl.load(tl.multiple_of(pointer, 16) + lanes)
+    else:
+        stored = tl.load(pointer + lanes, mask=lanes < count, other=0)
+    if KIND == FP16:
+        values = stored.to(tl.float16, bitcast=True).to(tl.float32)
+    elif KIND == BF16:
+        values = (stored.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    else:
+        values = stored
+    return values
+
+
+@triton.jit
+def _store(address: tl.tensor, first: tl.tensor, count: tl.tensor, values: tl.tensor, WHOLE: tl.constexpr) -> None:
+    if values.dtype == tl.float32:
+        pointer = (address + 4 * first).to(tl.pointer_type(tl.float32))
+    else:
+        pointer = (address + 2 * first).to(tl.pointer_type(values.dtype))
+    lanes = tl.arange(0, BLOCK)
+    if WHOLE:
+        tl.store(tl.multiple_of(pointer, 16) + lanes, values)
+    else:
+        tl.store(pointer + lanes, values, mask=lanes < count)
+
+
+@triton.jit
+def _round(values: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """To nearest, ties to even: the 16 bits, and the fp32 value that they stand for."""
+    if KIND == FP16:
+        narrow = values.to(tl.float16)
+        rounded = narrow.to(tl.float32)
+    else:
+        bits = values.to(tl.int32, bitcast=True)
+        # The carry would turn some NaNs into zeros or infinities.
+        bits = tl.where(values == values, bits, 0x7FC00000)
+        bits = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        narrow = bits.to(tl.int16)
+        rounded = (bits << 16).to(tl.float32, bitcast=True)
+    return narrow, rounded
+
+
+@triton.jit(do_not_specialize=["chunks", "addresses", "partials"])
+def measure(
+    chunks: tl.tensor, addresses: tl.tensor, partials: tl.tensor, KIND: tl.constexpr, PEAKS: tl.constexpr
+) -> None:
+    """A row of `partials` receives the sum of squares and the largest magnitude of each chunk."""
+    chunk = tl.program_id(0).to(tl.int64)
+    gradient = tl.load(addresses + tl.load(chunks + 3 * chunk))
+    first = tl.load(chunks + 3 * chunk + 1)
+    end = first + tl.load(chunks + 3 * chunk + 2)
+    # Lane by lane, and added up only at the end, so that the sum is the same whichever loop a block went through.
+    squares = tl.full([BLOCK], 0, tl.float32)
+    peaks = tl.full([BLOCK], 0, tl.float32)
+    while ((gradient & 15) == 0) & (first + BLOCK <= end):
+        values = _load(gradient, first, end - first, KIND, True)
+        squares += values * values
+        if PEAKS:
+            peaks = tl.where(tl.abs(values) > peaks, tl.abs(values), peaks)
+        first += BLOCK
+    while first < end:
+        values = _load(gradient, first, end - first, KIND, False)
+        squares += values * values
+        if PEAKS:
+            peaks = tl.where(tl.abs(values) > peaks, tl.abs(values), peaks)
+        first += BLOCK
+    tl.store(partials + 2 * chunk, tl.sum(squares, 0).to(tl.float64))
+    if PEAKS:
+        tl.store(partials + 2 * chunk + 1, tl.max(peaks, 0).to(tl.float64))
+
+
+@triton.jit(do_not_specialize=["spans", "partials", "results"])
+def total(spans: tl.tensor, partials: tl.tensor, results: tl.tensor, PEAKS: tl.constexpr) -> None:
+    """One program per tensor combines the rows of `partials` that its row of `spans` names."""
+    tensor = tl.program_id(0)
+    first = tl.load(spans + 2 * tensor)
+    end = tl.load(spans + 2 * tensor + 1)
+    squares = tl.full([LANES], 0, tl.float64)
+    peaks = tl.full([LANES], 0, tl.float64)
+    while first < end:
+        rows = first + tl.arange(0, LANES)
+        squares += tl.load(partials + 2 * rows, mask=rows < end, other=0)
+        if PEAKS:
+            peaks = tl.maximum(peaks, tl.load(partials + 2 * rows + 1, mask=rows < end, other=0))
+        first += LANES
+    tl.store(results + tensor, tl.sum(squares, 0))
+    if PEAKS:
+        tl.store(results + tl.num_programs(0) + tensor, tl.max(peaks, 0))
+
+
+@triton.jit(do_not_specialize=["chunks", "table", "tensors"])
+def merge(chunks: tl.tensor, table: tl.tensor, tensors: tl.tensor, HOW: tl.constexpr, KIND: tl.constexpr) -> None:
+    """`table` has a row of fp32 addresses, then one of 16-bit addresses."""
+    chunk = tl.program_id(0).to(tl.int64)
+    column = table + tl.load(chunks + 3 * chunk)
+    wide = tl.load(column)
+    narrow = tl.load(column + tensors)
+    first = tl.load(chunks + 3 * chunk + 1)
+    end = first + tl.load(chunks + 3 * chunk + 2)
+    while (((wide | narrow) & 15) == 0) & (first + BLOCK <= end):
+        _merge_block(wide, narrow, first, end - first, HOW, KIND, True)
+        first += BLOCK
+    while first < end:
+        _merge_block(wide, narrow, first, end - first, HOW, KIND, False)
+        first += BLOCK
+
+
+@triton.jit
+def _merge_block(
+    wide: tl.tensor,
+    narrow: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    HOW: tl.constexpr,
+    KIND: tl.constexpr,
+    WHOLE: tl.constexpr,
+) -> None:
+    values = _load(narrow, first, count, KIND, WHOLE)
+    if HOW != COPY:
+        old = _load(wide, first, count, FP32, WHOLE)
+        if HOW == ADD:
+            values += old
+        else:
+            _, rounded = _round(old, KIND)
+            values = tl.where(rounded == values, old, values)
+    _store(wide, first, count, values, WHOLE)
+
+
+@triton.jit(do_not_specialize=["table", "tensors", "groups", "counts", "guard", "measured", "coefficients"])
+def decide(
+    table: tl.tensor,
+    tensors: tl.tensor,
+    groups: tl.tensor,
+    counts: tl.tensor,
+    guard: tl.tensor,
+    measured: tl.tensor,
+    coefficients: tl.tensor,
+    GUARDED: tl.constexpr,
+) -> None:
+    """One program per group, of one warp, works out the coefficients of its tensors and counts their steps.
+
+    `groups` is `rules.options`. `table` is `Plan.table`, but with no address for a step count that lives on the host;
+    `counts` has the values of those, and -1 for SGD. With `GUARDED`, `measured` is the sums of squares and then the
+    loss: they give the clip factor, and if one is not finite then GO is 0 and no step is counted.
+    """
+    group = tl.program_id(0)
+    own = groups + OPTION_COLUMNS * group
+    factor = tl.load(own + FACTOR)
+    go = tl.full([], 1, tl.int1)
+    if GUARDED:
+        everything = tl.full([LANES], 0, tl.float64)
+        members = tl.full([LANES], 0, tl.float64)
+        seen = tl.full([], 0, tl.int32)
+        while seen < tensors:
+            others = seen + tl.arange(0, LANES)
+            squares = tl.load(measured + others, mask=others < tensors, other=0)
+            everything += squares
+            owners = tl.load(table + GROUP * tensors + others, mask=others < tensors, other=-1)
+            members += tl.where(owners == group, squares, 0)
+            seen += LANES
+        overall = tl.sum(everything, 0)
+        go = tl.abs(overall + tl.load(measured + tensors)) < float("inf")
+        norm = tl.sqrt(tl.where(tl.load(guard + PER_GROUP) != 0, tl.sum(members, 0), overall))
+        clip = tl.load(guard + MAX_NORM) / (norm * tl.load(guard + UNSCALE) + tl.load(guard + NORM_EPSILON))
+        factor = tl.where((clip < 1) & (norm > 0), factor * clip, factor)
+    # A factor too small for fp32 is applied in two parts.
+    second_factor = tl.where((tl.abs(factor) < TINY_FACTOR) & (factor != 0), tl.sqrt(tl.abs(factor)), 1)
+    beta1 = tl.load(own + BETA1)
+    beta2 = tl.load(own + BETA2)
+
+    first = tl.full([], 0, tl.int32)
+    while first < tensors:
+        index = first + tl.arange(0, LANES)
+        mine = tl.load(table + GROUP * tensors + index, mask=index < tensors, other=-1) == group
+        address = tl.load(table + STEP * tensors + index, mask=mine, other=0)
+        counter = address.to(tl.pointer_type(tl.float32))
+        on_host = tl.load(counts + index, mask=mine, other=-1).to(tl.float32)
+        step = tl.where(address != 0, tl.load(counter, mask=address != 0, other=0), on_host) + 1
+        tl.debug_barrier()  # The compiler may have several threads load a count that one of them stores.
+        tl.store(counter, step, mask=tl.where(go, address, 0) != 0)
+        bias1 = tl.where(step > 0, 1 - tl.exp(step.to(tl.float64) * tl.log(beta1)), 1)
+        bias2 = tl.where(step > 0, 1 - tl.exp(step.to(tl.float64) * tl.log(beta2)), 1)
+        decays = tl.load(table + DECAYS * tensors + index, mask=mine, other=0) != 0
+        fresh = tl.load(table + FRESH * tensors + index, mask=mine, other=0) != 0
+
+        row = coefficients + COEFFICIENTS * index
+        tl.store(row + GO, go.to(tl.float32), mask=mine)
+        tl.store(row + FACTOR, factor / second_factor, mask=mine)
+        tl.store(row + SECOND_FACTOR, second_factor, mask=mine)
+        tl.store(row + LIMIT, tl.load(own + LIMIT), mask=mine)
+        tl.store(row + KEEP, tl.where(decays, tl.load(own + KEEP), 1), mask=mine)
+        tl.store(row + L2, tl.load(own + L2), mask=mine)
+        tl.store(row + LR, tl.load(own + LR) / bias1, mask=mine)
+        tl.store(row + BETA1, beta1, mask=mine)
+        tl.store(row + BETA2, beta2, mask=mine)
+        tl.store(row + EPS, tl.load(own + EPS), mask=mine)
+        tl.store(row + NESTEROV, tl.load(own + NESTEROV), mask=mine)
+        tl.store(row + NEW1, 1 - beta1, mask=mine)
+        # SGD's first gradient enters the zeroed momentum buffer undamped.
+        tl.store(row + NEW2, tl.where(fresh & (step == 0), 1, 1 - beta2), mask=mine)
+        tl.store(row + UNBIAS, 1 / tl.sqrt(bias2), mask=mine)
+        first += LANES
+
+
+@triton.jit(do_not_specialize=["chunks", "table", "tensors", "coefficients"])
+def apply(
+    chunks: tl.tensor,
+    table: tl.tensor,
+    tensors: tl.tensor,
+    coefficients: tl.tensor,
+    RULE: tl.constexpr,
+    GRADIENT_KIND: tl.constexpr,
+    WEIGHT_KIND: tl.constexpr,
+) -> None:
+    """The update of one chunk. It touches no tensor unless `decide` said GO."""
+    chunk = tl.program_id(0).to(tl.int64)
+    tensor = tl.load(chunks + 3 * chunk)
+    row = coefficients + COEFFICIENTS * tensor
+    first = tl.load(chunks + 3 * chunk + 1)
+    end = first + tl.where(tl.load(row + GO) != 0, tl.load(chunks + 3 * chunk + 2), 0)
+    gradient = tl.load(table + GRAD * tensors + tensor)
+    target = tl.load(table + TARGET * tensors + tensor)
+    weight = tl.load(table + WEIGHT * tensors + tensor)
+    moment1 = tl.load(table + MOMENT1 * tensors + tensor)
+    moment2 = tl.load(table + MOMENT2 * tensors + tensor)
+    moment3 = tl.load(table + MOMENT3 * tensors + tensor)
+    aligned = ((gradient | target | weight | moment1 | moment2 | moment3) & 15) == 0
+    factor = tl.load(row + FACTOR)
+    second_factor = tl.load(row + SECOND_FACTOR)
+    limit = tl.load(row + LIMIT)
+    keep = tl.load(row + KEEP)
+    l2 = tl.load(row + L2)
+    rate = tl.load(row + LR)
+    old1 = tl.load(row + BETA1)
+    old2 = tl.load(row + BETA2)
+    new1 = tl.load(row + NEW1)
+    new2 = tl.load(row + NEW2)
+    unbias = tl.load(row + UNBIAS)
+    eps = tl.load(row + EPS)
+    nesterov = tl.load(row + NESTEROV) != 0
+
+    # Unrolled into two loops: one over full and aligned blocks, with vector loads, and one over what is left.
+    for part in tl.static_range(2):
+        while (aligned & (first + BLOCK <= end)) if part == 0 else (first < end):
+            count = end - first
+            # All loads come before the first store, which the compiler would not move them past.
+            p = _load(target, first, count, FP32, part == 0)
+            g = _load(gradient, first, count, GRADIENT_KIND, part == 0)
+            if RULE >= MOMENTUM:
+                m = _load(moment1, first, count, FP32, part == 0)
+            if RULE >= ADAM:
+                v = _load(moment2, first, count, FP32, part == 0)
+            if RULE == AMSGRAD:
+                highest = _load(moment3, first, count, FP32, part == 0)
+            if WEIGHT_KIND >= FP16:
+                seen = _load(weight, first, count, WEIGHT_KIND, part == 0)
+                _, rounded = _round(p, WEIGHT_KIND)
+                p = tl.where(rounded == seen, p, seen)
+
+            p *= keep
+            g = g * factor * second_factor
+            g = tl.where(g > limit, limit, tl.where(g < -limit, -limit, g))
+            g = tl.where(l2 != 0, g + l2 * p, g)  # Not `g + 0 * p`: a weight may be a mask's infinity.
+            if RULE >= ADAM:
+                m += (g - m) * new1
+                v = v * old2 + new2 * g * g
+                _store(moment1, first, count, m, part == 0)
+                _store(moment2, first, count, v, part == 0)
+                if RULE == AMSGRAD:
+                    v = tl.where(highest > v, highest, v)
+                    _store(moment3, first, count, v, part == 0)
+                g = tl.div_rn(m, tl.sqrt_rn(v) * unbias + eps)
+            elif RULE == MOMENTUM:
+                m = m * old1 + new2 * g
+                _store(moment1, first, count, m, part == 0)
+                g = tl.where(nesterov, g + old1 * m, m)
+            p -= rate * g
+            _store(target, first, count, p, part == 0)
+            if WEIGHT_KIND >= FP16:
+                narrow, _ = _round(p, WEIGHT_KIND)
+                _store(weight, first, count, narrow, part == 0)
+            first += BLOCK

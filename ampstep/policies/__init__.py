@@ -1,0 +1,1 @@
+"""Decisions about numbers: the loss scale, clipping, decay, schedules and skips. They change no tensor."""

@@ -1,0 +1,153 @@
+"""Optimizers that evaluate the loss themselves, several times per update: LBFGS, SAM."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import LBFGS
+
+from ampstep._build import Parts
+from ampstep.core.interrupts import Uninterrupted
+from ampstep.core.optimizers import state_holders
+from ampstep.core.parameters import Slot
+from ampstep.core.torch_internals import get_data, local, version
+from ampstep.engines.torch import engine as torch_engine
+from ampstep.policies.skipping import Decision
+
+
+class _Abandoned(BaseException):
+    """Unwinds `optimizer.step` from inside the closure. Not an Exception, so that no optimizer catches it."""
+
+    def __init__(self, decision: Decision) -> None:
+        self.decision = decision
+
+
+class _Snapshot:
+    """Weights, optimizer state and options from before the update."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._slots = [slot for slot in parts.parameters.slots if slot.parameter.requires_grad]
+        self._weights = [slot.target.detach().clone() for slot in self._slots]
+        self._groups: list[tuple[Any, Any]] = [(group, dict(group)) for group in parts.parameters.groups]
+        # LBFGS keeps hundreds of vectors in lists, and never writes into one.
+        self._states: list[tuple[Any, Any]] = [
+            (holder.state, _copied(holder.state, share_lists=isinstance(holder, LBFGS)))
+            for holder in state_holders(parts.parameters.optimizers[0])
+        ]
+
+    def weights_unchanged(self) -> bool:
+        return all(torch.equal(local(s.parameter), local(w)) for s, w in zip(self._slots, self._weights, strict=True))
+
+    def restore(self) -> None:
+        """The masters must be standing in."""
+        with torch.no_grad():
+            for slot, weight in zip(self._slots, self._weights, strict=True):
+                slot.parameter.copy_(weight)
+        for live, kept in (*self._groups, *self._states):
+            live.clear()
+            live.update(kept)
+
+
+def _copied(value: Any, share_lists: bool) -> Any:
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    if isinstance(value, dict):
+        return {key: _copied(item, share_lists) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(value) if share_lists else [_copied(item, share_lists) for item in value]
+    return value
+
+
+class Reevaluation:
+    """One update. `evaluate()` computes the loss and the decision at the model's current weights."""
+
+    def __init__(self, parts: Parts, first: Decision, evaluate: Callable[[], Decision]) -> None:
+        self._parts, self._first, self._evaluate = parts, first, evaluate
+        self._masters = parts.backend.masters
+        self._unasked: list[int] | None = None
+        """The versions of the first evaluation's gradients, until the optimizer first calls the closure."""
+        self._clipped, self._peak_norm = first.clipped, first.grad_norm
+
+    def run(self) -> Decision:
+        """Returns the first decision. If a later one has a reason to skip, returns that, with everything as it was."""
+        update, parts = self._first.update, self._parts
+        assert update is not None
+        parts.ranks.before_weights_change()
+        with self._masters.standing_in():
+            self._snapshot = _Snapshot(parts)
+            try:
+                # SAM expects gradients before it calls the closure.
+                self._hand_over(self._first)
+                self._unasked = self._first_versions()
+                torch_engine.decay(update)
+                torch_engine.run_optimizer(update, parts.parameters.optimizers[0], self._closure)
+            except BaseException as error:
+                with Uninterrupted():
+                    self._snapshot.restore()
+                if not isinstance(error, _Abandoned):
+                    raise
+                return error.decision
+            finally:
+                parts.parameters.clear_grads()
+        return replace(self._first, clipped=self._clipped, peak_norm=self._peak_norm)
+
+    def _closure(self) -> Tensor:
+        if self._asks_for_the_first():
+            decision = self._first
+            self._attach(decision)
+        else:
+            with self._trial_weights(), torch.enable_grad():
+                decision = self._evaluate()
+            if decision.reason is not None:
+                raise _Abandoned(decision)
+            self._clipped |= decision.clipped
+            self._peak_norm = max(self._peak_norm, decision.grad_norm)
+            self._hand_over(decision)
+        return torch.tensor(decision.loss, dtype=torch.float64)
+
+    def _asks_for_the_first(self) -> bool:
+        """LBFGS begins by asking for the evaluation that has just been made."""
+        unasked, self._unasked = self._unasked, None
+        if unasked is None:
+            return False
+        untouched = unasked == self._first_versions() and self._snapshot.weights_unchanged()
+        return not self._parts.ranks.on_any(not untouched)
+
+    @contextmanager
+    def _trial_weights(self) -> Iterator[None]:
+        """Inside, the model has the optimizer's current weights, in its own dtype."""
+        # An optimizer that assigned to `.data` may be holding the master as its way back, so that must not be written.
+        masters = {slot: slot.master for slot in self._masters.slots()}
+        try:
+            for slot in masters:
+                slot.master = get_data(slot.parameter) if _was_assigned(slot) else slot.master
+            self._masters.take_back()
+            torch.clear_autocast_cache()
+            yield
+        finally:
+            self._masters.lend()
+            for slot, master in masters.items():
+                slot.master = master
+
+    def _hand_over(self, decision: Decision) -> None:
+        assert decision.update is not None
+        decision.update.gradients.make_editable()
+        decision.update.gradients.multiply(decision.update.factors, decision.update.limit)
+        self._attach(decision)
+
+    def _attach(self, decision: Decision) -> None:
+        assert decision.update is not None
+        gradients = decision.update.gradients
+        self._parts.parameters.clear_grads()
+        gradients.attach([slot.parameter for slot in gradients.slots])
+
+    def _first_versions(self) -> list[int]:
+        assert self._first.update is not None
+        return list(map(version, self._first.update.gradients.tensors))
+
+
+def _was_assigned(slot: Slot) -> bool:
+    return local(slot.parameter).data_ptr() != local(slot.target).data_ptr()

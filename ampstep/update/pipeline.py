@@ -1,0 +1,83 @@
+"""From a decision to changed weights."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from ampstep._build import Parts
+from ampstep.core.gradients import Gradients
+from ampstep.core.log import annotate
+from ampstep.core.norms import Norms
+from ampstep.engines.base import Update
+from ampstep.engines.fused import Guard
+from ampstep.policies.clipping import NO_CLIPPING, ClipNorm, Clipper, Clipping
+from ampstep.policies.skipping import Decision
+
+T = TypeVar("T")
+
+# Factors reach the kernels as fp32. One below this is split in two, or a huge gradient would be zeroed, not clipped.
+_TINY_FACTOR = 2.0**-100
+
+
+def update_for(parts: Parts, gradients: Gradients, clipping: Clipping) -> Update:
+    groups = parts.parameters.groups
+    if clipping.factors is None:
+        factors = [gradients.unscale] * len(groups)
+    else:
+        factors = [gradients.unscale * factor for factor in clipping.factors]
+    if min(factors) < _TINY_FACTOR:
+        factors = [math.sqrt(factor) for factor in factors]
+        gradients.make_editable()
+        gradients.multiply(factors)
+    return Update(parts.parameters, gradients, factors, clipping.limit, parts.decay.factors(groups))
+
+
+def apply_update(parts: Parts, update: Update) -> None:
+    parts.ranks.before_weights_change()
+    _write(parts, parts.backend.prepare(update))
+
+
+def _write(parts: Parts, action: Callable[[], T]) -> T:
+    """If the writes of an update are cut short there is no way back, so the least is to say so."""
+    try:
+        return action()
+    except BaseException as error:
+        message = (
+            f"{type(error).__name__} interrupted update {parts.tally.updates + 1} as it was being applied. It may be "
+            "partial: some weights and optimizer state updated, others not. It is not counted. To be exact, go back to "
+            "the last checkpoint."
+        )
+        annotate(error, message)
+        raise
+
+
+def apply_on_device(parts: Parts) -> Decision | None:
+    """Measures and updates without a word from the host in between, and reads the outcome afterwards.
+
+    Returns `None`, with the window as it was, if the host is needed: for hooks, for other ranks, or for anything that
+    is not finite.
+    """
+    window, clipper = parts.access.window, parts.clipper
+    by_norm = isinstance(clipper, ClipNorm) and clipper.norm_type == 2
+    if not (by_norm or type(clipper) is Clipper) or parts.clip_function is not None:
+        return None
+    if parts.hooks.before_update or parts.hooks.log_grad_norm or not parts.ranks.is_alone or window.loss_sum is None:
+        return None
+    gradients = parts.backend.take(window)
+    gradients.unscale = 1 / (window.scale * window.share)
+    window.sums = dict(zip(gradients.slots, gradients.tensors, strict=True))
+    if gradients.unscale < _TINY_FACTOR:
+        return None
+    update = update_for(parts, gradients, NO_CLIPPING)
+    engine = parts.backend.fused_engine(update)
+    if engine is None or not engine.can_guard():
+        return None
+    max_norm, per_group = (clipper.max_norm, clipper.per_group) if isinstance(clipper, ClipNorm) else (math.inf, False)
+    guard = Guard(window.loss_sum, gradients.unscale, max_norm, per_group)
+    values = _write(parts, partial(engine.run_guarded, update, guard))
+    if values is None:
+        return None
+    norms = Norms.of([math.sqrt(square) for square in values[:-1]], (), None, gradients.unscale)
+    clipped = clipper._decide(norms, gradients.slots, len(parts.parameters.groups)).clipped
+    return Decision(values[-1] / window.share, norms.total, window.weight, clipped=clipped)

@@ -1,0 +1,107 @@
+"""Each private attribute of torch that the package relies on. tests/distributed has those of DDP, FSDP and DTensor."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import SGD
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+import ampstep
+from ampstep.core import torch_internals
+from tests.support import parameter
+
+
+def test_no_other_module_reaches_into_torchs_namespace():
+    sources = [path for path in Path(ampstep.__file__).parent.rglob("*.py") if path.name != "torch_internals.py"]
+    private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]|\._(version|local_tensor|values)\b")
+    assert len(sources) > 30 and [path.name for path in sources if private.search(path.read_text())] == []
+
+
+def test_foreach_operations():
+    tensors = [torch.tensor([3.0, 4.0])]
+    assert [float(norm) for norm in torch_internals.foreach_norm([tensors[0].half()], 2, torch.float32)] == [5]
+    torch_internals.foreach_mul_(tensors, 2)
+    torch_internals.foreach_add_(tensors, [torch.ones(2).half()])
+    torch_internals.foreach_lerp_(tensors, [torch.ones(2)], 0.5)
+    assert tensors[0].tolist() == [4, 5]
+    torch_internals.foreach_copy_(tensors, [torch.ones(2).half()])
+    assert tensors[0].tolist() == [1, 1]
+
+
+def test_version_and_sparse_values():
+    tensor = torch.ones(2)
+    before = torch_internals.version(tensor)
+    assert torch_internals.version(tensor.add_(1)) == before + 1
+    sparse = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], (2,), check_invariants=True)
+    torch_internals.sparse_values(sparse).mul_(2)
+    assert sparse.to_dense().tolist() == [6, 0]
+
+
+def test_the_layout_guard_sees_all_that_a_kernel_assumes():
+    tensor = torch.ones(2, 2)
+    holds_for = torch_internals.layout_guard([tensor])
+    others = [tensor.t(), tensor.half(), tensor.to_sparse(), tensor[:1], tensor.view(-1), tensor.to("meta"), None]
+    assert holds_for(tensor.clone()) and not any(map(holds_for, others))
+
+
+def test_output_dtypes():
+    assert torch_internals.output_dtypes(parameter([1.0]).half().grad_fn) == [torch.float16]
+
+
+@pytest.mark.parametrize("place", ["pre", "post", "global pre", "global post"])
+def test_step_hooks_are_seen_and_can_be_bypassed(place):
+    p, calls = parameter([1.0]), []
+    optimizer = SGD([p], lr=1)
+    register = {
+        "pre": optimizer.register_step_pre_hook,
+        "post": optimizer.register_step_post_hook,
+        "global pre": register_optimizer_step_pre_hook,
+        "global post": register_optimizer_step_post_hook,
+    }[place]
+    assert not torch_internals.has_step_hooks(optimizer)
+    with register(lambda *_: calls.append(place)):
+        assert torch_internals.has_step_hooks(optimizer)
+        p.grad = torch.ones(1)
+        torch_internals.step_without_hooks(optimizer)
+    assert (p.item(), calls) == (0, [])
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_schedulers_tracker_is_told_from_a_replaced_step():
+    optimizer = SGD([parameter([1.0])])
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    assert not torch_internals.step_is_replaced(optimizer)
+    torch_internals.mark_stepped(optimizer)
+    scheduler.step()
+    optimizer.step = lambda: None
+    assert torch_internals.step_is_replaced(optimizer)
+
+
+def test_the_scalers_fingerprint_follows_every_kind_of_change(device):
+    p, scaler = parameter([1.0]), torch.amp.GradScaler(device)
+    optimizer = SGD([p])
+    changes = [
+        lambda: scaler.load_state_dict({**scaler.state_dict(), "scale": 4.0}),
+        lambda: scaler.set_growth_interval(3),
+        lambda: scaler.scale(p.sum()).backward(),
+        lambda: (scaler.step(optimizer), scaler.update()),
+        lambda: scaler.update(8.0),
+    ]
+    for change in changes:
+        before = torch_internals.scaler_fingerprint(scaler)
+        change()
+        assert torch_internals.scaler_fingerprint(scaler) != before
+
+
+def test_names_and_buffers_of_wrapped_modules():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    norm = nn.BatchNorm1d(1)
+    norm.register_buffer("cache", torch.ones(1), persistent=False)
+    model = torch.compile(nn.Sequential(checkpoint_wrapper(norm)), backend="eager")
+    assert [torch_internals.without_wrappers(name) for name, _ in model.named_parameters()] == ["0.weight", "0.bias"]
+    kept = ["running_mean", "running_var", "num_batches_tracked"]
+    assert torch_internals.persistent_buffers(model) == [(norm, name) for name in kept]
