@@ -58,7 +58,6 @@ class Parts:
 
     def review(self) -> None:
         """Catches up, when a window closes, with what the user has changed since the last one."""
-        self.engines.review()
         self.decay.check(self.parameters.groups)
         if self.arrival is not None:
             self.arrival.refine()

@@ -183,7 +183,8 @@ class OptimizerStep:
         # Signal handlers wait until the last hook has run, so that a checkpoint which one of them saves is exact.
         with Uninterrupted():
             parts.review()
-            if parts.engines.decides_on_device and (applied := apply_on_device(parts)) is not None:
+            on_device = parts.engines.fused is not None and parts.engines.fused.decides_on_device
+            if on_device and (applied := apply_on_device(parts)) is not None:
                 return self._after_update(applied)
             decision = self._judge()
             if decision.update is None:

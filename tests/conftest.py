@@ -12,6 +12,8 @@ if not torch.cuda.is_available():
 
 
 def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        torch.set_num_threads(1)  # xdist's workers have a core each. Tests that are about threads set their own number.
     config.addinivalue_line("markers", "cpu_only: stays on the CPU under --device cuda")
     config.addinivalue_line("markers", "cuda_only: runs only under --device cuda")
     config.addinivalue_line("markers", "full: starts a process or a compiler, or is slow; runs only with --full")

@@ -49,10 +49,11 @@ class Masters:
     def refresh_all(self) -> None:
         self.refresh([s for s in self._parameters.slots if s.parameter.requires_grad or s.master is not None])
 
-    def refresh(self, slots: Sequence[Slot]) -> None:
+    def refresh(self, slots: Sequence[Slot]) -> bool:
         """Gives each 16-bit parameter among `slots` a master of its shape and layout, and fp32 optimizer state."""
         if self._mode == "apex" or self._lent:
-            return
+            return False
+        replaced = False
         self.ever_needed = self.ever_needed or not HALF_DTYPES.isdisjoint(dtypes_of(self._parameters.tensors))
         for slot in slots if self.ever_needed else ():
             if slot.source.dtype in HALF_DTYPES:
@@ -66,8 +67,10 @@ class Masters:
                 slot.master = torch.empty_like(weight, dtype=torch.float32).copy_(master)
             if slot.master is not master:
                 self._watched.pop(slot, None)  # The new tensor's version says nothing about edits.
+                replaced = True
             if slot.master is not None:
                 self._widen_state(slot)
+        return replaced
 
     def _widen_state(self, slot: Slot) -> None:
         for holder in self._holders:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +14,6 @@ from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.precision import HALF_DTYPES, at_least_fp32
 from ampstep.core.window import Window
 from ampstep.engines.base import Merge, Update
-from ampstep.engines.fused import FusedEngine
 from ampstep.engines.selection import Engines
 from ampstep.engines.torch import engine as torch_engine
 
@@ -117,17 +115,22 @@ class NativeBackend:
         gradients.multiply([gradients.unscale] * len(self._parameters.groups))
         gradients.attach([slot.target for slot in gradients.slots])
 
-    def fused_engine(self, update: Update) -> FusedEngine | None:
-        self.masters.publish_edits()
-        return self._engines.fused_for(update, self.masters.refresh)
-
     def prepare(self, update: Update) -> Callable[[], None]:
         """Raises whatever can be raised before a weight changes, and returns the action that changes them."""
-        if (engine := self.fused_engine(update)) is not None:
-            return partial(engine.run, update)
-        self.masters.refresh(update.gradients.slots)
-        update.gradients.make_editable()
-        return partial(self._run_optimizers, update)
+        self.masters.publish_edits()
+        parts, rest = self._engines.assign(update, self.masters.refresh)
+        if rest is not None:
+            rest.gradients.make_editable()
+
+        def run() -> None:
+            for part in parts:
+                assert self._engines.fused is not None
+                self._engines.fused.apply(part)
+                self._engines.fused.finish(part)
+            if rest is not None:
+                self._run_optimizers(rest)
+
+        return run
 
     def _run_optimizers(self, update: Update) -> None:
         try:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from ampstep.core import torch_internals
 
@@ -39,3 +40,28 @@ def same_order(one: Tensor, other: Tensor) -> bool:
         return False
     sizes = zip(one.shape, one.stride(), other.stride(), strict=True)
     return one.numel() == 0 or all(size == 1 or this == that for size, this, that in sizes)
+
+
+def overlapping(tensors: Sequence[Tensor]) -> list[list[int]]:
+    """The indices of each set of two or more tensors whose stretches of memory overlap, directly or through another."""
+    spans = sorted((*span, index) for index, tensor in enumerate(tensors) if (span := span_of(tensor)) is not None)
+    sets: list[list[int]] = []
+    reached = "", 0
+    for device, start, end, index in spans:
+        if (device, start) >= reached:
+            sets.append([])
+        sets[-1].append(index)
+        reached = max(reached, (device, end))
+    return [sorted(indices) for indices in sets if len(indices) > 1]
+
+
+def span_of(tensor: Tensor) -> tuple[str, int, int] | None:
+    """The device, the first address, and the one past the last. `None` for a tensor without plain memory."""
+    try:
+        start = 0 if is_lazy(tensor) or not tensor.numel() else tensor.data_ptr()
+    except RuntimeError:  # Sparse, or a subclass that wraps other tensors.
+        return None
+    if not start or tensor.is_meta:
+        return None
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return str(tensor.device), start, start + (last + 1) * tensor.element_size()

@@ -9,7 +9,12 @@ from torch import Tensor
 
 from ampstep.core.gradients import Gradients, real_values_of, values_of
 from ampstep.core.window import widest_float
-from ampstep.engines.base import Measured
+
+Measured = Tensor | list[float]
+"""The result of the first pass: a 1-D tensor on the device, or plain numbers from an engine that runs on the host."""
+
+NORM_EPSILON = 1e-6
+"""What `torch.nn.utils.clip_grad_norm_` adds to the norm that it divides by."""
 
 # Brings the squares of fp64 values that overflowed back into range.
 _FP64_SHRINK = 2.0**-520

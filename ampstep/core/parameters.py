@@ -66,6 +66,11 @@ def model_names(model: nn.Module | None) -> dict[Tensor, str]:
     return names
 
 
+def sparse_weights(model: nn.Module | None) -> set[Tensor]:
+    modules = () if model is None else model.modules()
+    return {m.weight for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
+
+
 class ParameterSet:
     """The slots of all optimizers, in order.
 
@@ -88,6 +93,7 @@ class ParameterSet:
         self.groups: list[Group] = []
         self.owners: list[Optimizer] = []
         """The optimizer of each group."""
+        self.group_indices: dict[Optimizer, range] = {}
         self.any_sharded = False
         self.generation = 0
         """Rises whenever slots or groups change, so that what is derived from them can be cached."""
@@ -140,6 +146,9 @@ class ParameterSet:
         self.tensors = self.sources + [slot.parameter for slot in self.slots if slot.parameter is not slot.source]
         self.groups = groups
         self.owners = [optimizer for optimizer in self.optimizers for _ in optimizer.param_groups]
+        first = 0
+        for optimizer in self.optimizers:
+            self.group_indices[optimizer] = range(first, first := first + len(optimizer.param_groups))
         self.any_sharded = any(slot.sharded for slot in self.slots)
         self._members = [list(group["params"]) for group in groups]
         self.generation += 1

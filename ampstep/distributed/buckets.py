@@ -9,9 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ampstep.core import torch_internals
-from ampstep.core.parameters import ParameterSet, Slot
+from ampstep.core.parameters import ParameterSet, Slot, sparse_weights
 from ampstep.core.precision import at_least_fp32
-from ampstep.engines.selection import sparse_weights
 
 DEFAULT_BUCKET_BYTES = 25 * 2**20
 # As in DDP, the first bucket is small so that communication starts early.

@@ -1,29 +1,52 @@
 """What engines are given."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from ampstep.core.gradients import Gradients
 from ampstep.core.parameters import ParameterSet
 
-Measured = Tensor | list[float]
-"""The result of the first pass: a 1-D tensor on the device, or plain numbers from an engine that runs on the host."""
+TINY_FACTOR = 2.0**-100
+"""Factors reach the kernels as fp32. One below this is split in two, or it would zero a huge gradient."""
 
 
 @dataclass(slots=True)
 class Update:
-    """One update, fully decided: multiply each gradient by its group's factor, clamp it, decay, run the optimizer."""
+    """One update, fully decided: multiply each gradient by its group's factor, clamp it, decay, run the optimizers."""
 
     parameters: ParameterSet
+    optimizers: Sequence[Optimizer]
     gradients: Gradients
     factors: Sequence[float]
     """Unscaling, averaging and clipping in one number per group."""
     limit: float | None = None
     decay: Sequence[float] | None = None
     """Per group, what the weights of slots that decay are multiplied by. It replaces the optimizer's own decay."""
+
+    def only(self, optimizers: Sequence[Optimizer]) -> "Update":
+        """The part that concerns some of the optimizers."""
+        if len(optimizers) == len(self.optimizers):
+            return self
+        groups = {index for optimizer in optimizers for index in self.parameters.group_indices[optimizer]}
+        gradients = self.gradients.select([slot.group in groups for slot in self.gradients.slots])
+        return replace(self, optimizers=optimizers, gradients=gradients)
+
+
+@dataclass(slots=True)
+class DeviceCheck:
+    """What a device needs to clip an update, or to leave it out, before the host has read anything."""
+
+    squares: Tensor
+    """The sum of squares of each gradient."""
+    loss_sum: Tensor
+    unscale: float
+    max_norm: float
+    """Infinite when there is no clipping."""
+    per_group: bool
 
 
 class Merge(IntEnum):

@@ -1,16 +1,19 @@
-"""Which engine does the work. The choice is made anew at each update, since the user may change anything."""
+"""Which engine does the work. It is chosen for each optimizer at each update, since the user may change anything."""
 
 from collections.abc import Callable, Sequence
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
 
 from ampstep.core import torch_internals
 from ampstep.core.gradients import Gradients
-from ampstep.core.parameters import ParameterSet, Slot
-from ampstep.core.validation import one_of
-from ampstep.engines import rules
-from ampstep.engines.base import Measured, Merge, Update
+from ampstep.core.norms import Measured, as_tensor
+from ampstep.core.parameters import ParameterSet, Slot, sparse_weights
+from ampstep.core.torch_internals import local
+from ampstep.engines.base import Merge, Update
 from ampstep.engines.fused import FusedEngine
+from ampstep.engines.rules import RULE_OF
 from ampstep.engines.torch import engine as torch_engine
 from ampstep.errors import UnsupportedError
 
@@ -18,87 +21,156 @@ ENGINES = ("auto", "torch", "numba", "triton")
 
 
 class Engines:
-    """A fused engine where one fits, and the torch engine for the rest. `veto` is a reason to use only the latter."""
+    """Gives each piece of work to a fused engine where one fits, and the rest to the torch engine.
+
+    `veto` is a reason why every optimizer must run its own `step()`. Measuring and summing need no optimizer.
+    """
 
     def __init__(self, requested: str, parameters: ParameterSet, veto: str | None) -> None:
-        self._requested = one_of("engine", requested, ENGINES)
-        self._parameters = parameters
-        self._fused: FusedEngine | None = None
-        self.active: FusedEngine | None = None
-        """The fused engine, while the optimizers allow it."""
-        self.name = "torch"
-        self.why_not_faster: str | None = None
-        if requested == "torch":
-            self.why_not_faster = "engine='torch' was asked for"
-            return
-        trainable = [slot for slot in parameters.slots if slot.parameter.requires_grad]
-        obstacle = veto or rules.optimizer_obstacle(parameters) or _sparse_embedding(parameters) or self._load()
-        if self._fused is not None:
-            obstacle = self._fused.slots_obstacle(trainable)
-            self.active = None if obstacle else self._fused
-        self._note(obstacle)
+        self._requested, self._parameters, self._veto = requested, parameters, veto
+        self.fused: FusedEngine | None = None
+        self._load()
+        self._reasons: dict[Optimizer, str | None] = {}
+        """For each optimizer, why its last update fell to the torch engine, or its first is going to."""
+        for optimizer in parameters.optimizers:
+            self._record(optimizer, self._why_own_step(optimizer) or self._foresee(optimizer))
 
-    def _load(self) -> str | None:
-        device = torch_internals.local(self._parameters.slots[0].parameter).device
-        if self._requested == "auto" and device.type != "cpu":
-            if device.type == "cuda":
-                return "the triton engine has not been verified on a GPU, so only engine='triton' selects it"
-            return f"there are no kernels for {device.type}"
+    @property
+    def name(self) -> str:
+        """The fused engine, if it serves any optimizer."""
+        return "torch" if self.fused is None or all(self._reasons.values()) else self.fused.name
+
+    @property
+    def why_not_faster(self) -> str | None:
+        reasons = {optimizer: why for optimizer, why in self._reasons.items() if why}
+        if len(reasons) == len(self._reasons):
+            return "; ".join(dict.fromkeys(reasons.values()))
+        return "; ".join(f"{type(each).__name__} runs on torch: {why}" for each, why in reasons.items()) or None
+
+    def measure(self, gradients: Gradients, peaks: bool) -> Measured:
+        fused = self.fused
+        if fused is None:
+            return torch_engine.measure(gradients, peaks)
+        if (measured := fused.measure(gradients, peaks)) is not None:
+            return measured
+        # One sparse or fp64 gradient must not slow down all the others.
+        device = gradients.tensors[0].device
+        covered = [not fused.why_unsupported_tensor("", tensor, device) for tensor in gradients.tensors]
+        if not any(covered) or (measured := fused.measure(gradients.select(covered), peaks)) is None:
+            return torch_engine.measure(gradients, peaks)
+        rest = torch_engine.measure(gradients.select([not each for each in covered]), peaks)
+        indices = [[index for index, each in enumerate(covered) if each is wanted] for wanted in (True, False)]
+        return torch_engine.interleave([as_tensor(measured, device), rest], indices, device)
+
+    def merge(self, how: Merge, wide: Sequence[Tensor], narrow: Sequence[Tensor]) -> None:
+        if wide and (self.fused is None or not self.fused.merge(how, wide, narrow)):
+            torch_engine.merge(how, wide, narrow)
+
+    def assign(
+        self, update: Update, refresh_masters: Callable[[Sequence[Slot]], bool]
+    ) -> tuple[list[Update], Update | None]:
+        """Splits `update` into parts that the fused engine is ready for, and the rest. It changes no weight.
+
+        `refresh_masters` returns whether it has replaced one.
+        """
+        if self.fused is None and self._first_device() != self._device:
+            self._load()
+        parts, vetoed = self._split(update)
+        pending = [part for part in parts if not self._is_ready(part)]
+        if not (pending or vetoed):
+            return parts, None
+        # A master may serve several parameters, so a new one can spoil another optimizer's plan.
+        if refresh_masters(update.only([*vetoed, *(part.optimizers[0] for part in pending)]).gradients.slots):
+            pending = parts
+        for part in pending:
+            assert self.fused is not None
+            self._record(part.optimizers[0], self.fused.prepare(part))
+        left = [optimizer for optimizer in update.optimizers if self._reasons[optimizer]]
+        return [part for part in parts if part.optimizers[0] not in left], update.only(left) if left else None
+
+    def ready_parts(self, update: Update) -> list[Update] | None:
+        """`update` by optimizer, if the fused engine can run all of it on plans that it already has."""
+        if any(map(self._why_own_step, update.optimizers)):
+            return None
+        parts, _ = self._split(update)
+        return parts if parts and all(map(self._is_ready, parts)) else None
+
+    def _split(self, update: Update) -> tuple[list[Update], list[Optimizer]]:
+        """A part for each optimizer that has a rule and gradients, and the optimizers that must run their own step."""
+        parts, vetoed = [], []
+        for optimizer in update.optimizers:
+            if why := self._why_own_step(optimizer):
+                self._record(optimizer, why)
+                vetoed.append(optimizer)
+            elif (part := update.only([optimizer])).gradients.slots:
+                parts.append(part)
+            else:
+                torch_internals.mark_stepped(optimizer)
+        return parts, vetoed
+
+    def _is_ready(self, part: Update) -> bool:
+        ready = self.fused is not None and self.fused.is_ready(part)
+        if ready:
+            self._reasons[part.optimizers[0]] = None
+        return ready
+
+    def _record(self, optimizer: Optimizer, why: str | None) -> None:
+        if why and self._requested not in ("auto", "torch"):
+            raise UnsupportedError(f"engine={self._requested!r} cannot serve: {why}. Use engine='auto'.")
+        self._reasons[optimizer] = why
+
+    def _why_own_step(self, optimizer: Optimizer) -> str | None:
+        """Why no kernel can stand in for `optimizer.step()`, whatever its tensors are."""
+        if self._requested == "torch":
+            return "engine='torch' was asked for"
+        if self._veto:
+            return self._veto
+        if type(optimizer) not in RULE_OF:
+            names = ", ".join(kind.__name__ for kind in RULE_OF)
+            return f"the kernels run exactly torch.optim's {names}, not {type(optimizer).__name__}"
+        # The user's code around one optimizer's step may read or edit the gradients of all.
+        for each in self._parameters.optimizers:
+            if torch_internals.has_step_hooks(each):
+                return "an optimizer has step hooks, which only optimizer.step() calls"
+            if torch_internals.step_is_replaced(each):
+                return "optimizer.step was replaced"
+        for group in optimizer.param_groups:
+            if group.get("differentiable"):
+                return "the optimizer is differentiable"
+        return self._why_no_kernels
+
+    def _foresee(self, optimizer: Optimizer) -> str | None:
+        """What the parameters show before there is a gradient."""
+        assert self.fused is not None
+        parameters, groups = self._parameters, self._parameters.group_indices[optimizer]
+        trainable = [slot for slot in parameters.slots if slot.group in groups and slot.source.requires_grad]
+        sparse = sparse_weights(parameters.model)
+        for slot in trainable:
+            if slot.source in sparse:
+                return f"the gradient of {slot.name} is sparse"
+        return self.fused.why_unsupported_weights(trainable, parameters)
+
+    def _first_device(self) -> torch.device:
+        return local(self._parameters.slots[0].parameter).device
+
+    def _load(self) -> None:
+        self._device = self._first_device()
+        self._why_no_kernels: str | None = None
         try:
             if self._requested == "triton":
                 from ampstep.engines.triton.engine import TritonEngine
 
-                self._fused = TritonEngine()
-            else:
+                self.fused = TritonEngine()
+            elif self._requested == "numba" or (self._requested == "auto" and self._device.type == "cpu"):
                 from ampstep.engines.numba.engine import NumbaEngine
 
-                self._fused = NumbaEngine()
+                self.fused = NumbaEngine()
+            elif self._device.type == "cuda":
+                self._why_no_kernels = (
+                    "the triton engine has not been verified on a GPU, so only engine='triton' selects it"
+                )
+            else:
+                self._why_no_kernels = f"there are no kernels for {self._device.type}"
         except ImportError as error:
             package = "triton" if self._requested == "triton" else "numba (the extra 'fast')"
-            return f"{package} is not installed or does not import: {error}"
-        return None
-
-    def _note(self, obstacle: str | None) -> None:
-        if obstacle and self._requested != "auto":
-            raise UnsupportedError(f"engine={self._requested!r} cannot serve: {obstacle}. Use engine='auto'.")
-        self.name = "torch" if obstacle or self._fused is None else self._fused.name
-        self.why_not_faster = obstacle
-
-    @property
-    def decides_on_device(self) -> bool:
-        return self.active is not None and self.active.decides_on_device
-
-    def review(self) -> None:
-        """Call when a window closes: a hook may have been put on the optimizer, or taken off."""
-        if self._fused is not None:
-            obstacle = rules.optimizer_obstacle(self._parameters)
-            if obstacle:
-                self._note(obstacle)
-            self.active = None if obstacle else self._fused
-
-    def measure(self, gradients: Gradients, peaks: bool) -> Measured:
-        measured = None if self.active is None else self.active.measure(gradients, peaks)
-        return torch_engine.measure(gradients, peaks) if measured is None else measured
-
-    def merge(self, how: Merge, wide: Sequence[Tensor], narrow: Sequence[Tensor]) -> None:
-        if wide and (self.active is None or not self.active.merge(how, wide, narrow)):
-            torch_engine.merge(how, wide, narrow)
-
-    def fused_for(self, update: Update, refresh_masters: Callable[[Sequence[Slot]], None]) -> FusedEngine | None:
-        """The fused engine, ready to run `update`, or `None` if that falls to the torch engine."""
-        if self.active is None or not update.gradients.slots:
-            return None
-        obstacle = self.active.prepare(update, refresh_masters)
-        self._note(obstacle)
-        return None if obstacle else self.active
-
-
-def sparse_weights(model: nn.Module | None) -> set[Tensor]:
-    modules = () if model is None else model.modules()
-    return {m.weight for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
-
-
-def _sparse_embedding(parameters: ParameterSet) -> str | None:
-    sparse = sparse_weights(parameters.model)
-    names = (slot.name for slot in parameters.slots if slot.source in sparse and slot.source.requires_grad)
-    return next((f"the gradient of {name} is sparse" for name in names), None)
+            self._why_no_kernels = f"{package} is not installed or does not import: {error}"

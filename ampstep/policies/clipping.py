@@ -7,13 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ampstep.core.norms import Norms
+from ampstep.core.norms import NORM_EPSILON, Norms
 from ampstep.core.parameters import Slot
 from ampstep.core.validation import positive_number
 
 ClipFunction = Callable[[list[Tensor]], object]
-
-NORM_EPSILON = 1e-6
 
 
 @dataclass(slots=True)

@@ -8,16 +8,12 @@ from typing import TypeVar
 from ampstep._build import Parts
 from ampstep.core.gradients import Gradients
 from ampstep.core.log import annotate
-from ampstep.core.norms import Norms
-from ampstep.engines.base import Update
-from ampstep.engines.fused import Guard
+from ampstep.core.norms import Norms, as_tensor, read
+from ampstep.engines.base import TINY_FACTOR, DeviceCheck, Update
 from ampstep.policies.clipping import NO_CLIPPING, ClipNorm, Clipper, Clipping
 from ampstep.policies.skipping import Decision
 
 T = TypeVar("T")
-
-# Factors reach the kernels as fp32. One below this is split in two, or a huge gradient would be zeroed, not clipped.
-_TINY_FACTOR = 2.0**-100
 
 
 def update_for(parts: Parts, gradients: Gradients, clipping: Clipping) -> Update:
@@ -26,11 +22,13 @@ def update_for(parts: Parts, gradients: Gradients, clipping: Clipping) -> Update
         factors = [gradients.unscale] * len(groups)
     else:
         factors = [gradients.unscale * factor for factor in clipping.factors]
-    if min(factors) < _TINY_FACTOR:
+    if min(factors) < TINY_FACTOR:
         factors = [math.sqrt(factor) for factor in factors]
         gradients.make_editable()
         gradients.multiply(factors)
-    return Update(parts.parameters, gradients, factors, clipping.limit, parts.decay.factors(groups))
+    return Update(
+        parts.parameters, parts.parameters.optimizers, gradients, factors, clipping.limit, parts.decay.factors(groups)
+    )
 
 
 def apply_update(parts: Parts, update: Update) -> None:
@@ -67,17 +65,24 @@ def apply_on_device(parts: Parts) -> Decision | None:
     gradients = parts.backend.take(window)
     gradients.unscale = 1 / (window.scale * window.share)
     window.sums = dict(zip(gradients.slots, gradients.tensors, strict=True))
-    if gradients.unscale < _TINY_FACTOR:
+    if gradients.unscale < TINY_FACTOR:
         return None
     update = update_for(parts, gradients, NO_CLIPPING)
-    engine = parts.backend.fused_engine(update)
-    if engine is None or not engine.can_guard():
+    parts.backend.masters.publish_edits()
+    engine, ready = parts.engines.fused, parts.engines.ready_parts(update)
+    if engine is None or ready is None:
         return None
     max_norm, per_group = (clipper.max_norm, clipper.per_group) if isinstance(clipper, ClipNorm) else (math.inf, False)
-    guard = Guard(window.loss_sum, gradients.unscale, max_norm, per_group)
-    values = _write(parts, partial(engine.run_guarded, update, guard))
-    if values is None:
+    squares = as_tensor(parts.meter(gradients), gradients.tensors[0].device)
+    check, first = DeviceCheck(squares, window.loss_sum, gradients.unscale, max_norm, per_group), 0
+    for part in ready:
+        _write(parts, partial(engine.apply, part, check, first))
+        first += len(part.gradients.slots)
+    values = read(squares, window.loss_sum)
+    if not all(map(math.isfinite, values)):
         return None
+    for part in ready:
+        engine.finish(part)
     norms = Norms.of([math.sqrt(square) for square in values[:-1]], (), None, gradients.unscale)
     clipped = clipper._decide(norms, gradients.slots, len(parts.parameters.groups)).clipped
     return Decision(values[-1] / window.share, norms.total, window.weight, clipped=clipped)

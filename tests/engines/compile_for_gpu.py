@@ -13,15 +13,16 @@ from types import SimpleNamespace
 
 import torch
 import triton
-from torch.optim import SGD, Adam
+from torch.optim import SGD
 from triton.backends.compiler import GPUTarget
 
 from ampstep import ClipValue
 from ampstep.engines.triton import kernels
 from ampstep.engines.triton.engine import TritonEngine
+from tests.engines.formulas import FORMULAS, optimizer_for
 from tests.support import gradient, make_step, parameter
 
-OPTIMIZERS = [partial(SGD), partial(SGD, momentum=0.9), partial(Adam), partial(Adam, amsgrad=True)]
+OPTIMIZERS = [partial(optimizer_for, formula) for formula in FORMULAS]
 
 
 def pretend(capability):
@@ -32,7 +33,12 @@ def pretend(capability):
     torch.cuda.device = lambda _: contextlib.nullcontext()
     torch.cuda.current_stream = lambda _: SimpleNamespace(cuda_stream=0)
     torch.empty = torch.zeros  # Sums that no kernel writes must still be finite.
-    TritonEngine._why_unsupported_hardware = lambda *_: None
+    TritonEngine.why_unsupported_hardware = lambda *_: None
+
+
+def plain(constant):
+    """A rule's function goes by its name, without the stamp of its source."""
+    return int(constant) if isinstance(constant, int) else constant.__name__.rpartition("_")[0]
 
 
 def compile_instead_of_launching(name, report):
@@ -47,7 +53,7 @@ def compile_instead_of_launching(name, report):
         report.append(
             {
                 "kernel": name,
-                "variant": [int(args[p.num]) for p in kernel.params if p.is_constexpr],
+                "variant": [plain(args[p.num]) for p in kernel.params if p.is_constexpr],
                 "first_grid": grid[0],
                 "cubin_bytes": len(compiled.asm["cubin"]),
                 "shared_bytes": compiled.metadata.shared,

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from tests.engines.formulas import FORMULAS
 from tests.engines.processes import python
 
 pytest.importorskip("numba")
@@ -94,11 +95,9 @@ def test_the_inner_loops_vectorise(tmp_path):
         from itertools import product
         from ampstep.engines.numba import kernels
         from ampstep.engines.base import Merge
-        from ampstep.engines.tables import BF16
-from ampstep.engines.tables import FP16
-from ampstep.engines.tables import FP32
-from ampstep.engines.tables import NONE
-        from ampstep.engines.rules import ADAM, MOMENTS
+        from ampstep.engines.tables import BF16, FP16, FP32, NONE
+        from ampstep.engines.plan import Variant
+        from tests.engines.formulas import FORMULAS
 
         def lacks(kernel, *operations):
             text = kernel.inspect_llvm()
@@ -110,10 +109,14 @@ from ampstep.engines.tables import NONE
         for how, kind in product(Merge, (FP16, BF16)):
             text = kernels.merge_kernel(how, kind).inspect_llvm()
             report[f"merge {how} {kind}"] = [] if re.search(r"store <\d+ x (float|i32)>", text) else ["store"]
-        for rule, kinds in product(MOMENTS, [(FP32, NONE), (FP32, FP16), (FP32, BF16), (FP16, FP16), (BF16, BF16)]):
-            operations = ["store", "fmul", *(["fdiv", "call"] if rule >= ADAM else [])]
-            report[f"apply {rule} {kinds}"] = lacks(kernels.apply_kernel(rule, *kinds), *operations)
+        for formula, kinds in product(FORMULAS, [(FP32, NONE), (FP32, FP16), (FP32, BF16), (FP16, FP16), (BF16, BF16)]):
+            operations = ["store", "fmul", *([] if formula.rule.name == "sgd" else ["fdiv", "call"])]
+            kernel = kernels.apply_kernel(Variant(formula, *kinds))
+            widened = re.findall(r"fpext <\d+ x float>", kernel.inspect_llvm())
+            report[f"apply {formula.name} {kinds}"] = lacks(kernel, *operations) + widened
         print(json.dumps(report))
     """
     report = json.loads(python("-c", program, NUMBA_CACHE_DIR=tmp_path))
-    assert len(report) == 32 and {name: missing for name, missing in report.items() if missing} == {}
+    assert (
+        len(report) == 12 + 5 * len(FORMULAS) and {name: missing for name, missing in report.items() if missing} == {}
+    )

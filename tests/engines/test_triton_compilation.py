@@ -7,8 +7,9 @@ from itertools import product
 import pytest
 
 from ampstep.engines.base import Merge
-from ampstep.engines.rules import MOMENTS
+from ampstep.engines.rules import RULES
 from ampstep.engines.tables import BF16, FP16, FP32, NONE
+from tests.engines.formulas import FORMULAS
 from tests.engines.processes import python
 
 pytest.importorskip("triton")
@@ -48,9 +49,10 @@ def of(compiled, *kernels):
 def test_every_variant_compiles_and_only_once(compiled):
     expected = [
         *(("measure", *variant) for variant in product((FP32, FP16, BF16), (0, 1))),
-        *product(("total", "decide"), (0, 1)),
+        *product(["total"], (0, 1)),
+        *product(["decide"], [f"{rule.name}_coefficients" for rule in RULES], (0, 1)),
         *(("merge", *variant) for variant in product(Merge, (FP16, BF16))),
-        *(("apply", rule, *kinds) for rule, kinds in product(MOMENTS, GRADIENT_AND_WEIGHT)),
+        *(("apply", each.name, *each.uses, *kinds) for each, kinds in product(FORMULAS, GRADIENT_AND_WEIGHT)),
     ]
     assert sorted((entry["kernel"], *entry["variant"]) for entry in compiled) == sorted(expected)
 
@@ -61,8 +63,8 @@ def test_kernels_that_change_state_are_compiled_before_the_update_begins(compile
 
 def test_the_update_moves_every_tensor_in_vectors_and_has_a_scalar_loop_too(compiled):
     for entry in of(compiled, "apply"):
-        rule, gradient, weight = entry["variant"]
-        written = [4] * (1 + len(MOMENTS[rule])) + ([] if weight == NONE else [2])
+        _, *uses, gradient, weight = entry["variant"]
+        written = [4] * (1 + sum(uses)) + ([] if weight == NONE else [2])
         read = [*written, 4 if gradient == FP32 else 2]
         # A thread takes 4 elements a turn.
         assert accesses(entry, "ld")["vector"] == Counter(4 * width for width in read), entry["variant"]

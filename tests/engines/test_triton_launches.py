@@ -23,7 +23,7 @@ GUARDED = ["measure", "total", "decide", "apply", "read"]
 
 @pytest.fixture(autouse=True)
 def _needs_a_gpu_or_the_interpreter(device):
-    if obstacle := triton_engine.TritonEngine()._why_unsupported_hardware(torch.device(device), torch.float32):
+    if obstacle := triton_engine.TritonEngine().why_unsupported_hardware(torch.device(device), torch.float32):
         pytest.skip(obstacle)
 
 

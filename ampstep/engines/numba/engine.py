@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ampstep.engines import rules, tables
-from ampstep.engines.base import Merge
+from ampstep.engines import tables
+from ampstep.engines.base import DeviceCheck, Merge
 from ampstep.engines.fused import FusedEngine, Shapes
 from ampstep.engines.numba import kernels
 from ampstep.engines.numba.threads import Threads
@@ -38,7 +38,7 @@ class _Task:
         threads.run(kernel, self.address, self._elements)
 
 
-class _Measurement:
+class _MeasureTasks:
     """One task per kind of gradient, all writing into one array of results per chunk."""
 
     def __init__(self, shapes: Shapes) -> None:
@@ -60,13 +60,15 @@ class _Measurement:
 
 
 class NumbaEngine(FusedEngine):
+    """Runs both passes on the CPU, on as many threads as torch has."""
+
     name = "numba"
 
     def __init__(self) -> None:
         super().__init__()
         self._threads = Threads()
 
-    def _why_unsupported_hardware(self, device: torch.device, dtype: torch.dtype) -> str | None:
+    def why_unsupported_hardware(self, device: torch.device, dtype: torch.dtype) -> str | None:
         if device.type != "cpu":
             return f"it runs on a CPU, and the parameters are on {device}"
         if numba.config.DISABLE_JIT:
@@ -77,8 +79,8 @@ class NumbaEngine(FusedEngine):
 
     def _measure(self, shapes: Shapes, addresses: list[int], peaks: bool) -> list[float]:
         if shapes.launch_data is None:
-            shapes.launch_data = _Measurement(shapes)
-        launch: _Measurement = shapes.launch_data
+            shapes.launch_data = _MeasureTasks(shapes)
+        launch: _MeasureTasks = shapes.launch_data
         launch.set_addresses(*addresses)
         for kind, task in launch.tasks:
             task.run(kernels.measure_kernel(kind, peaks), self._threads)
@@ -99,27 +101,24 @@ class NumbaEngine(FusedEngine):
         set_addresses(*wide, *narrow)
         task.run(kernels.merge_kernel(how, shapes.kinds[0]), self._threads)
 
-    def _compile(self, variants: set[Variant]) -> None:
+    def _compile(self, variants: set[Variant], device: torch.device) -> None:
         for variant in variants:
-            kernels.apply_kernel(*variant)
-            if variant[0] >= rules.ADAM:
+            kernels.apply_kernel(variant)
+            if variant.formula.rule.counts_steps:
                 kernels.count_kernel()
 
-    def _apply(self, plan: Plan, options: list[float]) -> None:
+    def _apply(self, plan: Plan, options: list[float], check: DeviceCheck | None, first: int) -> None:
         if plan.launch_data is None:
             kept = np.zeros(len(options))
             # Last chunk first: the gradients that were measured last are still in the cache.
             tasks = [
-                (
-                    kernels.apply_kernel(*variant),
-                    _Task(chunks_of(plan.sizes, ids, _CHUNK)[::-1], plan.table, kept),
-                )
-                for variant, ids in plan.variants.items()
+                (kernels.apply_kernel(variant), _Task(chunks_of(plan.sizes, indices, _CHUNK)[::-1], plan.table, kept))
+                for variant, indices in plan.variants.items()
             ]
-            plan.launch_data = tables.writer(kept), tasks, any(rule >= rules.ADAM for rule, _, _ in plan.variants)
-        set_options, tasks, counts_steps = plan.launch_data
+            plan.launch_data = tables.writer(kept), tasks
+        set_options, tasks = plan.launch_data
         set_options(*options)
-        if counts_steps:
+        if plan.rule.counts_steps:
             kernels.count_kernel().ctypes(tasks[0][1].address)
         for kernel, task in tasks:
             task.run(kernel, self._threads)

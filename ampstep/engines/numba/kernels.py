@@ -4,21 +4,13 @@ Threads claim chunks from a shared counter. What a chunk computes never depends 
 result. Only the sums of squares may be reordered by the compiler; the update is strict IEEE arithmetic.
 """
 
-import contextlib
-import math
-import sys
-import zlib
-from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-import numba
-from numpy import float32, int32
+from numpy import float32, float64, int32
 
-from ampstep.engines import plan, rules, tables
 from ampstep.engines.base import Merge
-from ampstep.engines.numba import memory as numba_memory
+from ampstep.engines.numba.compilation import RULE_COMPILER, compile_kernel
 from ampstep.engines.numba.memory import (
     ITEM_BYTES,
     claim,
@@ -33,22 +25,9 @@ from ampstep.engines.numba.memory import (
     store_rounded,
     unless_edited,
 )
-from ampstep.engines.plan import DECAYS, FRESH, GRAD, GROUP, MOMENT1, MOMENT2, MOMENT3, STEP, TARGET, WEIGHT
-from ampstep.engines.rules import (
-    ADAM,
-    AMSGRAD,
-    BETA1,
-    BETA2,
-    EPS,
-    FACTOR,
-    KEEP,
-    L2,
-    LIMIT,
-    LR,
-    MOMENTUM,
-    NESTEROV,
-    OPTION_COLUMNS,
-)
+from ampstep.engines.options import FACTOR, KEEP, L2, LIMIT, OPTION_COLUMNS, OWN
+from ampstep.engines.plan import DECAYS, FRESH, GRAD, GROUP, STATE, STEP, TARGET, WEIGHT, Variant
+from ampstep.engines.rules.binding import with_globals
 
 # Fields of a task, all int64. CHUNKS: rows as from `chunks_of`. TABLE: addresses, one column for each of TENSORS.
 NEXT, COUNT, CHUNKS, TABLE, TENSORS, DATA = range(6)
@@ -56,6 +35,10 @@ TASK_FIELDS = 6
 
 # Squares are summed in fp32 over this many elements, and those sums in fp64.
 _BLOCK = 4096
+
+# `apply_kernel` puts a rule's functions here. In a closure, they would keep numba from finding the kernel in its cache.
+rule_coefficients: Any = None
+rule_update: Any = None
 
 
 @cache
@@ -84,7 +67,7 @@ def measure_kernel(kind: int, peaks: bool) -> Any:
             store_f64(results, 2 * chunk, total)
             store_f64(results, 2 * chunk + 1, from_bits(peak))
 
-    return _compile(measure, kind, int(peaks), fastmath={"reassoc", "contract"})
+    return compile_kernel(measure, [kind, int(peaks)], fastmath={"reassoc", "contract"})
 
 
 @cache
@@ -109,12 +92,12 @@ def merge_kernel(how: Merge, kind: int) -> Any:
                 else:
                     store_f32(wide, i, unless_edited(load_f32(wide, i), narrow, i, kind))
 
-    return _compile(merge, int(how), kind)
+    return compile_kernel(merge, [int(how), kind])
 
 
 @cache
 def count_kernel() -> Any:
-    """Adds 1 to each of Adam's step counts. It runs on one thread, before the update."""
+    """Adds 1 to each step count. It runs on one thread, before the update."""
 
     def count(task: int) -> None:
         table, tensors = load_i64(task, TABLE), load_i64(task, TENSORS)
@@ -123,13 +106,15 @@ def count_kernel() -> Any:
             if step != 0:
                 store_f32(step, 0, load_f32(step, 0) + float32(1))
 
-    return _compile(count)
+    return compile_kernel(count, [])
 
 
 @cache
-def apply_kernel(rule: int, gradient_kind: int, weight_kind: int) -> Any:
-    """TABLE is `Plan.table`, and DATA is `rules.options`."""
-    gradient_width = ITEM_BYTES[gradient_kind]
+def apply_kernel(variant: Variant) -> Any:
+    """TABLE is `Plan.table`, and DATA is the `option_table`."""
+    formula, gradient_kind, weight_kind = variant
+    gradient_width, counts_steps = ITEM_BYTES[gradient_kind], formula.rule.counts_steps
+    has0, has1, has2 = formula.uses
 
     def apply(task: int) -> None:
         chunks, tensors = load_i64(task, CHUNKS), load_i64(task, TENSORS)
@@ -142,25 +127,21 @@ def apply_kernel(rule: int, gradient_kind: int, weight_kind: int) -> Any:
             gradient = load_i64(column, GRAD * tensors) + gradient_width * start
             target = load_i64(column, TARGET * tensors) + 4 * start
             weight = load_i64(column, WEIGHT * tensors) + 2 * start
-            first = load_i64(column, MOMENT1 * tensors) + 4 * start
-            second = load_i64(column, MOMENT2 * tensors) + 4 * start
-            third = load_i64(column, MOMENT3 * tensors) + 4 * start
+            state0 = load_i64(column, STATE * tensors) + 4 * start
+            state1 = load_i64(column, (STATE + 1) * tensors) + 4 * start
+            state2 = load_i64(column, (STATE + 2) * tensors) + 4 * start
 
             options = load_i64(task, DATA) + 8 * OPTION_COLUMNS * load_i64(column, GROUP * tensors)
             factor, limit = float32(load_f64(options, FACTOR)), float32(load_f64(options, LIMIT))
             keep = float32(load_f64(options, KEEP) if load_i64(column, DECAYS * tensors) else 1.0)
-            l2, eps = float32(load_f64(options, L2)), float32(load_f64(options, EPS))
-            lr, beta1, beta2 = load_f64(options, LR), load_f64(options, BETA1), load_f64(options, BETA2)
-            nesterov = load_f64(options, NESTEROV) != 0
-            correction = 1.0
-            if rule >= ADAM:
-                step = float(load_f32(load_i64(column, STEP * tensors), 0))
-                lr /= 1 - beta1**step
-                correction = 1 / math.sqrt(1 - beta2**step)
-            elif load_i64(column, FRESH * tensors):
-                beta2 = 0.0  # The first gradient enters the zeroed momentum buffer undamped.
-            rate, unbias = float32(lr), float32(correction)
-            old1, new1, old2, new2 = float32(beta1), float32(1 - beta1), float32(beta2), float32(1 - beta2)
+            l2, own = float32(load_f64(options, L2)), options + 8 * OWN
+            if counts_steps:
+                step = float64(load_f32(load_i64(column, STEP * tensors), 0))
+            else:
+                step = float64(1 if load_i64(column, FRESH * tensors) else 2)
+            c = rule_coefficients(step, load_f64(own, 0), load_f64(own, 1), load_f64(own, 2), load_f64(own, 3))
+            c0, c1, c2 = float32(c[0]), float32(c[1]), float32(c[2])
+            c3, c4, c5 = float32(c[3]), float32(c[4]), float32(c[5])
 
             for i in range(load_i64(chunks, 3 * chunk + 2)):
                 p = unless_edited(load_f32(target, i), weight, i, weight_kind) * keep
@@ -169,43 +150,19 @@ def apply_kernel(rule: int, gradient_kind: int, weight_kind: int) -> Any:
                 g = -limit if g < -limit else g
                 # Not `g + 0 * p`: a weight may be a mask's infinity.
                 g = g + l2 * p if l2 != 0 else g
-                if rule >= ADAM:
-                    m = load_f32(first, i)
-                    m += (g - m) * new1
-                    v = load_f32(second, i) * old2 + new2 * g * g
-                    store_f32(first, i, m)
-                    store_f32(second, i, v)
-                    if rule == AMSGRAD:
-                        highest = load_f32(third, i)
-                        v = highest if highest > v else v
-                        store_f32(third, i, v)
-                    g = m / (float32(math.sqrt(v)) * unbias + eps)
-                elif rule == MOMENTUM:
-                    m = load_f32(first, i) * old1 + new2 * g
-                    store_f32(first, i, m)
-                    g = g + old1 * m if nesterov else m
-                p -= rate * g
+                s0 = load_f32(state0, i) if has0 else g
+                s1 = load_f32(state1, i) if has1 else g
+                s2 = load_f32(state2, i) if has2 else g
+                p, s0, s1, s2 = rule_update(p, g, s0, s1, s2, c0, c1, c2, c3, c4, c5)
+                if has0:
+                    store_f32(state0, i, s0)
+                if has1:
+                    store_f32(state1, i, s1)
+                if has2:
+                    store_f32(state2, i, s2)
                 store_f32(target, i, p)
                 store_rounded(weight, i, p, weight_kind)
 
-    return _compile(apply, rule, gradient_kind, weight_kind)
-
-
-def _compile(function: Callable[[int], None], *variant: int, **options: Any) -> Any:
-    # A name of its own gives each variant its own cache file; processes that share one can overwrite each other's.
-    function.__qualname__ = "_".join([function.__name__, *map(str, variant), _source_stamp()])
-    signature = numba.void(numba.int64)
-    try:
-        return numba.cfunc(signature, cache=True, error_model="numpy", **options)(function)
-    except Exception:  # No cache directory is writable, or a cache file is damaged. A real fault is raised again.
-        with contextlib.suppress(Exception):
-            numba.core.caching.FunctionCache(function).flush()
-            return numba.cfunc(signature, cache=True, error_model="numpy", **options)(function)
-        return numba.cfunc(signature, error_model="numpy", **options)(function)
-
-
-@cache
-def _source_stamp() -> str:
-    """numba's cache log changes to this file only, and the kernels also bake in code and constants from these."""
-    files = [Path(module.__file__ or "") for module in (tables, numba_memory, plan, rules, sys.modules[__name__])]
-    return f"{zlib.crc32(b''.join(file.read_bytes() for file in files if file.is_file())):x}"
+    update = RULE_COMPILER.update(formula)
+    rule = {"rule_coefficients": RULE_COMPILER.coefficients(formula.rule), "rule_update": update}
+    return compile_kernel(with_globals(apply, rule), [update.__name__, gradient_kind, weight_kind])

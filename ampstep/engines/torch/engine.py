@@ -16,7 +16,7 @@ from ampstep.core.parameters import Group
 from ampstep.core.precision import HALF_DTYPES
 from ampstep.core.window import widest_float
 from ampstep.engines.base import Merge, Update
-from ampstep.engines.torch import fused_option as torch_fused
+from ampstep.engines.torch import fused_option
 
 # torch's CPU norm sums in fp32 from end to end, which is 0.4% off on 50M elements. Longer tensors go in blocks.
 _SHORT = 2**15
@@ -36,10 +36,15 @@ def measure(gradients: Gradients, peaks: bool) -> Tensor:
     by_kind: dict[tuple[torch.device, torch.dtype], list[int]] = {}
     for index, tensor in enumerate(tensors):
         by_kind.setdefault(_kind(tensor), []).append(index)
-    home = tensors[0].device
-    parts = [_measure_alike([tensors[i] for i in ids], peaks).view(-1, len(ids)) for ids in by_kind.values()]
-    order = torch.tensor([index for indices in by_kind.values() for index in indices]).argsort()
-    return torch.cat([part.to(home) for part in parts], dim=1)[:, order.to(home, non_blocking=True)].reshape(-1)
+    parts = [_measure_alike([tensors[i] for i in indices], peaks) for indices in by_kind.values()]
+    return interleave(parts, list(by_kind.values()), tensors[0].device)
+
+
+def interleave(parts: list[Tensor], indices: list[list[int]], home: torch.device) -> Tensor:
+    """Joins what `measure` gave for several sets of tensors, each with the `indices` that those have among all."""
+    rows = [part.view(-1, len(members)).to(home) for part, members in zip(parts, indices, strict=True)]
+    order = torch.tensor([index for members in indices for index in members]).argsort()
+    return torch.cat(rows, dim=1)[:, order.to(home, non_blocking=True)].reshape(-1)
 
 
 def _measure_alike(tensors: list[Tensor], peaks: bool) -> Tensor:
@@ -97,18 +102,18 @@ def _maybe_edited(master: Tensor, weight: Tensor) -> Iterator[tuple[Tensor, Tens
 def apply(update: Update) -> None:
     """Runs the optimizers. The gradients must be editable, and masters must stand in for their parameters."""
     gradients = update.gradients
-    unfused = torch_fused.make_safe(update.parameters, gradients)
-    grad_scale = None if unfused else torch_fused.grad_scale(update)
+    unfused = fused_option.make_safe(update)
+    grad_scale = None if unfused else fused_option.grad_scale(update)
     if grad_scale is None:
         gradients.multiply(update.factors, update.limit)
     gradients.attach([slot.parameter for slot in gradients.slots])
     decay(update)
     with _overridden(update, unfused):
-        for optimizer in update.parameters.optimizers:
+        for optimizer in update.optimizers:
             if grad_scale is None:
                 optimizer.step()
             else:
-                torch_fused.step_with_grad_scale(optimizer, grad_scale)
+                fused_option.step_with_grad_scale(optimizer, grad_scale)
 
 
 def decay(update: Update) -> None:

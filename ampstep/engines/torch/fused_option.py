@@ -1,5 +1,6 @@
 """torch's own optimizers with `fused=True`: what they can do for the torch engine, and where they go wrong."""
 
+from collections.abc import Sequence
 from itertools import chain
 from operator import itemgetter
 
@@ -10,20 +11,21 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 from ampstep.core import torch_internals
 from ampstep.core.gradients import Gradients, any_sparse, dtypes_of
 from ampstep.core.layout import is_dense, same_order
-from ampstep.core.parameters import ParameterSet, states_of
+from ampstep.core.parameters import states_of
 from ampstep.core.torch_internals import local
 from ampstep.engines.base import Update
 
 
-def make_safe(parameters: ParameterSet, gradients: Gradients) -> set[int]:
+def make_safe(update: Update) -> set[int]:
     """Returns the groups that must do without their fused kernel in this update.
 
     On a CPU those kernels walk raw memory and check no strides, so gradients and state are put into the parameter's
     memory format first. And fused SGD crashes when only some parameters have a momentum buffer yet.
     """
+    parameters, gradients = update.parameters, update.gradients
     fused = [group.get("fused") for group in parameters.groups]
     unfused: set[int] = set()
-    if not any(fused) or _plainly_safe(parameters, gradients):
+    if not any(fused) or _plainly_safe(update.optimizers, gradients):
         return unfused
     has_momentum: dict[int, bool] = {}
     for index, slot in enumerate(gradients.slots):
@@ -51,9 +53,9 @@ def make_safe(parameters: ParameterSet, gradients: Gradients) -> set[int]:
     return unfused
 
 
-def _plainly_safe(parameters: ParameterSet, gradients: Gradients) -> bool:
+def _plainly_safe(optimizers: Sequence[Optimizer], gradients: Gradients) -> bool:
     """The common case, without a Python loop: every parameter has the same kinds of state, and all is contiguous."""
-    for optimizer in parameters.optimizers:
+    for optimizer in optimizers:
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         states = states_of(optimizer, weights)
         if len(set(map(len, states))) > 1:
@@ -69,12 +71,12 @@ def _plainly_safe(parameters: ParameterSet, gradients: Gradients) -> bool:
 
 def grad_scale(update: Update) -> Tensor | None:
     """The factor as torch's `grad_scale`, if every optimizer can divide by it inside its own kernel."""
-    factor, parameters, tensors = update.factors[0], update.parameters, update.gradients.tensors
+    factor, tensors = update.factors[0], update.gradients.tensors
     if factor == 1 or update.limit is not None or any(other != factor for other in update.factors) or not tensors:
         return None
-    if not all(group.get("fused") for group in parameters.groups):
-        return None
-    for optimizer in parameters.optimizers:
+    for optimizer in update.optimizers:
+        if not all(group.get("fused") for group in optimizer.param_groups):
+            return None
         # Hooks and overrides must see true gradients.
         if type(optimizer) not in (Adam, AdamW, SGD) or torch_internals.step_is_replaced(optimizer):
             return None

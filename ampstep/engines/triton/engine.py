@@ -1,6 +1,5 @@
 """The CUDA engine: queues the triton kernels, and waits for the device only when it reads the outcome."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -11,13 +10,14 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ampstep.engines.base import Merge, Update
-from ampstep.engines.fused import FusedEngine, Guard, Shapes
-from ampstep.engines.plan import STEP, Plan, Variant
-from ampstep.engines.rules import OPTION_COLUMNS
+from ampstep.core.norms import NORM_EPSILON
+from ampstep.engines.base import DeviceCheck, Merge
+from ampstep.engines.fused import FusedEngine, Shapes
+from ampstep.engines.options import OPTION_COLUMNS
+from ampstep.engines.plan import GROUP, STEP, Plan, Variant
 from ampstep.engines.tables import Table, chunks_of
 from ampstep.engines.triton import kernels
-from ampstep.policies.clipping import NORM_EPSILON
+from ampstep.engines.triton.compilation import coefficients_of, constants_of
 
 # A multiple of the kernels' block, so that each chunk of an aligned tensor is aligned.
 CHUNK = 2**13
@@ -69,7 +69,7 @@ class _Resident:
         return self._copies
 
 
-class _Measurement:
+class _MeasureTables:
     """The chunks of each kind of gradient, and which of their partial sums belong to each tensor."""
 
     def __init__(self, shapes: Shapes) -> None:
@@ -82,7 +82,7 @@ class _Measurement:
 
 
 class _HostSteps:
-    """Adam's step counts that live on the host. `Plan.is_current` vouches for their addresses."""
+    """The step counts that live on the host. `Plan.is_current` vouches for their addresses."""
 
     def __init__(self, addresses: Table, on_host: NDArray[np.bool_]) -> None:
         self.columns = np.flatnonzero(on_host)
@@ -107,24 +107,25 @@ class _HostSteps:
         self._memory[self._places] += 1
 
 
-class _Application:
+class _UpdateTables:
     """The chunks of each variant of the update, and where each step count lives."""
 
-    def __init__(self, plan: Plan, update: Update) -> None:
-        parameters, self.device = update.parameters, update.gradients.tensors[0].device
+    def __init__(self, plan: Plan) -> None:
+        optimizer = plan.optimizer
         # Last chunk first: the gradients that were measured last are still in the cache.
         chunks = [chunks_of(plan.sizes, indices, CHUNK)[::-1] for indices in plan.variants.values()]
-        self.tables = _Resident(self.device, chunks)
+        self.tables = _Resident(plan.device, chunks)
         on_host = plan.table[STEP] != 0
         for index in np.flatnonzero(on_host):
-            slot = plan.slots[index]
             # In the interpreter the CPU is the device too, and keeps the counts that a GPU would keep.
-            kept_by_kernel = _INTERPRETED and parameters.groups[slot.group].get("fused")
-            on_host[index] = parameters.state_of(slot)["step"].is_cpu and not kept_by_kernel
+            kept_by_kernel = _INTERPRETED and optimizer.param_groups[plan.table[GROUP, index]].get("fused")
+            on_host[index] = optimizer.state[plan.weights[index]]["step"].is_cpu and not kept_by_kernel
         self.host_steps = _HostSteps(plan.table[STEP], on_host)
 
 
 class TritonEngine(FusedEngine):
+    """Queues both passes on a GPU, which can also work out the clip factor and the skip."""
+
     name = "triton"
     decides_on_device = True
 
@@ -132,7 +133,7 @@ class TritonEngine(FusedEngine):
         super().__init__()
         self._loaded: set[tuple[torch.device, Variant]] = set()
 
-    def _why_unsupported_hardware(self, device: torch.device, dtype: torch.dtype) -> str | None:
+    def why_unsupported_hardware(self, device: torch.device, dtype: torch.dtype) -> str | None:
         if isinstance(triton.language.sum, triton.JITFunction) == _INTERPRETED:
             return "TRITON_INTERPRET was changed after triton was imported"
         if _INTERPRETED:
@@ -147,8 +148,8 @@ class TritonEngine(FusedEngine):
 
     def _measure(self, shapes: Shapes, addresses: list[int], peaks: bool) -> Tensor:
         if shapes.launch_data is None:
-            shapes.launch_data = _Measurement(shapes)
-        launch: _Measurement = shapes.launch_data
+            shapes.launch_data = _MeasureTables(shapes)
+        launch: _MeasureTables = shapes.launch_data
         device, tensors = shapes.device, len(addresses)
         with _launching_on(device):
             spans, *tables = launch.tables.get()
@@ -168,54 +169,43 @@ class TritonEngine(FusedEngine):
             (table,) = _upload(shapes.device, np.array([wide, narrow], dtype=np.int64))
             kernels.merge[(len(chunks) // 3,)](chunks, table, len(wide), int(how), shapes.kinds[0], **_WRITING)
 
-    def _compile(self, variants: set[Variant]) -> None:
+    def _compile(self, variants: set[Variant], device: torch.device) -> None:
         """A launch on an empty grid compiles and loads a kernel, so that neither can fail in mid-update."""
-        device = self._shapes["gradients"].device
         missing = [variant for variant in variants if (device, variant) not in self._loaded]
         if _INTERPRETED or not missing:
             return
         with _launching_on(device):
             dtypes = torch.int64, torch.float64, torch.float32
-            table, reals, coefficients = (torch.empty(1, dtype=dtype, device=device) for dtype in dtypes)
-            for guarded in (False, True):
-                kernels.decide[(0,)](table, 0, reals, reals, reals, reals, coefficients, guarded, **_ONE_WARP)
+            table, reals, rows = (torch.empty(1, dtype=dtype, device=device) for dtype in dtypes)
             for variant in missing:
-                kernels.apply[(0,)](table, table, 0, coefficients, *variant, **_WRITING)
+                coefficients = coefficients_of(variant.formula.rule)
+                for checks in (False, True):
+                    kernels.decide[(0,)](table, 0, *[reals] * 5, rows, coefficients, checks, **_ONE_WARP)
+                kernels.apply[(0,)](table, table, 0, rows, *constants_of(variant), **_WRITING)
                 self._loaded.add((device, variant))
 
-    def _current_plan(self, update: Update) -> Plan:
-        plan = super()._current_plan(update)
+    def _apply(self, plan: Plan, options: list[float], check: DeviceCheck | None, first: int) -> None:
         if plan.launch_data is None:
-            plan.launch_data = _Application(plan, update)
-        return plan
-
-    def _apply(self, plan: Plan, options: list[float]) -> None:
-        self._queue_update(plan, options, [0.0], None)
-        plan.launch_data.host_steps.advance()
-
-    def _guard(self, plan: Plan, options: list[float], squares: Tensor, guard: Guard) -> list[float] | None:
-        loss = guard.loss_sum.to(squares.device, torch.float64)
-        measured = torch.cat([squares, loss])
-        self._queue_update(plan, options, [guard.unscale, guard.max_norm, NORM_EPSILON, guard.per_group], measured)
-        values: list[float] = measured.tolist()
-        if not all(map(math.isfinite, values)):
-            return None
-        plan.launch_data.host_steps.advance()
-        return values
-
-    def _queue_update(self, plan: Plan, options: list[float], guard: list[float], measured: Tensor | None) -> None:
-        launch: _Application = plan.launch_data
-        device, tensors = launch.device, len(plan.sizes)
+            plan.launch_data = _UpdateTables(plan)
+        launch: _UpdateTables = plan.launch_data
+        device, tensors = plan.device, len(plan.sizes)
         reachable = plan.table.copy()
         reachable[STEP, launch.host_steps.columns] = 0
+        fields = [0.0]
+        if check is not None:
+            fields = [check.unscale, check.max_norm, NORM_EPSILON, check.per_group, len(check.squares), first]
         with _launching_on(device):
-            tables = launch.tables.get()
-            numbers = np.array(options, np.float64), launch.host_steps.read(), np.array(guard, np.float64)
+            chunks_by_variant = launch.tables.get()
+            numbers = np.array(options, np.float64), launch.host_steps.read(), np.array(fields, np.float64)
             table, *reals = _upload(device, reachable, *numbers)
-            coefficients = torch.empty((tensors, kernels.COEFFICIENTS.value), dtype=torch.float32, device=device)
-            guarded = measured is not None
+            # Without a check the kernel reads neither the squares nor the loss, and any fp64 tensors will do.
+            reals += reals[:2] if check is None else (check.squares, check.loss_sum.to(device))
+            rows = torch.empty((tensors, kernels.ROW_LENGTH.value), dtype=torch.float32, device=device)
             kernels.decide[(len(options) // OPTION_COLUMNS,)](
-                table, tensors, *reals, measured if guarded else reals[0], coefficients, guarded, **_ONE_WARP
+                table, tensors, *reals, rows, coefficients_of(plan.rule), check is not None, **_ONE_WARP
             )
-            for variant, chunks in zip(plan.variants, tables, strict=True):
-                kernels.apply[(len(chunks) // 3,)](chunks, table, tensors, coefficients, *variant, **_WRITING)
+            for variant, chunks in zip(plan.variants, chunks_by_variant, strict=True):
+                kernels.apply[(len(chunks) // 3,)](chunks, table, tensors, rows, *constants_of(variant), **_WRITING)
+
+    def _count_on_host(self, plan: Plan) -> None:
+        plan.launch_data.host_steps.advance()

@@ -10,32 +10,30 @@ since older interpreters cannot give `range` a tensor under a newer numpy.
 import triton
 import triton.language as tl
 
-from ampstep.engines import plan, rules, tables
+from ampstep.engines import base, options, plan, tables
 from ampstep.engines.base import Merge
+from ampstep.engines.rules.base import MAX_COEFFICIENTS
 
 # A kernel can read only those globals that are `constexpr`.
 FP32, FP16, BF16 = map(tl.constexpr, (tables.FP32, tables.FP16, tables.BF16))
 COPY, ADD = map(tl.constexpr, (int(Merge.COPY), int(Merge.ADD)))
-MOMENTUM, ADAM, AMSGRAD = map(tl.constexpr, (rules.MOMENTUM, rules.ADAM, rules.AMSGRAD))
-GRAD, TARGET, WEIGHT, STEP = map(tl.constexpr, (plan.GRAD, plan.TARGET, plan.WEIGHT, plan.STEP))
-MOMENT1, MOMENT2, MOMENT3 = map(tl.constexpr, (plan.MOMENT1, plan.MOMENT2, plan.MOMENT3))
+GRAD, TARGET, WEIGHT, STEP, STATE = map(tl.constexpr, (plan.GRAD, plan.TARGET, plan.WEIGHT, plan.STEP, plan.STATE))
 GROUP, DECAYS, FRESH = map(tl.constexpr, (plan.GROUP, plan.DECAYS, plan.FRESH))
-FACTOR, LIMIT, KEEP, L2, LR = map(tl.constexpr, (rules.FACTOR, rules.LIMIT, rules.KEEP, rules.L2, rules.LR))
-BETA1, BETA2, EPS, NESTEROV = map(tl.constexpr, (rules.BETA1, rules.BETA2, rules.EPS, rules.NESTEROV))
-OPTION_COLUMNS = tl.constexpr(rules.OPTION_COLUMNS)
+FACTOR, LIMIT, KEEP, L2 = map(tl.constexpr, (options.FACTOR, options.LIMIT, options.KEEP, options.L2))
+OWN, OPTION_COLUMNS = map(tl.constexpr, (options.OWN, options.OPTION_COLUMNS))
 
-# `decide` writes a row of fp32 coefficients per tensor: the columns of the options, and then these.
-NEW1, NEW2, UNBIAS, SECOND_FACTOR, GO = map(tl.constexpr, range(rules.OPTION_COLUMNS, rules.OPTION_COLUMNS + 5))
-COEFFICIENTS = tl.constexpr(rules.OPTION_COLUMNS + 5)
+# `decide` writes a row of fp32 numbers per tensor: the columns of the options up to OWN, the rule's coefficients from
+# there on, and then these.
+SECOND_FACTOR, GO, ROW_LENGTH = (tl.constexpr(options.OWN + MAX_COEFFICIENTS + index) for index in range(3))
 
-# Fields of the `guard` argument of `decide`.
-UNSCALE, MAX_NORM, NORM_EPSILON, PER_GROUP = map(tl.constexpr, range(4))
+# Fields of the `check` argument of `decide`.
+UNSCALE, MAX_NORM, NORM_EPSILON, PER_GROUP, MEASURED, FIRST = map(tl.constexpr, range(6))
 
 BLOCK = tl.constexpr(1024)
 """Elements per turn of a loop."""
 LANES = tl.constexpr(128)
 """Tensors, or partial sums, per turn of a loop."""
-TINY_FACTOR = tl.constexpr(2.0**-100)
+TINY_FACTOR = tl.constexpr(base.TINY_FACTOR)
 
 
 @triton.jit
@@ -174,47 +172,61 @@ def _merge_block(
     _store(wide, first, count, values, WHOLE)
 
 
-@triton.jit(do_not_specialize=["table", "tensors", "groups", "counts", "guard", "measured", "coefficients"])
+@triton.jit
+def _check(
+    table: tl.tensor, tensors: tl.tensor, check: tl.tensor, squares: tl.tensor, loss: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Whether all is finite, and this program's group's clip factor.
+
+    There are MEASURED `squares`, for the tensors of all optimizers. Those of `table` begin at FIRST.
+    """
+    measured = tl.load(check + MEASURED).to(tl.int32)
+    first = tl.load(check + FIRST).to(tl.int32)
+    everything = tl.full([LANES], 0, tl.float64)
+    members = tl.full([LANES], 0, tl.float64)
+    seen = tl.full([], 0, tl.int32)
+    while seen < measured:
+        others = seen + tl.arange(0, LANES)
+        values = tl.load(squares + others, mask=others < measured, other=0)
+        everything += values
+        column = others - first
+        owners = tl.load(table + GROUP * tensors + column, mask=(column >= 0) & (column < tensors), other=-1)
+        members += tl.where(owners == tl.program_id(0), values, 0)
+        seen += LANES
+    overall = tl.sum(everything, 0)
+    norm = tl.sqrt(tl.where(tl.load(check + PER_GROUP) != 0, tl.sum(members, 0), overall))
+    clip = tl.load(check + MAX_NORM) / (norm * tl.load(check + UNSCALE) + tl.load(check + NORM_EPSILON))
+    return tl.abs(overall + tl.load(loss)) < float("inf"), tl.where((clip < 1) & (norm > 0), clip, 1)
+
+
+@triton.jit(do_not_specialize=["table", "tensors", "groups", "counts", "check", "squares", "loss", "rows"])
 def decide(
     table: tl.tensor,
     tensors: tl.tensor,
     groups: tl.tensor,
     counts: tl.tensor,
-    guard: tl.tensor,
-    measured: tl.tensor,
-    coefficients: tl.tensor,
-    GUARDED: tl.constexpr,
+    check: tl.tensor,
+    squares: tl.tensor,
+    loss: tl.tensor,
+    rows: tl.tensor,
+    COEFFICIENTS: tl.constexpr,
+    CHECKS: tl.constexpr,
 ) -> None:
-    """One program per group, of one warp, works out the coefficients of its tensors and counts their steps.
+    """One program per group, of one warp, writes the `rows` of its tensors and counts their steps.
 
-    `groups` is `rules.options`. `table` is `Plan.table`, but with no address for a step count that lives on the host;
-    `counts` has the values of those, and -1 for SGD. With `GUARDED`, `measured` is the sums of squares and then the
-    loss: they give the clip factor, and if one is not finite then GO is 0 and no step is counted.
+    `groups` is the `option_table`. `table` is `Plan.table`, but with no address for a step count that lives on the
+    host; `counts` has the values of those, and -1 for a rule that keeps none. With `CHECKS`, the `squares` give the
+    clip factor, and if one of them or the `loss` is not finite then GO is 0 and no step is counted.
     """
     group = tl.program_id(0)
-    own = groups + OPTION_COLUMNS * group
-    factor = tl.load(own + FACTOR)
+    options = groups + OPTION_COLUMNS * group
+    factor = tl.load(options + FACTOR)
     go = tl.full([], 1, tl.int1)
-    if GUARDED:
-        everything = tl.full([LANES], 0, tl.float64)
-        members = tl.full([LANES], 0, tl.float64)
-        seen = tl.full([], 0, tl.int32)
-        while seen < tensors:
-            others = seen + tl.arange(0, LANES)
-            squares = tl.load(measured + others, mask=others < tensors, other=0)
-            everything += squares
-            owners = tl.load(table + GROUP * tensors + others, mask=others < tensors, other=-1)
-            members += tl.where(owners == group, squares, 0)
-            seen += LANES
-        overall = tl.sum(everything, 0)
-        go = tl.abs(overall + tl.load(measured + tensors)) < float("inf")
-        norm = tl.sqrt(tl.where(tl.load(guard + PER_GROUP) != 0, tl.sum(members, 0), overall))
-        clip = tl.load(guard + MAX_NORM) / (norm * tl.load(guard + UNSCALE) + tl.load(guard + NORM_EPSILON))
-        factor = tl.where((clip < 1) & (norm > 0), factor * clip, factor)
-    # A factor too small for fp32 is applied in two parts.
+    if CHECKS:
+        go, clip = _check(table, tensors, check, squares, loss)
+        factor *= clip
     second_factor = tl.where((tl.abs(factor) < TINY_FACTOR) & (factor != 0), tl.sqrt(tl.abs(factor)), 1)
-    beta1 = tl.load(own + BETA1)
-    beta2 = tl.load(own + BETA2)
+    own = options + OWN
 
     first = tl.full([], 0, tl.int32)
     while first < tensors:
@@ -223,69 +235,64 @@ def decide(
         address = tl.load(table + STEP * tensors + index, mask=mine, other=0)
         counter = address.to(tl.pointer_type(tl.float32))
         on_host = tl.load(counts + index, mask=mine, other=-1).to(tl.float32)
-        step = tl.where(address != 0, tl.load(counter, mask=address != 0, other=0), on_host) + 1
+        count = tl.where(address != 0, tl.load(counter, mask=address != 0, other=0), on_host) + 1
         tl.debug_barrier()  # The compiler may have several threads load a count that one of them stores.
-        tl.store(counter, step, mask=tl.where(go, address, 0) != 0)
-        bias1 = tl.where(step > 0, 1 - tl.exp(step.to(tl.float64) * tl.log(beta1)), 1)
-        bias2 = tl.where(step > 0, 1 - tl.exp(step.to(tl.float64) * tl.log(beta2)), 1)
+        tl.store(counter, count, mask=tl.where(go, address, 0) != 0)
         decays = tl.load(table + DECAYS * tensors + index, mask=mine, other=0) != 0
-        fresh = tl.load(table + FRESH * tensors + index, mask=mine, other=0) != 0
+        fresh = tl.load(table + FRESH * tensors + index, mask=mine, other=0).to(tl.float32)
+        step = tl.where(count > 0, count, 2 - fresh).to(tl.float64)
+        c0, c1, c2, c3, c4, c5 = COEFFICIENTS(step, tl.load(own), tl.load(own + 1), tl.load(own + 2), tl.load(own + 3))
 
-        row = coefficients + COEFFICIENTS * index
+        row = rows + ROW_LENGTH * index
         tl.store(row + GO, go.to(tl.float32), mask=mine)
         tl.store(row + FACTOR, factor / second_factor, mask=mine)
         tl.store(row + SECOND_FACTOR, second_factor, mask=mine)
-        tl.store(row + LIMIT, tl.load(own + LIMIT), mask=mine)
-        tl.store(row + KEEP, tl.where(decays, tl.load(own + KEEP), 1), mask=mine)
-        tl.store(row + L2, tl.load(own + L2), mask=mine)
-        tl.store(row + LR, tl.load(own + LR) / bias1, mask=mine)
-        tl.store(row + BETA1, beta1, mask=mine)
-        tl.store(row + BETA2, beta2, mask=mine)
-        tl.store(row + EPS, tl.load(own + EPS), mask=mine)
-        tl.store(row + NESTEROV, tl.load(own + NESTEROV), mask=mine)
-        tl.store(row + NEW1, 1 - beta1, mask=mine)
-        # SGD's first gradient enters the zeroed momentum buffer undamped.
-        tl.store(row + NEW2, tl.where(fresh & (step == 0), 1, 1 - beta2), mask=mine)
-        tl.store(row + UNBIAS, 1 / tl.sqrt(bias2), mask=mine)
+        tl.store(row + LIMIT, tl.load(options + LIMIT), mask=mine)
+        tl.store(row + KEEP, tl.where(decays, tl.load(options + KEEP), 1), mask=mine)
+        tl.store(row + L2, tl.load(options + L2), mask=mine)
+        tl.store(row + OWN, c0, mask=mine)
+        tl.store(row + OWN + 1, c1, mask=mine)
+        tl.store(row + OWN + 2, c2, mask=mine)
+        tl.store(row + OWN + 3, c3, mask=mine)
+        tl.store(row + OWN + 4, c4, mask=mine)
+        tl.store(row + OWN + 5, c5, mask=mine)
         first += LANES
 
 
-@triton.jit(do_not_specialize=["chunks", "table", "tensors", "coefficients"])
+@triton.jit(do_not_specialize=["chunks", "table", "tensors", "rows"])
 def apply(
     chunks: tl.tensor,
     table: tl.tensor,
     tensors: tl.tensor,
-    coefficients: tl.tensor,
-    RULE: tl.constexpr,
+    rows: tl.tensor,
+    UPDATE: tl.constexpr,
+    HAS0: tl.constexpr,
+    HAS1: tl.constexpr,
+    HAS2: tl.constexpr,
     GRADIENT_KIND: tl.constexpr,
     WEIGHT_KIND: tl.constexpr,
 ) -> None:
     """The update of one chunk. It touches no tensor unless `decide` said GO."""
     chunk = tl.program_id(0).to(tl.int64)
     tensor = tl.load(chunks + 3 * chunk)
-    row = coefficients + COEFFICIENTS * tensor
+    row = rows + ROW_LENGTH * tensor
     first = tl.load(chunks + 3 * chunk + 1)
     end = first + tl.where(tl.load(row + GO) != 0, tl.load(chunks + 3 * chunk + 2), 0)
     gradient = tl.load(table + GRAD * tensors + tensor)
     target = tl.load(table + TARGET * tensors + tensor)
     weight = tl.load(table + WEIGHT * tensors + tensor)
-    moment1 = tl.load(table + MOMENT1 * tensors + tensor)
-    moment2 = tl.load(table + MOMENT2 * tensors + tensor)
-    moment3 = tl.load(table + MOMENT3 * tensors + tensor)
-    aligned = ((gradient | target | weight | moment1 | moment2 | moment3) & 15) == 0
+    state0 = tl.load(table + STATE * tensors + tensor)
+    state1 = tl.load(table + (STATE + 1) * tensors + tensor)
+    state2 = tl.load(table + (STATE + 2) * tensors + tensor)
+    aligned = ((gradient | target | weight | state0 | state1 | state2) & 15) == 0
     factor = tl.load(row + FACTOR)
     second_factor = tl.load(row + SECOND_FACTOR)
     limit = tl.load(row + LIMIT)
     keep = tl.load(row + KEEP)
     l2 = tl.load(row + L2)
-    rate = tl.load(row + LR)
-    old1 = tl.load(row + BETA1)
-    old2 = tl.load(row + BETA2)
-    new1 = tl.load(row + NEW1)
-    new2 = tl.load(row + NEW2)
-    unbias = tl.load(row + UNBIAS)
-    eps = tl.load(row + EPS)
-    nesterov = tl.load(row + NESTEROV) != 0
+    own = row + OWN
+    c0, c1, c2 = tl.load(own), tl.load(own + 1), tl.load(own + 2)
+    c3, c4, c5 = tl.load(own + 3), tl.load(own + 4), tl.load(own + 5)
 
     # Unrolled into two loops: one over full and aligned blocks, with vector loads, and one over what is left.
     for part in tl.static_range(2):
@@ -294,12 +301,9 @@ def apply(
             # All loads come before the first store, which the compiler would not move them past.
             p = _load(target, first, count, FP32, part == 0)
             g = _load(gradient, first, count, GRADIENT_KIND, part == 0)
-            if RULE >= MOMENTUM:
-                m = _load(moment1, first, count, FP32, part == 0)
-            if RULE >= ADAM:
-                v = _load(moment2, first, count, FP32, part == 0)
-            if RULE == AMSGRAD:
-                highest = _load(moment3, first, count, FP32, part == 0)
+            s0 = _load(state0, first, count, FP32, part == 0) if HAS0 else g
+            s1 = _load(state1, first, count, FP32, part == 0) if HAS1 else g
+            s2 = _load(state2, first, count, FP32, part == 0) if HAS2 else g
             if WEIGHT_KIND >= FP16:
                 seen = _load(weight, first, count, WEIGHT_KIND, part == 0)
                 _, rounded = _round(p, WEIGHT_KIND)
@@ -309,20 +313,13 @@ def apply(
             g = g * factor * second_factor
             g = tl.where(g > limit, limit, tl.where(g < -limit, -limit, g))
             g = tl.where(l2 != 0, g + l2 * p, g)  # Not `g + 0 * p`: a weight may be a mask's infinity.
-            if RULE >= ADAM:
-                m += (g - m) * new1
-                v = v * old2 + new2 * g * g
-                _store(moment1, first, count, m, part == 0)
-                _store(moment2, first, count, v, part == 0)
-                if RULE == AMSGRAD:
-                    v = tl.where(highest > v, highest, v)
-                    _store(moment3, first, count, v, part == 0)
-                g = tl.div_rn(m, tl.sqrt_rn(v) * unbias + eps)
-            elif RULE == MOMENTUM:
-                m = m * old1 + new2 * g
-                _store(moment1, first, count, m, part == 0)
-                g = tl.where(nesterov, g + old1 * m, m)
-            p -= rate * g
+            p, s0, s1, s2 = UPDATE(p, g, s0, s1, s2, c0, c1, c2, c3, c4, c5)
+            if HAS0:
+                _store(state0, first, count, s0, part == 0)
+            if HAS1:
+                _store(state1, first, count, s1, part == 0)
+            if HAS2:
+                _store(state2, first, count, s2, part == 0)
             _store(target, first, count, p, part == 0)
             if WEIGHT_KIND >= FP16:
                 narrow, _ = _round(p, WEIGHT_KIND)

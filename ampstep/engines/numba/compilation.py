@@ -1,0 +1,49 @@
+"""Compiling kernels and rules with numba, through its cache on disk."""
+
+import contextlib
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numba
+from numpy import float32
+
+from ampstep.engines import options, plan, tables
+from ampstep.engines.numba import memory
+from ampstep.engines.rules.binding import Compiler, source_stamp
+
+# numpy's error model divides by zero without a branch, which would keep a loop from being vectorised.
+_jit = numba.njit(error_model="numpy", forceinline=True)
+
+RULE_COMPILER = Compiler(
+    _jit,
+    {
+        "divide": _jit(lambda x, y: x / y),
+        "power": _jit(lambda base, exponent: base**exponent),
+        "relu": _jit(lambda x: x if x > 0 else float32(0)),
+        "sqrt": _jit(lambda x: math.sqrt(x)),
+        "where": _jit(lambda condition, if_true, if_false: if_true if condition else if_false),
+    },
+)
+
+
+def compile_kernel(function: Callable[[int], None], variant: Sequence[object], **flags: Any) -> Any:
+    """A C function of one address."""
+    # A name of its own gives each variant its own cache file; processes that share one can overwrite each other's.
+    function.__qualname__ = "_".join([function.__name__, *map(str, variant), _stamp(inspect.getfile(function))])
+    signature = numba.void(numba.int64)
+    try:
+        return numba.cfunc(signature, cache=True, error_model="numpy", **flags)(function)
+    except Exception:  # No cache directory is writable, or a cache file is damaged. A real fault is raised again.
+        with contextlib.suppress(Exception):
+            numba.core.caching.FunctionCache(function).flush()
+            return numba.cfunc(signature, cache=True, error_model="numpy", **flags)(function)
+        return numba.cfunc(signature, error_model="numpy", **flags)(function)
+
+
+@cache
+def _stamp(kernel_file: str) -> str:
+    """numba's cache notices changes to a kernel's file only, and kernels also bake in code and constants from these."""
+    return source_stamp([kernel_file, __file__, *map(inspect.getfile, (memory, options, plan, tables))])

@@ -1,0 +1,31 @@
+"""The table of numbers that a fused update reads: a flat list, with a row for each group of the optimizer."""
+
+import math
+
+from ampstep.engines.base import Update
+from ampstep.engines.rules.base import MAX_OPTIONS, Rule
+
+# The columns. A kernel computes `g = clamp(FACTOR · grad, ±LIMIT)`, `p *= KEEP` and `g += L2 · p`, and then runs the
+# rule, whose own options begin at OWN.
+FACTOR, LIMIT, KEEP, L2, OWN = range(5)
+OPTION_COLUMNS = OWN + MAX_OPTIONS
+
+_PADDING = (0.0,) * MAX_OPTIONS
+
+
+def option_table(update: Update, rule: Rule) -> list[float]:
+    (optimizer,), parameters = update.optimizers, update.parameters
+    rows: list[float] = []
+    limit = math.inf if update.limit is None else update.limit
+    for index in parameters.group_indices[optimizer]:
+        group = parameters.groups[index]
+        if update.decay is not None:
+            keep, l2 = update.decay[index], 0.0
+        elif rule.decouples_decay(optimizer, group):
+            keep, l2 = 1 - float(group["lr"]) * float(group["weight_decay"]), 0.0
+        else:
+            keep, l2 = 1.0, float(group["weight_decay"])
+        factor = -update.factors[index] if group["maximize"] else update.factors[index]
+        own = rule.options(group)
+        rows += (factor, limit, keep, l2, *map(float, own), *_PADDING[len(own) :])
+    return rows

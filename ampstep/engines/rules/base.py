@@ -1,0 +1,101 @@
+"""What a rule is, and the few operations beyond arithmetic that its functions may use.
+
+The operations here work on torch tensors, so a rule can be called and tested as it stands. Each engine replaces them
+with its own when it compiles the rule.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch.optim import Optimizer
+
+from ampstep.core.parameters import Group
+
+Number: TypeAlias = Any
+"""One number under numba, a block of them under triton, and a tensor under torch."""
+
+# The room that any rule has. The kernels spell out this many arguments, so raising one means adding to them.
+MAX_STATE, MAX_OPTIONS, MAX_COEFFICIENTS = 3, 4, 6
+
+
+def sqrt(x: Number) -> Number:
+    return torch.sqrt(x)
+
+
+def divide(x: Number, y: Number) -> Number:
+    """For `update`: on a GPU, `/` in fp32 is only approximate."""
+    return x / y
+
+
+def power(base: Number, exponent: Number) -> Number:
+    """For a base of 0 or more and an exponent above 0."""
+    return base**exponent
+
+
+def relu(x: Number) -> Number:
+    """`x` where it is above 0, and else 0, also for NaN."""
+    return torch.where(x > 0, x, 0)
+
+
+def where(condition: Number, if_true: Number, if_false: Number) -> Number:
+    return torch.where(condition, if_true, if_false)
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """An optimizer's update as data and two plain functions, which every fused engine compiles.
+
+    The engines do what torch's optimizers have in common: `maximize`, `weight_decay` and counting steps.
+    """
+
+    name: str
+    optimizers: tuple[type[Optimizer], ...]
+    """Exactly these classes. A subclass may compute anything."""
+    state: tuple[str, ...]
+    """The keys of all state that has the parameter's shape."""
+    options: Callable[[Group], Sequence[Number]]
+    """The group's numbers that `coefficients` takes."""
+    coefficients: Callable[..., tuple[Number, ...]]
+    """`(step, *options) -> coefficients`, once per tensor and in fp64. `step` is 1 in a tensor's first update."""
+    update: Callable[..., tuple[Number, ...]]
+    """`(weight, grad, *state, *coefficients, *switches) -> (weight, *state)`, for each element and in fp32.
+
+    It must hold no number of its own, which numba would take for fp64, and may branch only on a switch.
+    """
+    switches: Mapping[str, str] = field(default_factory=dict)
+    """Options that need more state when they are set, each with the key of that state."""
+    counts_steps: bool = True
+    """Whether the state has a `"step"`. Without one, `step` is 2 in every update after the first."""
+    initial_state: Callable[[Optimizer], Mapping[str, float]] = lambda optimizer: {}
+    """What new state is filled with, where that is not 0."""
+    decouples_decay: Callable[[Optimizer, Group], bool] = lambda optimizer, group: False
+    """Whether `weight_decay` shrinks the weight, rather than adding to the gradient."""
+
+    def formula(self, group: Group) -> "Formula":
+        return Formula(self, tuple([bool(group[option]) for option in self.switches]))
+
+
+class Formula(NamedTuple):
+    """A rule with each of its switches on or off, which is what a kernel is compiled for."""
+
+    rule: Rule
+    switches: tuple[bool, ...]
+
+    @property
+    def name(self) -> str:
+        return "_".join([self.rule.name, *(o for o, on in zip(self.rule.switches, self.switches, strict=True) if on)])
+
+    @property
+    def uses(self) -> tuple[bool, ...]:
+        """For each of the MAX_STATE places that a kernel has for state, whether it is in use."""
+        return tuple(
+            index < len(self.rule.state) and self.rule.state[index] in self.state for index in range(MAX_STATE)
+        )
+
+    @property
+    def state(self) -> tuple[str, ...]:
+        """The keys of the state that it uses."""
+        unused = [key for key, on in zip(self.rule.switches.values(), self.switches, strict=True) if not on]
+        return tuple(key for key in self.rule.state if key not in unused)

@@ -1,0 +1,79 @@
+"""Compiles a rule's plain functions for an engine, behind signatures that are the same for every rule."""
+
+import inspect
+import linecache
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+from ampstep.engines.rules.base import MAX_COEFFICIENTS, MAX_OPTIONS, MAX_STATE, Formula, Rule
+
+_OPTIONS = [f"option{index}" for index in range(MAX_OPTIONS)]
+_STATE = [f"state{index}" for index in range(MAX_STATE)]
+_COEFFICIENTS = [f"coefficient{index}" for index in range(MAX_COEFFICIENTS)]
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """An engine's way to compile a function, and its own versions of the operations in `base.py`."""
+
+    jit: Callable[[Any], Any]
+    operations: Mapping[str, Any]
+
+    def coefficients(self, rule: Rule) -> Any:
+        """`(step, *MAX_OPTIONS) -> MAX_COEFFICIENTS`."""
+        options, used = _OPTIONS[: _arity(rule.coefficients) - 1], _coefficients_of(rule)
+        call = _Signature(["step", *options], used)
+        padded = _Signature(["step", *_OPTIONS], used + ["step"] * (MAX_COEFFICIENTS - len(used)))
+        return self._adapted(f"{rule.name}_coefficients", rule.coefficients, call, padded)
+
+    def update(self, formula: Formula) -> Any:
+        """`(weight, grad, *MAX_STATE, *MAX_COEFFICIENTS) -> (weight, *MAX_STATE)`, with the switches as constants."""
+        rule, state = formula.rule, _STATE[: len(formula.rule.state)]
+        arguments = ["weight", "grad", *state, *_coefficients_of(rule), *map(str, formula.switches)]
+        padded = _Signature(["weight", "grad", *_STATE, *_COEFFICIENTS], ["weight", *_STATE])
+        return self._adapted(formula.name, rule.update, _Signature(arguments, ["weight", *state]), padded)
+
+    def _adapted(self, name: str, function: Any, call: "_Signature", padded: "_Signature") -> Any:
+        """The adapter is written as text, since triton reads source code and its older releases have no `*args`."""
+        # The compilers' caches go by name, and do not notice every change to a function that a kernel calls.
+        name = f"{name}_{source_stamp([inspect.getfile(function), __file__])}"
+        source = (
+            f"def {name}({', '.join(padded.arguments)}):\n"
+            f"    {', '.join(call.results)}, = rule({', '.join(call.arguments)})\n"
+            f"    return {', '.join(padded.results)}\n"
+        )
+        path = f"<ampstep {name}>"
+        linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
+        names = {**self.operations, "__name__": __name__, "rule": self.jit(with_globals(function, self.operations))}
+        exec(compile(source, path, "exec"), names)
+        return self.jit(names[name])
+
+
+@dataclass(frozen=True)
+class _Signature:
+    """The names of a call's arguments and results."""
+
+    arguments: list[str]
+    results: list[str]
+
+
+def with_globals(function: Any, replacements: Mapping[str, Any]) -> FunctionType:
+    """A copy of `function` for which some global names mean something else."""
+    return FunctionType(function.__code__, {**function.__globals__, **replacements}, closure=function.__closure__)
+
+
+def source_stamp(paths: Iterable[str]) -> str:
+    files = [file for file in map(Path, paths) if file.is_file()]
+    return f"{zlib.crc32(b''.join(file.read_bytes() for file in files)):x}"
+
+
+def _arity(function: Callable[..., Any]) -> int:
+    return len(inspect.signature(function).parameters)
+
+
+def _coefficients_of(rule: Rule) -> list[str]:
+    return _COEFFICIENTS[: _arity(rule.update) - 2 - len(rule.state) - len(rule.switches)]

@@ -1,0 +1,56 @@
+# mypy: allow-untyped-decorators
+"""Compiling rules with triton."""
+
+from functools import cache
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from ampstep.engines.plan import Variant
+from ampstep.engines.rules.base import Rule
+from ampstep.engines.rules.binding import Compiler
+
+
+@triton.jit
+def _divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.div_rn(x, y)
+
+
+@triton.jit
+def _power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    return tl.exp(exponent * tl.log(base))
+
+
+@triton.jit
+def _relu(x: tl.tensor) -> tl.tensor:
+    return tl.where(x > 0, x, 0)
+
+
+@triton.jit
+def _sqrt(x: tl.tensor) -> tl.tensor:
+    # `sqrt` is only approximate in fp32, and `sqrt_rn` takes nothing else.
+    return tl.sqrt_rn(x) if x.dtype == tl.float32 else tl.sqrt(x)
+
+
+@triton.jit
+def _where(condition: tl.tensor, if_true: tl.tensor, if_false: tl.tensor) -> tl.tensor:
+    return tl.where(condition, if_true, if_false)
+
+
+# triton also looks up the names in annotations, and its interpreter wants to find `tl`.
+_NAMES = {"tl": tl, "Number": tl.tensor, "bool": tl.constexpr}
+_COMPILER = Compiler(
+    triton.jit, {"divide": _divide, "power": _power, "relu": _relu, "sqrt": _sqrt, "where": _where, **_NAMES}
+)
+
+
+@cache
+def coefficients_of(rule: Rule) -> Any:
+    return _COMPILER.coefficients(rule)
+
+
+@cache
+def constants_of(variant: Variant) -> tuple[Any, ...]:
+    """The `constexpr` arguments of `kernels.apply`."""
+    return _COMPILER.update(variant.formula), *variant.formula.uses, variant.gradient_kind, variant.weight_kind
