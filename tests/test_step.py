@@ -252,5 +252,5 @@ def test_cuda_sync_waits_only_for_a_gpu(monkeypatch, device):
 
 def test_repr_says_why_no_faster_engine_was_taken():
     p = parameter([0.0], "bf16-master")
-    text = repr(OptimizerStep(torch.optim.RMSprop([p]), precision="bf16"))
-    assert "precision='bf16-master'" in text and "engine='torch'" in text and "not RMSprop" in text
+    text = repr(OptimizerStep(torch.optim.Adamax([p]), precision="bf16"))
+    assert "precision='bf16-master'" in text and "engine='torch'" in text and "not Adamax" in text

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from torch.optim import SGD, Adam, AdamW
+from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop
 from torch.optim.lr_scheduler import StepLR
 
 from ampstep import ClipNorm, ClipValue
@@ -36,6 +36,11 @@ OPTIMIZERS = {
     "sgd dampening maximize": partial(SGD, lr=0.1, momentum=0.8, dampening=0.4, weight_decay=0.3, maximize=True),
     "sgd nesterov fused": partial(SGD, lr=0.1, momentum=0.8, nesterov=True, fused=True),
     "sgd groups": two_groups(SGD, {"lr": 0.03, "momentum": 1.5, "weight_decay": 0.2}, lr=0.1),
+    "rmsprop l2 maximize": partial(RMSprop, lr=0.1, alpha=0.6, eps=1e-2, weight_decay=0.3, maximize=True),
+    "rmsprop centered momentum": partial(RMSprop, lr=0.02, alpha=0.8, eps=1e-2, centered=True, momentum=0.7),
+    "rmsprop groups": two_groups(RMSprop, {"centered": True, "momentum": 0}, lr=0.03, alpha=0.8, momentum=0.5),
+    "adagrad": partial(Adagrad, lr=0.1, lr_decay=0.5, weight_decay=0.3, initial_accumulator_value=0.7, eps=1e-2),
+    "adagrad groups": two_groups(Adagrad, {"lr": 0.03, "maximize": True}, lr=0.1),
 }
 
 
@@ -45,6 +50,17 @@ def test_optimizer_options(mode, engine, optimizer):
     twin.update()
     twin.update(shares=(1, 3))
     twin.update(size=0.125)  # Not clipped, and below amsgrad's maximum.
+
+
+def test_adagrad_gives_a_later_group_its_initial_sum(engine):
+    if engine == "torch":
+        pytest.skip("older releases of torch make no state for a later group")
+    first, late = parameter([0.0]), parameter([0.0])
+    optimizer = Adagrad([first], lr=1.0, initial_accumulator_value=16.0)
+    step = make_step(optimizer, mode="fp32", engine=engine)
+    optimizer.add_param_group({"params": [late]})
+    step(gradient(late, 3))
+    assert (late.item(), optimizer.state[late]["sum"].item()) == pytest.approx((-0.6, 25))
 
 
 def test_adam_with_decoupled_decay(engine):
@@ -102,7 +118,9 @@ def test_the_steps_own_decay(mode, engine, decay, no_decay):
     twin.update()
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "adamw fused", "sgd dampening maximize", "sgd nesterov fused"])
+@pytest.mark.parametrize(
+    "optimizer", ["adamw", "adamw fused", "sgd dampening maximize", "sgd nesterov fused", "adagrad"]
+)
 def test_parameters_that_come_and_go(engine, optimizer):
     twin = Twin(random_parameters("bf16-master"), OPTIMIZERS[optimizer], "bf16-master", engine)
     for idle in [(0,), (0,), (), (1, 2), ()]:
@@ -116,6 +134,7 @@ def test_parameters_that_come_and_go(engine, optimizer):
         ("adamw amsgrad maximize", {"amsgrad": False}),
         ("sgd l2", {"momentum": 0.5, "dampening": 0.5}),
         ("sgd dampening maximize", {"momentum": 0}),
+        ("rmsprop centered momentum", {"momentum": 0, "alpha": 0.5}),
     ],
 )
 def test_options_that_change_mid_run(engine, optimizer, changes):
@@ -127,7 +146,9 @@ def test_options_that_change_mid_run(engine, optimizer, changes):
     twin.update()
 
 
-@pytest.mark.parametrize("optimizer", ["adamw amsgrad maximize", "adamw fused", "sgd dampening maximize"])
+@pytest.mark.parametrize(
+    "optimizer", ["adamw amsgrad maximize", "adamw fused", "sgd dampening maximize", "rmsprop groups", "adagrad"]
+)
 def test_the_engine_changes_mid_run(engine, optimizer):
     twin = Twin(random_parameters("fp16"), OPTIMIZERS[optimizer], "fp16", engine, clip=ClipNorm(5.0))
     for name in (engine, "torch", engine):

@@ -35,7 +35,10 @@ def adamw(p, g, state, options):
 def rmsprop(p, g, state, options):
     g = _direction(p, g, options)
     _count(state)
-    change = g / (_average(state, "square_avg", abs(g) ** 2, options["alpha"]) ** 0.5 + options["eps"])
+    variance = _average(state, "square_avg", abs(g) ** 2, options["alpha"])
+    if options["centered"]:
+        variance = variance - abs(_average(state, "grad_avg", g, options["alpha"])) ** 2
+    change = g / (variance**0.5 + options["eps"])
     if options["momentum"]:
         change = state["momentum_buffer"] = options["momentum"] * _old(state, "momentum_buffer") + change
     return p - options["lr"] * change
@@ -48,7 +51,15 @@ def adagrad(p, g, state, options):
     return p - lr * g / (state["sum"] ** 0.5 + options["eps"])
 
 
-FORMULAS = {"SGD": sgd, "Adam": adam, "AdamW": adamw, "RMSprop": rmsprop, "Adagrad": adagrad}
+def adamax(p, g, state, options):
+    g = _direction(p, g, options)
+    beta1, beta2 = options["betas"]
+    lr = options["lr"] / (1 - beta1 ** _count(state))
+    state["exp_inf"] = (beta2 * _old(state, "exp_inf")).at_least(abs(g) + options["eps"])
+    return p - lr * _average(state, "exp_avg", g, beta1) / state["exp_inf"]
+
+
+FORMULAS = {"SGD": sgd, "Adam": adam, "AdamW": adamw, "RMSprop": rmsprop, "Adagrad": adagrad, "Adamax": adamax}
 
 
 def _direction(p, g, options):

@@ -27,8 +27,9 @@ OPTIONS = {
     "SGD": {"momentum": [0.9, 0.0, 0.5], "dampening": [0.0, 0.25], "nesterov": [False, True]},
     "Adam": {"betas": BETAS, "eps": EPSILONS, "amsgrad": [False, False, True]},
     "AdamW": {"betas": BETAS, "eps": EPSILONS, "amsgrad": [False, False, True]},
-    "RMSprop": {"alpha": [0.99, 0.5], "eps": EPSILONS, "momentum": [0.0, 0.9]},
+    "RMSprop": {"alpha": [0.99, 0.5], "eps": EPSILONS, "momentum": [0.0, 0.9], "centered": [False, True]},
     "Adagrad": {"lr_decay": [0.0, 0.1], "eps": EPSILONS},
+    "Adamax": {"betas": BETAS, "eps": EPSILONS},  # It has no rule, so it runs its own step beside the kernels.
 }
 CLIPS = [
     (None, None, None),
@@ -53,6 +54,7 @@ class Optimizer:
     kind: str
     implementation: str  # "default", "single", "foreach", "fused" or "tensor_lr"
     groups: tuple  # (names, options)
+    initial_sum: float = 0.0  # Adagrad's, which it takes for all groups at once.
 
 
 @dataclass(frozen=True)
@@ -99,11 +101,12 @@ def group_options(draw, kind, may_decay):
 
 @st.composite
 def optimizers(draw, names, may_decay):
-    kind = draw(one_of(*["AdamW", "SGD", "Adam"] * 4, "RMSprop", "Adagrad"))
+    kind = draw(one_of(*["AdamW", "SGD", "Adam", "RMSprop", "Adagrad"] * 2, "Adamax"))
     fast = ["fused", "fused", "tensor_lr"] if kind in ("AdamW", "SGD", "Adam") else []
     count = draw(one_of(1, 2, 3))
     groups = tuple((names[index::count], draw(group_options(kind, may_decay))) for index in range(count))
-    return Optimizer(kind, draw(one_of("default", "single", "foreach", *fast)), groups)
+    initial_sum = draw(one_of(0.0, 0.25)) if kind == "Adagrad" else 0.0
+    return Optimizer(kind, draw(one_of("default", "single", "foreach", *fast)), groups, initial_sum)
 
 
 @st.composite

@@ -50,7 +50,8 @@ class Run:
             for names, options in spec.groups:
                 self.reference.groups.append(Group(spec.kind, dict(options), names))
                 for name in names if spec.kind == "Adagrad" else ():  # Its constructor makes the state.
-                    self.reference.weights[name].state = {"step": 0.0, "sum": np.zeros(self.shapes[name])}
+                    initial = np.full(self.shapes[name], spec.initial_sum)
+                    self.reference.weights[name].state = {"step": 0.0, "sum": initial}
         values = {name: weight.value for name, weight in self.reference.weights.items()}
         self.subject = Subject(recipe, self._serving(engine), values, self.frozen)
         self.compare(updated=False)
@@ -246,11 +247,12 @@ class Run:
                 expected["step"] = expected["step"] + 3
         elif keys := sorted(state.keys() - {"step"}):
             key = keys[self.random.integers(len(keys))]
-            expected[key] = expected[key] * 2
+            factor = 0 if key == "grad_avg" else 2  # A larger mean would make RMSprop's variance negative.
+            expected[key] = expected[key] * factor
             if how == "data":
-                state[key].data = state[key] * 2
+                state[key].data = state[key] * factor
             else:
-                optimizer.state[p][key] = _laid_out(state[key] * 2, how, like=state[key])
+                optimizer.state[p][key] = _laid_out(state[key] * factor, how, like=state[key])
 
     @action
     def stray(self, what):
@@ -300,7 +302,7 @@ class Run:
 
     def _serving(self, engine):
         """A named engine refuses what it does not cover, while "auto" moves between numba and torch as needed."""
-        covered = all(spec.kind in ("AdamW", "Adam", "SGD") for spec in self.recipe.optimizers)
+        covered = all(spec.kind != "Adamax" for spec in self.recipe.optimizers)
         named = covered and "optimizer" not in self.recipe.hooks and (engine == "triton" or self.recipe.seed % 2)
         return engine if named or engine == "torch" else "auto"
 

@@ -88,6 +88,8 @@ class Subject:
         for spec in recipe.optimizers:
             groups = [self._group(spec, names, options) for names, options in spec.groups]
             flags = FLAGS.get(spec.implementation, {})
+            if spec.initial_sum:
+                flags = {**flags, "initial_accumulator_value": spec.initial_sum}
             optimizer = getattr(torch.optim, spec.kind)(groups, **flags)
             self.groups += [(optimizer, index) for index in range(len(groups))]
             self.owner.update({name: optimizer for names, _ in spec.groups for name in names})

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
-from torch.optim import SGD, Adagrad
+from torch.optim import SGD, Adamax
 
 from ampstep import OptimizerStep, UnsupportedError
 from tests.support import gradient, parameter
@@ -64,7 +64,7 @@ def overlapping():
 
 UNCOVERED = {
     "not Doubling": partial(ones, Doubling, 0.5),
-    "not Adagrad": partial(ones, Adagrad, 0.75),
+    "not Adamax": partial(ones, Adamax, 0.75),
     "step hooks": hooked,
     "step was replaced": patched,
     "float64": partial(ones, SGD, 0.75, torch.float64),
