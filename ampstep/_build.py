@@ -10,34 +10,39 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import LBFGS, Optimizer
 
 from ampstep.backends import apex
+from ampstep.backends.accumulator import Accumulator
+from ampstep.backends.base import Backend
 from ampstep.backends.hogwild import HogwildBackend, check_pairs, pair_up
-from ampstep.backends.masters import Masters
 from ampstep.backends.native import NativeBackend
-from ampstep.checkpoint.arrival import Arrival
-from ampstep.core import precision as modes
+from ampstep.backends.weights import ModelWeights
 from ampstep.core.log import Log
 from ampstep.core.norms import NormMeter
 from ampstep.core.optimizers import checked_optimizers, needs_closure
 from ampstep.core.parameters import ParameterSet
+from ampstep.core.precision import Precision, parse_precision, resolve_precision
 from ampstep.core.state import StepState
 from ampstep.core.validation import one_of, whole_number
 from ampstep.distributed.detect import Wrappers
 from ampstep.distributed.single import SingleProcess
 from ampstep.engines.selection import ENGINES, Engines
-from ampstep.errors import UnsupportedError
+from ampstep.errors import AmpStepError, UnsupportedError
 from ampstep.hooks.base import Hook, Hooks
 from ampstep.policies.clipping import ClipFunction, Clipper, ClipValue, make_clipper
 from ampstep.policies.decay import Decay
 from ampstep.policies.loss_scale import LossScale, Scale, make_scale
 from ampstep.policies.schedulers import Scheduler, checked_schedulers
 from ampstep.policies.skipping import SkipPolicy
+from ampstep.update.updater import Updater
 
 
 @dataclass(eq=False)
 class Parts:
-    mode: str
+    mode: Precision
     parameters: ParameterSet
-    backend: NativeBackend
+    backend: Backend
+    weights: ModelWeights
+    accumulator: Accumulator
+    updater: Updater
     engines: Engines
     ranks: SingleProcess
     scale: Scale
@@ -53,15 +58,10 @@ class Parts:
     reevaluates: bool
     accumulation_steps: int | None
     built_with_accumulation_steps: int | None
-    arrival: Arrival | None = None
-    """Set from loading a checkpoint of another mode until the next update."""
 
-    def review(self) -> None:
-        """Catches up, when a window closes, with what the user has changed since the last one."""
-        self.decay.check(self.parameters.groups)
-        if self.arrival is not None:
-            self.arrival.refine()
-            self.arrival = None
+    def check_free(self, action: str, error: type[AmpStepError] = AmpStepError) -> None:
+        self.access.check_not_busy(action, error)
+        self.weights.check_trainable(action, error)
 
 
 def checked_accumulation(steps: int | None, reevaluates: bool) -> int | None:
@@ -98,7 +98,7 @@ def assemble(
     for name, module in (("model", model), ("shared_model", shared_model)):
         if module is not None and not isinstance(module, nn.Module):
             raise TypeError(f"{name} must be a torch.nn.Module or None, got {type(module).__name__}.")
-    mode = modes.parse(precision)
+    mode = parse_precision(precision)
     one_of("engine", engine, ENGINES)
     clipper, clip_function = make_clipper(clip, max_grad_norm)
     decay = Decay(weight_decay, no_decay, [group for each in optimizers for group in each.param_groups])
@@ -112,18 +112,20 @@ def assemble(
         raise UnsupportedError("shared_model cannot be combined with a DDP or FSDP model. Use one or the other.")
     veto = "the optimizer re-evaluates the loss" if reevaluates else None
 
-    backend: NativeBackend
+    backend: Backend
     if apex.uses_apex(optimizers, mode):
-        amp, mode = apex.import_amp(optimizers), "apex"
+        apex.check_optimizers(optimizers)
+        mode = Precision.APEX
         _check_apex(loss_scale, shared_model, engine)
         apex.make_masters(optimizers)
         if reevaluates and apex.has_masters(optimizers):
             raise UnsupportedError("apex's O2 refuses closures, which this optimizer needs. Use 'fp16-master' instead.")
         parameters = ParameterSet(optimizers, model, no_decay, partial(apex.model_weights, optimizers))
         wrappers.check(parameters)
-        scale: Scale = apex.ApexScale(amp, parameters)
+        scale: Scale = apex.ApexScale(parameters)
         engines = Engines(engine, parameters, "apex runs the optimizer")
-        backend = apex.ApexBackend(parameters, engines, Masters(parameters, engines, mode, log), amp)
+        accumulator = Accumulator(parameters, engines)
+        backend = apex.ApexBackend(parameters, accumulator)
     else:
         pairs = {} if shared_model is None else pair_up(shared_model, model)
         parameters = ParameterSet(optimizers, model, no_decay, pairs.copy)
@@ -132,20 +134,28 @@ def assemble(
         wrappers.check(parameters)
         scaler_enabled = isinstance(loss_scale, GradScaler) and loss_scale.is_enabled()
         mode = _resolve_mode(mode, parameters, expects_fp16=scaler_enabled or wrappers.computes_in_fp16)
-        scale = make_scale(loss_scale, computes_in_fp16=mode.startswith("fp16") or wrappers.computes_in_fp16)
+        scale = make_scale(
+            loss_scale, computes_in_fp16=mode.compute_dtype is torch.float16 or wrappers.computes_in_fp16
+        )
         engines = Engines(engine, parameters, veto)
-        masters = Masters(parameters, engines, mode, log)
+        accumulator = Accumulator(parameters, engines)
         if shared_model is None:
-            backend = NativeBackend(parameters, engines, masters)
+            backend = NativeBackend(parameters, accumulator)
         else:
-            backend = HogwildBackend(parameters, engines, masters, pairs)
+            backend = HogwildBackend(parameters, accumulator, pairs)
 
+    ranks = wrappers.take_over(parameters, accumulator, scale, tally, log, mode)
+    owner = apex.ApexWeights if mode is Precision.APEX else ModelWeights
+    weights = owner(parameters, engines, mode, log, ranks.before_weights_change)
     parts = Parts(
+        weights=weights,
+        accumulator=accumulator,
+        updater=Updater(parameters, engines, weights, backend, decay),
         mode=mode,
         parameters=parameters,
         backend=backend,
         engines=engines,
-        ranks=wrappers.take_over(parameters, backend, scale, tally, log, mode),
+        ranks=ranks,
         scale=scale,
         clipper=clipper,
         clip_function=clip_function,
@@ -165,11 +175,11 @@ def assemble(
     return parts
 
 
-def _resolve_mode(mode: str, parameters: ParameterSet, *, expects_fp16: bool) -> str:
+def _resolve_mode(mode: Precision | None, parameters: ParameterSet, *, expects_fp16: bool) -> Precision:
     ours = [(slot.name, slot.source) for slot in parameters.slots]
     trainable = [(name, parameter) for name, parameter in ours if parameter.requires_grad]
     frozen = [(name, parameter) for name, parameter in ours + parameters.outsiders() if not parameter.requires_grad]
-    return modes.resolve(mode, trainable, frozen, expects_fp16=expects_fp16)
+    return resolve_precision(mode, trainable, frozen, expects_fp16=expects_fp16)
 
 
 def _check_reevaluation(optimizers: list[Optimizer], reevaluates: bool, clips: bool, shared_model: object) -> None:

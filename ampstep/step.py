@@ -13,8 +13,6 @@ from torch.optim import Optimizer
 from ampstep._build import assemble, checked_accumulation
 from ampstep.checkpoint.load import load_state
 from ampstep.checkpoint.save import save_state
-from ampstep.core import precision as modes
-from ampstep.core.gradients import Gradients
 from ampstep.core.interrupts import Uninterrupted
 from ampstep.core.log import add_note
 from ampstep.core.norms import Measurement
@@ -32,7 +30,7 @@ from ampstep.policies.schedulers import Scheduler
 from ampstep.policies.skipping import Decision, reason_to_skip
 from ampstep.result import StepResult
 from ampstep.update.closures import Reevaluation
-from ampstep.update.pipeline import apply_on_device, apply_update, update_for
+from ampstep.update.pipeline import apply_on_device, apply_update
 from ampstep.update.scaled_grad import scaled_grad
 
 T = TypeVar("T")
@@ -151,7 +149,7 @@ class OptimizerStep:
 
     def discard(self) -> None:
         """Drops the open window, as after an out-of-memory error in the forward pass. That is not a skip."""
-        self._access.check_free("discard()")
+        self._parts.check_free("discard()")
         self._drop_window()
 
     def _ordinary_step(self, loss: Tensor, weight: float, retain_graph: bool, closes: bool) -> StepResult:
@@ -165,7 +163,7 @@ class OptimizerStep:
             mistakes.check_first_loss(parts, loss)
         if not window.pending:
             window.open(parts.scale)
-        parts.backend.make_editable(window)
+        parts.accumulator.make_editable(window)
         factor = window.scale * window.add(loss, weight, parts.ranks.reference(weight, window))
 
         def backward(part: Tensor, retain: bool) -> None:
@@ -175,16 +173,19 @@ class OptimizerStep:
                 parts.parameters.clear_grads()
 
         with parts.ranks.during_backward(window, weight, closes, one_pass=not parts.hooks.on_backward):
-            if not (parts.hooks.on_backward and parts.hooks.take_over_backward(self, loss, backward)):
-                backward(loss, False)
+            if parts.hooks.on_backward:
+                with parts.weights.perturbed():
+                    if parts.hooks.take_over_backward(self, loss, backward):
+                        return
+            backward(loss, False)
 
     def _close(self) -> StepResult:
         parts = self._parts
         # Signal handlers wait until the last hook has run, so that a checkpoint which one of them saves is exact.
         with Uninterrupted():
-            parts.review()
-            on_device = parts.engines.fused is not None and parts.engines.fused.decides_on_device
-            if on_device and (applied := apply_on_device(parts)) is not None:
+            parts.updater.check()
+            parts.backend.deliver(self._access.window)
+            if parts.updater.decides_on_device and (applied := apply_on_device(parts)) is not None:
                 return self._after_update(applied)
             decision = self._judge()
             if decision.update is None:
@@ -198,12 +199,9 @@ class OptimizerStep:
         measurement = parts.ranks.measurement(self._access.window, parts.meter)
         if reason := reason_to_skip(measurement, parts.scale.in_use):
             return Decision.to_skip(measurement, reason)
-        if parts.hooks.before_update:
-            parts.backend.expose(measurement.gradients)
-            for before_update in parts.hooks.before_update:
-                before_update(self)
-            if not self._check_again(measurement):
-                return Decision.to_skip(measurement, "nonfinite_grad")
+        hooks = parts.hooks.before_update
+        if hooks and not self._check_edit(measurement, lambda: [hook(self) for hook in hooks]):
+            return Decision.to_skip(measurement, "nonfinite_grad")
         norm = measurement.norms.total
         for log_grad_norm in parts.hooks.log_grad_norm if log else ():
             log_grad_norm(self, named_norms(measurement.gradients.slots, measurement.norms.each, norm))
@@ -212,19 +210,22 @@ class OptimizerStep:
             return Decision.to_skip(measurement, "spike")
         clipped = clipping.clipped
         if parts.clip_function is not None:
-            parts.backend.expose(measurement.gradients)
-            measurement.gradients.unscale = 1.0
+            parts.updater.make_true(measurement.gradients)
             unclipped = parts.ranks.norms(measurement.gradients, parts.meter)
-            parts.clip_function([slot.target for slot in measurement.gradients.slots])
-            if not self._check_again(measurement):
+            function, slots = parts.clip_function, measurement.gradients.slots
+            if not self._check_edit(measurement, lambda: function([slot.target for slot in slots])):
                 return Decision.to_skip(measurement, "nonfinite_grad")
             clipped = measurement.norms.each != unclipped.each
         return Decision(
-            measurement.loss, norm, measurement.weight, update_for(parts, measurement.gradients, clipping), clipped
+            measurement.loss,
+            norm,
+            measurement.weight,
+            parts.updater.update_for(measurement.gradients, clipping),
+            clipped,
         )
 
-    def _check_again(self, measurement: Measurement) -> bool:
-        measurement.gradients = Gradients.detach(self._parts.parameters.slots)
+    def _check_edit(self, measurement: Measurement, edit: Callable[[], object]) -> bool:
+        measurement.gradients = self._parts.updater.let_user_edit(measurement.gradients, edit)
         measurement.norms = self._parts.ranks.norms(measurement.gradients, self._parts.meter)
         return math.isfinite(measurement.norms.total)
 
@@ -234,12 +235,10 @@ class OptimizerStep:
         decision.update = None  # Frees the gradients before user code runs.
         parts.tally.count_update(parts.scale)
         parts.clipper._observe(max(decision.grad_norm, decision.peak_norm))
-        parts.backend.after_update()
-        torch.clear_autocast_cache()
+        parts.updater.after_update()
         self._end_window()
         if self._cuda_sync:
-            for device in {slot.parameter.device for slot in parts.parameters.slots if slot.parameter.is_cuda}:
-                torch.cuda.synchronize(device)
+            parts.updater.wait_for_devices()
         try:
             schedulers.advance(parts.schedulers, parts.tally.updates)
             for after_update in parts.hooks.after_update:
@@ -249,7 +248,7 @@ class OptimizerStep:
                 error, f"Update {self.updates} was applied before this error. Later schedulers and hooks missed it."
             )
             raise
-        parts.backend.masters.publish_edits()
+        parts.weights.publish_edits()
         return result
 
     def _skip(self, decision: Decision) -> StepResult:
@@ -271,7 +270,7 @@ class OptimizerStep:
             self._micro_batch(checked_loss(self._evaluate(closure)), weight, retain_graph, closes=True)
             return self._judge(log)
 
-        self._parts.review()
+        self._parts.updater.check()
         decision = evaluate(log=True)
         with Uninterrupted():
             if decision.reason is None:
@@ -284,11 +283,10 @@ class OptimizerStep:
 
     def _begin(self, action: str) -> None:
         parts = self._parts
-        self._access.check_free(action)
+        self._parts.check_free(action)
         parts.parameters.refresh()
         parts.backend.check()
         parts.ranks.check()
-        parts.backend.masters.weights_are_foreign = False
 
     def _protected(self, action: Callable[..., T], *args: object) -> T:
         """Runs `action` outside the user's autocast. If it fails, the window goes and the next call starts clean."""
@@ -331,8 +329,8 @@ class OptimizerStep:
             # A hook may have edited weights that an enclosing autocast has cached.
             torch.clear_autocast_cache()
         else:
-            self._parts.backend.masters.publish_edits()
-        dtype = modes.compute_dtype(self._parts.mode)
+            self._parts.weights.publish_edits()
+        dtype = self._parts.mode.compute_dtype
         return torch.autocast(self._device_type(), dtype, enabled=dtype is not None)
 
     def backward(self, loss: Loss, *, retain_graph: bool = False) -> None:
@@ -368,10 +366,7 @@ class OptimizerStep:
         parts = self._parts
         if not self._access.busy:
             parts.parameters.refresh()
-        # In on_backward a hook may have perturbed the weights, and will put them back.
-        if parts.hooks.backward is None:
-            parts.backend.masters.reconcile()
-            parts.backend.masters.watch()
+        parts.weights.hand_out_masters()
         return iter([(slot.name, slot.target) for slot in parts.parameters.slots])
 
     @contextmanager
@@ -382,10 +377,9 @@ class OptimizerStep:
         schedule-free optimizer's `eval()`. Without masters it changes nothing.
         """
         parts = self._parts
-        self._access.check_free("fp32_weights()")
+        self._parts.check_free("fp32_weights()")
         parts.parameters.refresh()
-        parts.ranks.before_weights_change()
-        with self._access.blocked("step.fp32_weights()"), parts.backend.fp32_weights():
+        with parts.weights.fp32_weights():
             yield
 
     def diagnose(self, loss: Loss | None = None) -> Diagnosis:
@@ -423,7 +417,7 @@ class OptimizerStep:
     def precision(self) -> str:
         """The resolved mode, never `"auto"`."""
         mode = self._parts.mode
-        return f"{mode}-master" if mode in ("fp16", "bf16") and self._parts.backend.masters.slots() else mode
+        return (mode.with_masters if self._parts.parameters.any_master() else mode).value
 
     @property
     def engine(self) -> str:

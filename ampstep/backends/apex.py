@@ -3,20 +3,19 @@
 import copy
 import importlib
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ampstep.backends.masters import Masters
-from ampstep.backends.native import NativeBackend
+from ampstep.backends.accumulator import Accumulator
+from ampstep.backends.base import Backend
+from ampstep.backends.weights import ModelWeights
 from ampstep.core.parameters import ParameterSet, Slot
-from ampstep.core.precision import HALF_DTYPES, at_least_fp32
+from ampstep.core.precision import HALF_DTYPES, Precision, at_least_fp32
 from ampstep.core.window import Window
-from ampstep.engines.selection import Engines
 from ampstep.errors import UnsupportedError
 from ampstep.policies.loss_scale import Scale
 
@@ -28,24 +27,28 @@ def _stash(optimizer: Optimizer) -> Any:
     return getattr(optimizer, "_amp_stash", None)
 
 
-def uses_apex(optimizers: Sequence[Optimizer], mode: str) -> bool:
+def uses_apex(optimizers: Sequence[Optimizer], mode: Precision | None) -> bool:
     initialized = [_stash(optimizer) is not None for optimizer in optimizers]
-    if (mode == "apex" or any(initialized)) and not all(initialized):
+    if (mode is Precision.APEX or any(initialized)) and not all(initialized):
         raise ValueError(
             "precision='apex' needs every optimizer to have been through apex.amp.initialize(model, optimizer), with "
             "enabled=True. Call that first, or choose another precision."
         )
-    if any(initialized) and mode not in ("auto", "apex"):
+    if any(initialized) and mode is not None and mode is not Precision.APEX:
         raise ValueError(
-            f"precision={mode!r} contradicts an optimizer that has been through apex.amp.initialize. Use "
+            f"precision={mode.value!r} contradicts an optimizer that has been through apex.amp.initialize. Use "
             "precision='apex', or drop that call."
         )
     return any(initialized)
 
 
-def import_amp(optimizers: Sequence[Optimizer]) -> Any:
+def _amp() -> Any:
+    return importlib.import_module("apex.amp")
+
+
+def check_optimizers(optimizers: Sequence[Optimizer]) -> None:
     try:
-        amp = importlib.import_module("apex.amp")
+        _amp()
     except ImportError as error:
         raise UnsupportedError(
             "The optimizer has an _amp_stash, but apex.amp cannot be imported. NVIDIA removed amp from apex after "
@@ -57,7 +60,6 @@ def import_amp(optimizers: Sequence[Optimizer]) -> Any:
             "FusedSGD(materialize_master_grads=False) keeps its gradients scaled, so they cannot be summed or "
             "clipped. Set materialize_master_grads=True."
         )
-    return amp
 
 
 def make_masters(optimizers: Sequence[Any]) -> None:
@@ -76,32 +78,24 @@ def model_weights(optimizers: Sequence[Optimizer]) -> dict[Tensor, Tensor]:
     return {m: w for s in stashes for m, w in zip(s.all_fp32_from_fp16_params, s.all_fp16_params, strict=True)}
 
 
-def clear_cast_cache() -> None:
-    """O1 keeps its fp16 copies of the weights until the next `scale_loss` ends, however the weights change."""
-    state = getattr(sys.modules.get("apex.amp"), "_amp_state", None)
-    if (handle := getattr(state, "handle", None)) is not None:
-        handle._clear_cache()
-
-
 class ApexScale(Scale):
     """apex moves its scale at each micro-batch. This undoes the moves that should not count."""
 
     in_gradients = False
 
-    def __init__(self, amp: Any, parameters: ParameterSet) -> None:
+    def __init__(self, parameters: ParameterSet) -> None:
         super().__init__()
-        self._amp = amp
         self._at_opening: dict[str, Any] | None = None
         # O0 is the one level with neither fp16 weights nor a scale.
         self.in_use = self.value != 1 or any(slot.source.dtype in HALF_DTYPES for slot in parameters.slots)
 
     @property
     def value(self) -> float:
-        return float(self._amp.state_dict()[_SCALER]["loss_scale"])
+        return float(_amp().state_dict()[_SCALER]["loss_scale"])
 
     def open_window(self) -> float:
         if self._at_opening is None:
-            self._at_opening = copy.deepcopy(self._amp.state_dict()[_SCALER])
+            self._at_opening = copy.deepcopy(_amp().state_dict()[_SCALER])
         return self.value
 
     def record_update(self) -> None:
@@ -121,12 +115,12 @@ class ApexScale(Scale):
             self._at_opening = None
 
     def drift(self) -> tuple[float, float]:
-        return self.value, self._amp.state_dict()[_SCALER]["unskipped"]
+        return self.value, _amp().state_dict()[_SCALER]["unskipped"]
 
     def align(self, value: float, good_updates: float) -> None:
-        state = self._amp.state_dict()
+        state = _amp().state_dict()
         state[_SCALER] = {"loss_scale": value, "unskipped": int(good_updates)}
-        self._amp.load_state_dict(state)
+        _amp().load_state_dict(state)
 
     def state_dict(self) -> dict[str, Any]:
         value, good_updates = self.drift()
@@ -137,32 +131,31 @@ class ApexScale(Scale):
         self._at_opening = copy.copy(state.get("apex"))
 
 
-class ApexBackend(NativeBackend):
-    def __init__(self, parameters: ParameterSet, engines: Engines, masters: Masters, amp: Any) -> None:
-        super().__init__(parameters, engines, masters)
-        self._amp = amp
+class ApexWeights(ModelWeights):
+    """The masters are apex's own, and are the optimizer's parameters. An edit of a weight does not reach them."""
+
+    def refresh(self, slots: Sequence[Slot] | None = None) -> bool:
+        return False
 
     def master_of(self, slot: Slot) -> Tensor | None:
         return None if slot.parameter is slot.source else slot.parameter
 
-    def weight_dtype(self, slot: Slot) -> torch.dtype:
-        return slot.source.dtype
+    def weight_of(self, slot: Slot) -> Tensor:
+        return slot.source
 
-    @contextmanager
-    def fp32_weights(self) -> Iterator[None]:
-        kept = {slot: slot.source.data for slot in self._parameters.slots if slot.source is not slot.parameter}
-        try:
-            for slot in kept:
-                slot.source.data = slot.parameter.data
-            yield
-        finally:
-            for slot, weight in kept.items():
-                slot.parameter.data.copy_(slot.source.data)
-                slot.source.data = weight.copy_(slot.parameter.data)
+    def forget_casts(self) -> None:
+        super().forget_casts()
+        # O1 keeps its fp16 copies of the weights until the next `scale_loss` ends.
+        state = getattr(sys.modules.get("apex.amp"), "_amp_state", None)
+        if (handle := getattr(state, "handle", None)) is not None:
+            handle._clear_cache()
 
-    def after_update(self) -> None:
-        super().after_update()
-        clear_cast_cache()
+
+class ApexBackend(Backend):
+    """Runs each backward pass inside `amp.scale_loss`, and takes the unscaled gradients from there."""
+
+    def __init__(self, parameters: ParameterSet, accumulator: Accumulator) -> None:
+        self._parameters, self._accumulator = parameters, accumulator
 
     def check(self) -> None:
         lists = ("all_fp16_params", "all_fp32_from_fp32_params", "all_fp32_params")
@@ -176,11 +169,11 @@ class ApexBackend(NativeBackend):
                 )
 
     def backward(self, loss: Tensor, factor: float, window: Window, retain_graph: bool) -> None:
-        self.make_editable(window)
+        self._accumulator.make_editable(window)
         self._parameters.clear_grads()
         # A list: apex counts the gradients twice for a tuple.
         optimizers = list(self._parameters.optimizers)
-        with torch.enable_grad(), self._amp.scale_loss(loss.float() * factor, optimizers) as scaled:
+        with torch.enable_grad(), _amp().scale_loss(loss.float() * factor, optimizers) as scaled:
             scaled.backward(retain_graph=retain_graph)
         patched = [optimizer for optimizer in optimizers if _stash(optimizer).already_patched]
         for optimizer in patched:

@@ -3,13 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from ampstep.backends.masters import Masters
+from ampstep.backends.accumulator import Accumulator
 from ampstep.backends.native import NativeBackend
 from ampstep.core import torch_internals
-from ampstep.core.gradients import Gradients
 from ampstep.core.parameters import ParameterSet, model_names
 from ampstep.core.window import Window
-from ampstep.engines.selection import Engines
 
 
 def pair_up(shared_model: nn.Module, model: nn.Module | None) -> dict[Tensor, Tensor]:
@@ -34,26 +32,19 @@ def check_pairs(parameters: ParameterSet, pairs: dict[Tensor, Tensor]) -> None:
 
 
 class HogwildBackend(NativeBackend):
-    def __init__(
-        self, parameters: ParameterSet, engines: Engines, masters: Masters, pairs: dict[Tensor, Tensor]
-    ) -> None:
-        super().__init__(parameters, engines, masters)
+    """Pushes a worker's gradients to the shared model, and pulls its weights after each update."""
+
+    def __init__(self, parameters: ParameterSet, accumulator: Accumulator, pairs: dict[Tensor, Tensor]) -> None:
+        super().__init__(parameters, accumulator)
         self._pairs = pairs
-        self._pull()
+        self.after_update()
 
     def check(self) -> None:
         check_pairs(self._parameters, self._pairs)
 
-    def take(self, window: Window) -> Gradients:
-        gradients = super().take(window)
-        moved = zip(gradients.slots, gradients.tensors, strict=True)
-        gradients.tensors = [tensor.to(slot.parameter.device) for slot, tensor in moved]
-        return gradients
+    def deliver(self, window: Window) -> None:
+        window.sums = {slot: total.to(slot.parameter.device) for slot, total in window.sums.items()}
 
     def after_update(self) -> None:
-        super().after_update()
-        self._pull()
-
-    def _pull(self) -> None:
         with torch.no_grad():
             torch_internals.foreach_copy_(list(self._pairs.values()), list(self._pairs))

@@ -10,14 +10,12 @@ from torch import Tensor
 from ampstep._build import Parts
 from ampstep.checkpoint import VERSION, optimizer_state, tensors
 from ampstep.checkpoint import stateful as companions
-from ampstep.checkpoint.arrival import Arrival
 from ampstep.checkpoint.open_window import restored_window
 from ampstep.checkpoint.outline import damaged, field, mismatch, section, unseal
-from ampstep.core import precision
 from ampstep.core.interrupts import Uninterrupted
 from ampstep.core.log import annotate
 from ampstep.core.parameters import Slot
-from ampstep.core.torch_internals import local
+from ampstep.core.precision import Precision
 from ampstep.core.window import Window
 from ampstep.errors import CheckpointError
 
@@ -26,10 +24,10 @@ _COUNTERS = ("updates", "skips", "skips_in_a_row", "pending")
 
 
 def load_state(parts: Parts, state: Mapping[str, Any]) -> None:
-    parts.access.check_free("load_state_dict()", CheckpointError)
+    parts.check_free("load_state_dict()", CheckpointError)
     parts.parameters.refresh()
-    parts.backend.masters.publish_edits()
-    parts.backend.masters.refresh_all()
+    parts.weights.publish_edits()
+    parts.weights.refresh()
     _check_version(state)
     run = unseal(field(state, "run"), "run")
     _check_run(parts, run)
@@ -47,7 +45,7 @@ def load_state(parts: Parts, state: Mapping[str, Any]) -> None:
             load_optimizers()
             parts.parameters.refresh()
             _load_progress(parts, run)
-            _load_window(parts, window, same_mode=run["precision"][:4] == parts.mode[:4])
+            _load_window(parts, window, same_mode=Precision(run["precision"]).with_masters is parts.mode.with_masters)
         except BaseException as error:
             annotate(
                 error,
@@ -91,7 +89,7 @@ def _check_run(parts: Parts, run: Mapping[str, Any]) -> None:
     for name in ("world_size", "accumulation_steps", "built_with_accumulation_steps"):
         if field(run, name, "run") is not None:
             _check_count(run[name], f"run.{name}", least=1)
-    if run["precision"] not in precision.MODES:
+    if run["precision"] not in [mode.value for mode in Precision]:
         raise damaged(f"run.precision is {run['precision']!r}")
     if (scale := run["scale"]) is not None:
         if not 0 < scale["value"] < math.inf:
@@ -99,7 +97,7 @@ def _check_run(parts: Parts, run: Mapping[str, Any]) -> None:
         for name in ("good_updates", "overflows"):
             if not 0 <= scale[name] < math.inf:
                 raise damaged(f"run.scale.{name} is {scale[name]!r}")
-    if parts.mode == "apex" and run["precision"] != "apex":
+    if parts.mode is Precision.APEX and run["precision"] != "apex":
         raise mismatch(
             f"it was saved with precision={run['precision']!r}, which has no meaning for apex's masters and scale",
             "Resume without apex.",
@@ -137,7 +135,7 @@ def _checked_masters(
     masters = {}
     for slot, entry in zip(parts.parameters.slots, run["parameters"], strict=True):
         name, dtype = entry["name"], entry["master_for"]
-        if parts.mode == "apex" and (dtype is None) != (parts.backend.master_of(slot) is None):
+        if parts.mode is Precision.APEX and (dtype is None) != (parts.weights.master_of(slot) is None):
             raise mismatch(f"{name} has a master in only one of them", "Use the opt_level that it was saved with.")
         if dtype is None:
             continue
@@ -154,23 +152,8 @@ def _checked_masters(
 
 
 def _load_masters(parts: Parts, run: Mapping[str, Any], saved: dict[Slot, tuple[Tensor, torch.dtype]]) -> None:
-    backend = parts.backend
-    parts.ranks.before_weights_change()
-    # A parameter that is frozen now keeps the low bits that it had.
-    backend.masters.refresh([slot for slot in saved if slot.source.dtype is precision.compute_dtype(parts.mode)])
-    arriving = {}
-    for slot, entry in zip(parts.parameters.slots, run["parameters"], strict=True):
-        master = backend.master_of(slot)
-        if slot in saved and master is not None and saved[slot][1] is backend.weight_dtype(slot):
-            local(master).copy_(saved[slot][0])
-        elif slot in saved:
-            arriving[slot] = saved[slot][0].to("cpu", copy=True), saved[slot][1]
-        elif master is not None and entry["dtype"] in _HALF_DTYPES:
-            # It was frozen, and had no low bits. Those of an fp32 run come with the model, and may be here already.
-            master.copy_(slot.parameter)
-    backend.masters.note_own_writes()
-    backend.masters.weights_are_foreign = bool(saved)  # The model may be loaded next.
-    parts.arrival = Arrival(arriving, backend.masters, parts.parameters.model) if arriving else None
+    entries = zip(parts.parameters.slots, run["parameters"], strict=True)
+    parts.weights.load_masters(saved, [s for s, entry in entries if s not in saved and entry["dtype"] in _HALF_DTYPES])
 
 
 def _load_window(parts: Parts, window: Window, same_mode: bool) -> None:
@@ -180,5 +163,5 @@ def _load_window(parts: Parts, window: Window, same_mode: bool) -> None:
         # The remaining micro-batches need this mode's scale, so the sums so far are brought to it.
         old = window.scale
         window.open(parts.scale)
-        parts.backend.make_editable(window)
+        parts.accumulator.make_editable(window)
         window.rescale(window.scale / old)

@@ -16,19 +16,19 @@ def save_state(parts: Parts, mid_window: bool) -> dict[str, Any]:
     parameters, tally = parts.parameters, parts.tally
     parameters.refresh()
     # Edits of the weights are not looked for: they are in the model's state, and are found after loading.
-    parts.backend.masters.publish_edits()
-    parts.backend.masters.refresh_all()
-    masters = {slot: master for slot in parameters.slots if (master := parts.backend.master_of(slot)) is not None}
+    parts.weights.publish_edits()
+    parts.weights.refresh()
+    masters = {slot: master for slot in parameters.slots if (master := parts.weights.to_save(slot)) is not None}
     companions, companion_tensors = save_companions(parts)
     run = {
-        "precision": parts.mode,
+        "precision": parts.mode.value,
         "named": parameters.model is not None,
         "parameters": [
             {
                 "name": slot.name,
                 "shape": list(slot.parameter.shape),
                 "dtype": str(slot.target.dtype),
-                "master_for": str(parts.backend.weight_dtype(slot)) if slot in masters else None,
+                "master_for": str(masters[slot][1]) if slot in masters else None,
             }
             for slot in parameters.slots
         ],
@@ -48,7 +48,7 @@ def save_state(parts: Parts, mid_window: bool) -> dict[str, Any]:
     state = {
         "version": VERSION,
         "run": seal(run, "run", parts.log),
-        "masters": {slot.name: snapshot(master) for slot, master in masters.items()},
+        "masters": {slot.name: snapshot(master) for slot, (master, _) in masters.items()},
         "optimizer_state": save_states(parameters, parts.log),
         "companion_tensors": companion_tensors,
         **save_windows(parts, mid_window),

@@ -1,7 +1,9 @@
 """Where tensors lie in memory."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
@@ -57,11 +59,30 @@ def overlapping(tensors: Sequence[Tensor]) -> list[list[int]]:
 
 def span_of(tensor: Tensor) -> tuple[str, int, int] | None:
     """The device, the first address, and the one past the last. `None` for a tensor without plain memory."""
-    try:
-        start = 0 if is_lazy(tensor) or not tensor.numel() else tensor.data_ptr()
-    except RuntimeError:  # Sparse, or a subclass that wraps other tensors.
-        return None
-    if not start or tensor.is_meta:
+    if is_lazy(tensor) or tensor.is_meta or not tensor.numel() or not (start := _address(tensor)):
         return None
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return str(tensor.device), start, start + (last + 1) * tensor.element_size()
+
+
+class Place(NamedTuple):
+    """Which elements of memory a tensor is."""
+
+    device: torch.device
+    address: int
+    dtype: torch.dtype
+    shape: torch.Size
+    strides: tuple[int, ...]
+
+
+def place_of(tensor: Tensor) -> Place:
+    if (address := _address(tensor)) is None:
+        return Place(tensor.device, 0, tensor.dtype, tensor.shape, ())
+    return Place(tensor.device, address, tensor.dtype, tensor.shape, tensor.stride())
+
+
+def _address(tensor: Tensor) -> int | None:
+    try:
+        return tensor.data_ptr()
+    except RuntimeError:  # Sparse, or a subclass that wraps other tensors.
+        return None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from operator import is_, itemgetter
+from operator import attrgetter, is_, itemgetter
 from typing import Any, cast
 
 from torch import Tensor, nn
@@ -11,10 +11,11 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ampstep.core import torch_internals
+from ampstep.core.layout import Place
 
 Group = dict[str, Any]
 
-_members_of = itemgetter("params")
+_members_of, _place = itemgetter("params"), attrgetter("place")
 
 
 @dataclass(eq=False, slots=True)
@@ -31,6 +32,10 @@ class Slot:
     group: int = 0
     """Index into `ParameterSet.groups`."""
     master: Tensor | None = field(default=None, repr=False)
+    place: Place | None = field(default=None, repr=False)
+    """Where the weight was when it was given its master."""
+    shares_master: bool = False
+    """Another slot, of this step or another, has trained some of the same memory."""
     buffer: Tensor | None = field(default=None, repr=False)
     """Where 16-bit gradients are summed in fp32. Kept between windows, since fresh memory costs page faults."""
 
@@ -152,6 +157,15 @@ class ParameterSet:
         self.any_sharded = any(slot.sharded for slot in self.slots)
         self._members = [list(group["params"]) for group in groups]
         self.generation += 1
+
+    def slots_of(self, optimizers: Sequence[Optimizer]) -> list[Slot]:
+        if len(optimizers) == len(self.optimizers):
+            return self.slots
+        groups = {index for optimizer in optimizers for index in self.group_indices[optimizer]}
+        return [slot for slot in self.slots if slot.group in groups]
+
+    def any_master(self) -> bool:
+        return any(map(_place, self.slots))
 
     def outsiders(self) -> list[tuple[str, Tensor]]:
         """The model's parameters that are in no optimizer of this step."""

@@ -1,4 +1,4 @@
-"""A hook for the user's models and optimizers that does not tie their life to the step's."""
+"""Hooks on the user's models and optimizers that do not tie their life to the step's."""
 
 import weakref
 from collections.abc import Callable
@@ -10,16 +10,34 @@ from torch.utils.hooks import RemovableHandle
 class WeakHook:
     """Calls a method while its object lives. A copy, as made by `deepcopy(model)` or pickle, does nothing."""
 
-    def __init__(self, method: Callable[..., Any] | None = None) -> None:
-        self._method = None if method is None else weakref.WeakMethod(method)
+    def __init__(self) -> None:
+        self._method: Callable[[], Callable[..., Any] | None] = lambda: None
+
+    def bind(self, method: Callable[..., Any]) -> None:
+        self._method = weakref.WeakMethod(method)
+
+    @property
+    def method(self) -> Callable[..., Any] | None:
+        return self._method()
 
     def __call__(self, *args: Any) -> Any:
-        method = None if self._method is None else self._method()
-        return None if method is None else method(*args)
+        return None if (method := self._method()) is None else method(*args)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return WeakHook, ()
 
 
-def remove_with(owner: object, handle: RemovableHandle) -> None:
-    weakref.finalize(owner, handle.remove)
+class Registration:
+    """Keeps a method registered as a hook for as long as it lives. It survives being copied along with the model."""
+
+    def __init__(self, register: Callable[..., RemovableHandle], method: Callable[..., Any], **options: Any) -> None:
+        hook = WeakHook()
+        self.__setstate__((hook, register(hook, **options), method))
+
+    def __getstate__(self) -> tuple[WeakHook, RemovableHandle, Any]:
+        return self._hook, self._handle, self._hook.method
+
+    def __setstate__(self, state: tuple[WeakHook, RemovableHandle, Any]) -> None:
+        self._hook, self._handle, method = state
+        self._hook.bind(method)
+        weakref.finalize(self, self._handle.remove)

@@ -9,6 +9,7 @@ from torch import Tensor
 from ampstep._build import Parts
 from ampstep.core.gradients import measurable, real_values_of
 from ampstep.core.parameters import Slot
+from ampstep.core.precision import Precision
 from ampstep.core.window import Window
 from ampstep.errors import AmpStepError, list_names
 
@@ -57,7 +58,7 @@ class Diagnosis:
 
 def diagnose(parts: Parts, loss: Tensor | None) -> Diagnosis:
     window = parts.access.window
-    in_fp16 = parts.mode.startswith("fp16") or (parts.mode == "apex" and parts.scale.in_use)
+    in_fp16 = parts.mode.compute_dtype is torch.float16 or (parts.mode is Precision.APEX and parts.scale.in_use)
     boosted: dict[Slot, Tensor] = {}
     if loss is not None:
         scale = parts.scale.value

@@ -155,7 +155,7 @@ class DataParallel(MultiRank):
         def arrived(index: int, slot: Slot, _: Tensor) -> None:
             missing[index].discard(slot)
             while reduction.started < len(early) and not missing[reduction.started]:
-                self._backend.collect(window, early[reduction.started].slots)
+                self._local.backend.collect(window, early[reduction.started].slots)
                 reduction.start_next(window.sums)
 
         return [

@@ -7,10 +7,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ampstep.backends.native import NativeBackend
+from ampstep.backends.accumulator import Accumulator
 from ampstep.core import torch_internals
 from ampstep.core.log import Log
 from ampstep.core.parameters import ParameterSet
+from ampstep.core.precision import Precision
 from ampstep.distributed.single import SingleProcess
 from ampstep.errors import UnsupportedError
 from ampstep.policies.loss_scale import Scale
@@ -79,7 +80,7 @@ class Wrappers:
                     )
 
     def take_over(
-        self, parameters: ParameterSet, backend: NativeBackend, scale: Scale, tally: SkipPolicy, log: Log, mode: str
+        self, parameters: ParameterSet, backend: Accumulator, scale: Scale, tally: SkipPolicy, log: Log, mode: Precision
     ) -> SingleProcess:
         if not (self.any or parameters.any_sharded):
             if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
@@ -89,10 +90,12 @@ class Wrappers:
                     f"{'a model that is not wrapped' if self._has_model else 'model=None'}, so it acts on this rank "
                     "alone. To reduce gradients, weights and skips across ranks, pass the DDP or FSDP model as model.",
                 )
-            return SingleProcess(backend)
+            return SingleProcess(parameters)
         from ampstep.distributed.ddp import DataParallel
         from ampstep.distributed.fsdp import Sharded
         from ampstep.distributed.multi_rank import Local
 
-        local = Local(parameters, backend, scale, tally, log, mode.startswith("fp16") or self.computes_in_fp16)
+        local = Local(
+            parameters, backend, scale, tally, log, mode.compute_dtype is torch.float16 or self.computes_in_fp16
+        )
         return DataParallel(local, self._ddp) if self._ddp else Sharded(local, self._fsdp)

@@ -116,7 +116,7 @@ class Sharded(MultiRank):
         slots = self._parameters.slots
         used = [slot in window.sums and slot not in window.weightless for slot in slots]
         self._average_plain(window)
-        gradients = self._backend.take(window)
+        gradients = window.take(slots)
         table, flags = self._own_table(window).reshape(-1), torch.tensor(used, dtype=torch.float64).to(self._device)
         everything = torch.cat([table, flags, self._contribution(gradients, meter)])
         dist.all_reduce(everything, group=self._group)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ampstep.backends.native import NativeBackend
+from ampstep.backends.accumulator import Accumulator
 from ampstep.core.gradients import Gradients
 from ampstep.core.log import Log
 from ampstep.core.norms import NormMeter, Norms, as_tensor, raw_norms
@@ -28,7 +28,7 @@ class Local:
     """The step's parts on this rank."""
 
     parameters: ParameterSet
-    backend: NativeBackend
+    backend: Accumulator
     scale: Scale
     tally: SkipPolicy
     log: Log
@@ -39,7 +39,7 @@ class MultiRank(SingleProcess):
     is_alone = False
 
     def __init__(self, local: Local, group: Any, device: torch.device) -> None:
-        super().__init__(local.backend)
+        super().__init__(local.parameters)
         self._local, self._parameters, self._group, self._device = local, local.parameters, group, device
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self._last_heaviest, self._weights_were_equal = 0.0, False

@@ -6,10 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ampstep.backends.native import NativeBackend
 from ampstep.core.gradients import Gradients, measurable
 from ampstep.core.norms import Measurement, NormMeter, Norms, raw_norms, read
-from ampstep.core.parameters import Slot
+from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.precision import at_least_fp32
 from ampstep.core.window import Window
 
@@ -23,8 +22,8 @@ class SingleProcess:
     device_type: str | None = None
     """Where the forward pass runs, if that can differ from where the parameters are."""
 
-    def __init__(self, backend: NativeBackend) -> None:
-        self._backend = backend
+    def __init__(self, parameters: ParameterSet) -> None:
+        self._parameters = parameters
 
     def check(self) -> None:
         """Refuses what the user has changed on a wrapper since the last call, if it cannot be right."""
@@ -41,7 +40,7 @@ class SingleProcess:
 
     def measurement(self, window: Window, meter: NormMeter) -> Measurement:
         """Empties the window, reduces across ranks, and measures, with one read from the device."""
-        gradients = self._backend.take(window)
+        gradients = window.take(self._parameters.slots)
         if window.loss_sum is None:
             return Measurement(gradients, Norms([], [], 0.0), math.nan, 0.0)
         gradients.unscale = 1 / (window.scale * window.share)

@@ -142,8 +142,8 @@ class Engines:
     def _foresee(self, optimizer: Optimizer) -> str | None:
         """What the parameters show before there is a gradient."""
         assert self.fused is not None
-        parameters, groups = self._parameters, self._parameters.group_indices[optimizer]
-        trainable = [slot for slot in parameters.slots if slot.group in groups and slot.source.requires_grad]
+        parameters = self._parameters
+        trainable = [slot for slot in parameters.slots_of([optimizer]) if slot.source.requires_grad]
         sparse = sparse_weights(parameters.model)
         for slot in trainable:
             if slot.source in sparse:

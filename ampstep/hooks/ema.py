@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ampstep.backends import apex
 from ampstep.core import torch_internals
 from ampstep.core.interrupts import Uninterrupted
 from ampstep.core.parameters import Slot
@@ -39,7 +38,7 @@ class EMA(Hook):
 
     def _attach(self, parts: Parts) -> None:
         self._averages = _fitted(self._averages, parts.parameters.slots)
-        self._parameters, self._masters, self._ranks = parts.parameters, parts.backend.masters, parts.ranks
+        self._parameters, self._weights = parts.parameters, parts.weights
         self._access, self._attached = parts.access, True
 
     def _slots(self) -> list[Slot]:
@@ -56,7 +55,7 @@ class EMA(Hook):
         if step._access is not self._access:
             raise AmpStepError("This EMA has since been given to another step. Give each step its own.")
         with Uninterrupted(), torch.no_grad():
-            self._masters.reconcile()
+            self._weights.reconcile()
             averages, weights = [], []
             for slot in self._slots():
                 average, weight = self._averages.get(slot.name), slot.target
@@ -74,26 +73,8 @@ class EMA(Hook):
         """Inside, the model has the averaged weights, to evaluate or save. The training weights come back exactly."""
         slots = self._started()
         self._access.check_not_busy("ema.applied()")
-        self._masters.publish_edits()
-        kept = [slot.source.detach().clone() for slot in slots]
-        foreign, self._masters.weights_are_foreign = self._masters.weights_are_foreign, True
-        try:
-            with self._access.blocked("ema.applied()"):
-                self._set(slots, [self._averages[slot.name] for slot in slots])
-                yield
-        finally:
-            with Uninterrupted():
-                self._set(slots, kept)
-                self._masters.weights_are_foreign = foreign
-
-    def _set(self, slots: list[Slot], values: list[Tensor]) -> None:
-        self._ranks.before_weights_change()
-        with torch.no_grad():
-            for slot, value in zip(slots, values, strict=True):
-                slot.source.copy_(value)
-        self._masters.note_own_writes()
-        torch.clear_autocast_cache()
-        apex.clear_cast_cache()
+        with self._weights.averaged({slot: self._averages[slot.name] for slot in slots}):
+            yield
 
     def state_dict(self) -> dict[str, Any]:
         """The averages by name under `"parameters"`. Those not listed in `"started"` are only placeholders."""

@@ -9,7 +9,7 @@ from torch.nn.parameter import UninitializedBuffer
 from ampstep.core import torch_internals
 from ampstep.core.interrupts import Uninterrupted
 from ampstep.core.torch_internals import local
-from ampstep.core.weak_hook import WeakHook, remove_with
+from ampstep.core.weak_hook import Registration
 from ampstep.hooks.base import Hook
 
 if TYPE_CHECKING:
@@ -47,8 +47,8 @@ class RestoreBuffers(Hook):
         self._places = torch_internals.persistent_buffers(model)
         if any(isinstance(getattr(module, name), UninitializedBuffer) for module, name in self._places):
             raise ValueError("RestoreBuffers cannot copy the buffers of a lazy module. Run one forward pass first.")
-        for module in dict.fromkeys(module for module, _ in self._places):
-            remove_with(self, module.register_load_state_dict_post_hook(WeakHook(self._module_loaded)))
+        modules = dict.fromkeys(module for module, _ in self._places)
+        self._hooks = [Registration(each.register_load_state_dict_post_hook, self._module_loaded) for each in modules]
         self._window_is_open = parts.access.window_is_open
         self.snapshot()
 

@@ -1,7 +1,6 @@
 """Optimizers that evaluate the loss themselves, several times per update: LBFGS, SAM."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,8 +11,7 @@ from torch.optim import LBFGS
 from ampstep._build import Parts
 from ampstep.core.interrupts import Uninterrupted
 from ampstep.core.optimizers import state_holders
-from ampstep.core.parameters import Slot
-from ampstep.core.torch_internals import get_data, local, version
+from ampstep.core.torch_internals import local, version
 from ampstep.engines.torch import engine as torch_engine
 from ampstep.policies.skipping import Decision
 
@@ -66,7 +64,7 @@ class Reevaluation:
 
     def __init__(self, parts: Parts, first: Decision, evaluate: Callable[[], Decision]) -> None:
         self._parts, self._first, self._evaluate = parts, first, evaluate
-        self._masters = parts.backend.masters
+        self._weights = parts.weights
         self._unasked: list[int] | None = None
         """The versions of the first evaluation's gradients, until the optimizer first calls the closure."""
         self._clipped, self._peak_norm = first.clipped, first.grad_norm
@@ -75,8 +73,9 @@ class Reevaluation:
         """Returns the first decision. If a later one has a reason to skip, returns that, with everything as it was."""
         update, parts = self._first.update, self._parts
         assert update is not None
-        parts.ranks.before_weights_change()
-        with self._masters.standing_in():
+        self._weights.begin_update()
+        self._weights.refresh()
+        with self._weights.masters_standing_in(parts.parameters.slots):
             self._snapshot = _Snapshot(parts)
             try:
                 # SAM expects gradients before it calls the closure.
@@ -99,7 +98,7 @@ class Reevaluation:
             decision = self._first
             self._attach(decision)
         else:
-            with self._trial_weights(), torch.enable_grad():
+            with self._weights.rounded_for_evaluation(), torch.enable_grad():
                 decision = self._evaluate()
             if decision.reason is not None:
                 raise _Abandoned(decision)
@@ -116,22 +115,6 @@ class Reevaluation:
         untouched = unasked == self._first_versions() and self._snapshot.weights_unchanged()
         return not self._parts.ranks.on_any(not untouched)
 
-    @contextmanager
-    def _trial_weights(self) -> Iterator[None]:
-        """Inside, the model has the optimizer's current weights, in its own dtype."""
-        # An optimizer that assigned to `.data` may be holding the master as its way back, so that must not be written.
-        masters = {slot: slot.master for slot in self._masters.slots()}
-        try:
-            for slot in masters:
-                slot.master = get_data(slot.parameter) if _was_assigned(slot) else slot.master
-            self._masters.take_back()
-            torch.clear_autocast_cache()
-            yield
-        finally:
-            self._masters.lend()
-            for slot, master in masters.items():
-                slot.master = master
-
     def _hand_over(self, decision: Decision) -> None:
         assert decision.update is not None
         decision.update.gradients.make_editable()
@@ -147,7 +130,3 @@ class Reevaluation:
     def _first_versions(self) -> list[int]:
         assert self._first.update is not None
         return list(map(version, self._first.update.gradients.tensors))
-
-
-def _was_assigned(slot: Slot) -> bool:
-    return local(slot.parameter).data_ptr() != local(slot.target).data_ptr()

@@ -6,34 +6,17 @@ from functools import partial
 from typing import TypeVar
 
 from ampstep._build import Parts
-from ampstep.core.gradients import Gradients
 from ampstep.core.log import annotate
 from ampstep.core.norms import Norms, as_tensor, read
-from ampstep.engines.base import TINY_FACTOR, DeviceCheck, Update
-from ampstep.policies.clipping import NO_CLIPPING, ClipNorm, Clipper, Clipping
+from ampstep.engines.base import DeviceCheck, Update
+from ampstep.policies.clipping import ClipNorm, Clipper
 from ampstep.policies.skipping import Decision
 
 T = TypeVar("T")
 
 
-def update_for(parts: Parts, gradients: Gradients, clipping: Clipping) -> Update:
-    groups = parts.parameters.groups
-    if clipping.factors is None:
-        factors = [gradients.unscale] * len(groups)
-    else:
-        factors = [gradients.unscale * factor for factor in clipping.factors]
-    if min(factors) < TINY_FACTOR:
-        factors = [math.sqrt(factor) for factor in factors]
-        gradients.make_editable()
-        gradients.multiply(factors)
-    return Update(
-        parts.parameters, parts.parameters.optimizers, gradients, factors, clipping.limit, parts.decay.factors(groups)
-    )
-
-
 def apply_update(parts: Parts, update: Update) -> None:
-    parts.ranks.before_weights_change()
-    _write(parts, parts.backend.prepare(update))
+    _write(parts, parts.updater.prepare(update))
 
 
 def _write(parts: Parts, action: Callable[[], T]) -> T:
@@ -62,27 +45,19 @@ def apply_on_device(parts: Parts) -> Decision | None:
         return None
     if parts.hooks.before_update or parts.hooks.log_grad_norm or not parts.ranks.is_alone or window.loss_sum is None:
         return None
-    gradients = parts.backend.take(window)
+    gradients = window.take(parts.parameters.slots)
     gradients.unscale = 1 / (window.scale * window.share)
     window.sums = dict(zip(gradients.slots, gradients.tensors, strict=True))
-    if gradients.unscale < TINY_FACTOR:
-        return None
-    update = update_for(parts, gradients, NO_CLIPPING)
-    parts.backend.masters.publish_edits()
-    engine, ready = parts.engines.fused, parts.engines.ready_parts(update)
-    if engine is None or ready is None:
+    if (ready := parts.updater.prepare_on_device(gradients)) is None:
         return None
     max_norm, per_group = (clipper.max_norm, clipper.per_group) if isinstance(clipper, ClipNorm) else (math.inf, False)
     squares = as_tensor(parts.meter(gradients), gradients.tensors[0].device)
-    check, first = DeviceCheck(squares, window.loss_sum, gradients.unscale, max_norm, per_group), 0
-    for part in ready:
-        _write(parts, partial(engine.apply, part, check, first))
-        first += len(part.gradients.slots)
+    check = DeviceCheck(squares, window.loss_sum, gradients.unscale, max_norm, per_group)
+    _write(parts, partial(parts.updater.queue, ready, check))
     values = read(squares, window.loss_sum)
     if not all(map(math.isfinite, values)):
         return None
-    for part in ready:
-        engine.finish(part)
+    parts.updater.confirm(ready)
     norms = Norms.of([math.sqrt(square) for square in values[:-1]], (), None, gradients.unscale)
     clipped = clipper._decide(norms, gradients.slots, len(parts.parameters.groups)).clipped
     return Decision(values[-1] / window.share, norms.total, window.weight, clipped=clipped)

@@ -1,0 +1,91 @@
+"""Summing the gradients of a window's micro-batches, in at least fp32."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ampstep.core import torch_internals
+from ampstep.core.gradients import unshare, widened
+from ampstep.core.parameters import ParameterSet, Slot
+from ampstep.core.precision import HALF_DTYPES
+from ampstep.core.window import Window
+from ampstep.engines.base import Merge
+from ampstep.engines.selection import Engines
+
+
+class Accumulator:
+    """Moves gradients from `.grad` into a window's sums."""
+
+    def __init__(self, parameters: ParameterSet, engines: Engines) -> None:
+        self._parameters, self._engines = parameters, engines
+
+    def lend_sums(self, window: Window) -> None:
+        """Puts sums on `.grad` where autograd can add to them in place, so that no second set of gradients is alive."""
+        sums = window.sums
+        self.make_editable(window)
+        if not sums or self._parameters.any_sharded:
+            self._parameters.clear_model_grads()
+            return
+        for slot in self._parameters.slots:
+            source, total = slot.source, sums.get(slot)
+            source.grad = sums.pop(slot) if total is not None and total.dtype is source.dtype else None
+
+    def collect(self, window: Window, slots: Sequence[Slot]) -> list[Slot]:
+        """Moves `.grad` of `slots` into the window, and returns those that had one."""
+        sums, reached = window.sums, []
+        totals, additions = [], []
+        for slot in slots:
+            source = slot.source
+            if (grad := source.grad) is None:
+                continue
+            source.grad = None
+            reached.append(slot)
+            if slot.sharded:
+                grad = _local_shard(grad, source)
+            total = sums.setdefault(slot, grad)
+            if total is grad:
+                continue
+            if grad.is_sparse or total.is_sparse:
+                grad = grad.to(total.dtype)
+                sums[slot] = grad + total if total.is_sparse else total.add_(grad)
+            elif grad.dtype in HALF_DTYPES:
+                totals.append(total)
+                additions.append(grad)
+            else:
+                total.add_(grad)
+        self._engines.merge(Merge.ADD, totals, additions)
+        return reached
+
+    def make_editable(self, window: Window) -> None:
+        """Widens 16-bit sums to fp32. That waits until a second gradient comes: a lone one is used as it is."""
+        sums = window.sums
+        if len(window.editable) == len(sums):
+            return
+        narrow: list[Slot] = []
+        others: list[Slot] = []
+        for slot, total in sums.items():
+            if slot not in window.editable:
+                (narrow if total.dtype in HALF_DTYPES and not total.is_sparse else others).append(slot)
+        buffers = [_buffer(slot, sums[slot]) for slot in narrow]
+        self._engines.merge(Merge.COPY, buffers, [sums[slot] for slot in narrow])
+        tensors = [widened(sums[slot]) for slot in others]
+        unshare(tensors)
+        sums.update(zip(narrow + others, buffers + tensors, strict=True))
+        window.editable = set(sums)
+
+
+def _buffer(slot: Slot, like: Tensor) -> Tensor:
+    kept = slot.buffer
+    if kept is None or kept.shape != like.shape or kept.stride() != like.stride() or kept.device != like.device:
+        kept = slot.buffer = torch.empty_like(like, dtype=torch.float32)
+    return kept
+
+
+def _local_shard(grad: Any, parameter: Any) -> Tensor:
+    # Tensor parallelism can leave a gradient as partial sums.
+    if grad.placements != parameter.placements:
+        grad = grad.redistribute(placements=parameter.placements)
+    shard: Any = torch_internals.local(grad)
+    return shard.wait() if hasattr(shard, "wait") else shard  # type: ignore[no-any-return]

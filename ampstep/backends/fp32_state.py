@@ -1,0 +1,71 @@
+"""Keeping an optimizer's state in fp32, although the parameters that it is filed under are 16-bit."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Adagrad, Optimizer
+
+from ampstep.core.log import Log
+from ampstep.core.optimizers import state_holders
+from ampstep.core.parameters import Slot
+from ampstep.core.precision import HALF_DTYPES
+from ampstep.core.weak_hook import Registration
+
+
+class Fp32State:
+    """Widens 16-bit state that it finds, and undoes the rounding in `Optimizer.load_state_dict`."""
+
+    def __init__(self, optimizers: Sequence[Optimizer], log: Log, follows_loads: bool) -> None:
+        self._optimizers, self._log, self._follows_loads = optimizers, log, follows_loads
+        self._holders = [holder for optimizer in optimizers for holder in state_holders(optimizer)]
+        self._incoming: dict[str, Any] = {}
+        self._hooks: list[Registration] = []
+        for holder in self._holders if follows_loads else ():
+            self._hooks += [
+                Registration(holder.register_load_state_dict_pre_hook, self._before_load),
+                Registration(holder.register_load_state_dict_post_hook, self._after_load, prepend=True),
+            ]
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        # A copy of an optimizer has lost its hooks.
+        return Fp32State, (self._optimizers, self._log, self._follows_loads)
+
+    def widen(self, slot: Slot) -> None:
+        for holder in self._holders:
+            state = holder.state.get(slot.parameter, {})
+            for key, value in state.items():
+                if not (isinstance(value, Tensor) and value.dtype is slot.parameter.dtype):
+                    continue
+                state[key] = value.float()
+                if float(state.get("step", 1)) != 0:
+                    self._log.warn_once(
+                        "rounded state",
+                        f"The optimizer's state for {slot.name} was {value.dtype}, and is fp32 from now on. If it came "
+                        "from optimizer.load_state_dict(), torch has rounded it: load it after building the step, or "
+                        "before casting the model.",
+                    )
+                elif isinstance(holder, Adagrad):  # Its constructor made the sums, and rounded their first value.
+                    state[key].fill_(holder.defaults["initial_accumulator_value"])
+
+    def _before_load(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+        self._incoming = state_dict
+
+    def _after_load(self, optimizer: Optimizer) -> None:
+        saved, self._incoming = self._incoming, {}
+        keys = (key for group in saved["param_groups"] for key in group["params"])
+        for key, parameter in zip(keys, (p for group in optimizer.param_groups for p in group["params"]), strict=False):
+            if parameter.dtype in HALF_DTYPES and parameter in optimizer.state:
+                _unround(optimizer.state[parameter], saved["state"].get(key, {}), parameter.dtype)
+
+
+def _unround(loaded: Any, saved: Any, dtype: torch.dtype) -> None:
+    for key in saved if isinstance(saved, dict) else range(len(saved)):
+        if isinstance(saved, dict) and key not in loaded:
+            continue
+        value = loaded[key]
+        if isinstance(value, Tensor) and value.dtype is dtype and isinstance(saved[key], Tensor):
+            loaded[key] = saved[key].to(value.device, torch.float32, copy=True)
+        elif isinstance(value, dict | list):
+            _unround(value, saved[key], dtype)

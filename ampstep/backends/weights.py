@@ -1,0 +1,403 @@
+"""The one owner of which weights the model holds.
+
+The optimizer keeps the user's parameters in its groups and as the keys of its state. A master stands in as a
+parameter's `.data` only while an optimizer works, or inside `step.fp32_weights()`.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ampstep.backends.fp32_state import Fp32State
+from ampstep.backends.master_edits import MasterWatcher
+from ampstep.backends.masters import give_masters
+from ampstep.core.gradients import dtypes_of
+from ampstep.core.interrupts import Uninterrupted
+from ampstep.core.layout import place_of
+from ampstep.core.log import Log
+from ampstep.core.parameters import ParameterSet, Slot
+from ampstep.core.precision import HALF_DTYPES, Precision
+from ampstep.core.torch_internals import foreach_copy_, get_data, local, set_data
+from ampstep.core.weak_hook import Registration
+from ampstep.engines.base import Merge
+from ampstep.engines.selection import Engines
+from ampstep.errors import AmpStepError
+
+SavedMaster = tuple[Tensor, torch.dtype]
+"""A checkpoint's master, and the 16-bit dtype that the model of that run had."""
+
+
+class Holding(Enum):
+    """What the model's parameters hold. Only with OWN is a weight that differs from its master an edit."""
+
+    OWN = "the run's weights"
+    LOADING = "perhaps another run's: the step has loaded a checkpoint, and not updated since"
+    MASTERS = "step.fp32_weights()"
+    AVERAGE = "ema.applied()"
+    PERTURBED = "what an on_backward hook has made of them, until it puts them back"
+
+
+# Steps find each other here, so that two on one model train the same masters. It keeps none of them alive.
+_living: "weakref.WeakValueDictionary[int, ModelWeights]" = weakref.WeakValueDictionary()
+
+
+class ModelWeights:
+    """Keeps the model's weights and their masters in line, and is the only one to exchange them for others.
+
+    `before_change` is called before weights are written.
+    """
+
+    def __init__(
+        self,
+        parameters: ParameterSet,
+        engines: Engines,
+        precision: Precision,
+        log: Log,
+        before_change: Callable[[], None],
+    ) -> None:
+        self._parameters, self._engines, self._precision = parameters, engines, precision
+        self._before_change = before_change
+        self._state = Fp32State(parameters.optimizers, log, follows_loads=precision.compute_dtype is not None)
+        self._at_rest = Holding.OWN
+        self._blocks: tuple[Holding, ...] = ()
+        self._lent: dict[Slot, Tensor] = {}
+        """With MASTERS: the 16-bit weights that were set aside."""
+        self._converting: dict[Slot, SavedMaster] = {}
+        """With LOADING: masters from a run in another precision, which the model can only load rounded."""
+        self._model_hook: Registration | None = None
+        self._peers: list[weakref.ref[ModelWeights]] = []
+        self._watcher = MasterWatcher()
+        self.refresh()
+        _living[id(self)] = self
+
+    @property
+    def holding(self) -> Holding:
+        return self._blocks[-1] if self._blocks else self._at_rest
+
+    @property
+    def is_loading(self) -> bool:
+        return self._at_rest is Holding.LOADING or self._peer_holds(Holding.LOADING)
+
+    def check_trainable(self, action: str, error: type[AmpStepError] = AmpStepError) -> None:
+        """Refuses `action` while the model holds weights that will be exchanged again."""
+        if self._blocks and self.holding in (Holding.MASTERS, Holding.AVERAGE):
+            raise error(f"{action} was called inside {self.holding.value}. Leave that block first.")
+        if self._peers and any(peer.holding is Holding.AVERAGE for peer in self._with_peers()):
+            raise error(f"{action} was called inside ema.applied() of a step on the same weights. Leave that first.")
+
+    # The masters.
+
+    def slots_with_masters(self) -> list[Slot]:
+        return [slot for slot in self._parameters.slots if slot.master is not None]
+
+    def master_of(self, slot: Slot) -> Tensor | None:
+        """The fp32 weights that are in no `state_dict()` of the user's."""
+        return slot.master
+
+    def weight_of(self, slot: Slot) -> Tensor:
+        """The tensor that the master is rounded into."""
+        return slot.parameter
+
+    def to_save(self, slot: Slot) -> SavedMaster | None:
+        master, weight = self.master_of(slot), self.weight_of(slot)
+        if master is None:
+            return None
+        if self.holding is Holding.MASTERS and slot in self._lent:
+            return weight, self._lent[slot].dtype  # Not the master: `.data` may have been assigned to.
+        return master, weight.dtype if slot.place is None else slot.place.dtype
+
+    def refresh(self, slots: Sequence[Slot] | None = None) -> bool:
+        """Gives each 16-bit parameter among `slots` a fitting master and fp32 state. Returns whether one is new.
+
+        By default it looks at all that are trainable or have a master.
+        """
+        parameters = self._parameters
+        if self._lent or (HALF_DTYPES.isdisjoint(dtypes_of(parameters.tensors)) and not parameters.any_master()):
+            return False
+        if slots is None:
+            slots = [slot for slot in parameters.slots if slot.parameter.requires_grad or slot.master is not None]
+        moved = []
+        for slot in slots:
+            self._precision.check_dtype(slot.name, slot.source.dtype)
+            if slot.parameter.dtype in HALF_DTYPES:
+                self._state.widen(slot)
+                if slot.place != place_of(local(slot.parameter)):
+                    moved.append(slot)
+            elif slot.master is not None and not (slot.shares_master and self._peer_holds(Holding.MASTERS)):
+                slot.master = slot.place = None
+        if moved:
+            self._give_masters(moved)
+        return bool(moved)
+
+    def _give_masters(self, slots: list[Slot]) -> None:
+        steps = [each for reference in _living.valuerefs() if (each := reference()) is not None and each is not self]
+        candidates = {each: _in_16_bits(each.slots_with_masters()) for each in (self, *steps)}
+        sharing = give_masters(slots, [slot for members in candidates.values() for slot in members])
+        for each in steps:
+            if not sharing.isdisjoint(candidates[each]):
+                self.add_peer(each)
+                each.add_peer(self)
+        self.note_own_writes()
+
+    # Edits. The model is the truth, but user code that was given the masters may edit those too.
+
+    def hand_out_masters(self) -> None:
+        """User code is about to get hold of the masters."""
+        if self.holding is not Holding.PERTURBED:
+            self.reconcile()
+            self._watcher.watch(self.slots_with_masters())
+
+    def reconcile(self) -> None:
+        """Carries edits of the masters over to the weights, and edits of the weights over to the masters."""
+        self.publish_edits()
+        self.refresh()
+        if self.holding is Holding.OWN and not self.is_loading:
+            self._adopt_edits(self.slots_with_masters())
+
+    def publish_edits(self) -> None:
+        """Rounds the masters that user code has edited into the model."""
+        if self._watcher.active or self._peers:
+            self._copy_back([slot for each in self._with_peers() for slot in each.edited_masters()])
+
+    def edited_masters(self) -> list[Slot]:
+        return self._watcher.edited() if self.holding in (Holding.OWN, Holding.LOADING) else []
+
+    def note_own_writes(self) -> None:
+        """What has just been written is no edit."""
+        if self._watcher.active or self._peers:
+            for each in self._with_peers():
+                each.restart_watching()
+
+    def restart_watching(self) -> None:
+        if self._watcher.active:
+            self._watcher.watch(self.slots_with_masters())
+
+    def _adopt_edits(self, slots: list[Slot]) -> None:
+        if self._peer_holds(Holding.MASTERS, Holding.AVERAGE, Holding.PERTURBED):
+            slots = [slot for slot in slots if not slot.shares_master]
+        with torch.no_grad():
+            self._engines.merge(Merge.EDITS, [local(s.target) for s in slots], [local(s.parameter) for s in slots])
+        self.note_own_writes()
+
+    def _copy_back(self, slots: Sequence[Slot]) -> None:
+        if slots:
+            with torch.no_grad():
+                foreach_copy_([local(self.weight_of(slot)) for slot in slots], [local(slot.target) for slot in slots])
+            self.forget_casts()
+            self.note_own_writes()
+
+    def forget_casts(self) -> None:
+        """Drops the 16-bit copies that autocast keeps of weights, however those change."""
+        torch.clear_autocast_cache()
+
+    # LOADING.
+
+    def load_masters(self, saved: Mapping[Slot, SavedMaster], without_low_bits: Sequence[Slot]) -> None:
+        """Takes a checkpoint's masters. The model may have been loaded before, or may be loaded afterwards."""
+        self._before_change()
+        # A parameter that is frozen now keeps the low bits that it had.
+        self.refresh([slot for slot in saved if slot.source.dtype is self._precision.compute_dtype])
+        self._converting, self._model_hook = {}, None
+        for slot, (values, dtype) in saved.items():
+            master = self.master_of(slot)
+            if master is not None and dtype is self.weight_of(slot).dtype:
+                local(master).copy_(values)
+            else:
+                self._converting[slot] = values.to("cpu", copy=True), dtype
+        for slot in (*without_low_bits, *self._converting):
+            master = self.master_of(slot)
+            if master is not None and not (slot.shares_master and self._peer_holds(Holding.LOADING)):
+                master.copy_(self.weight_of(slot))
+        self.note_own_writes()
+        self._at_rest = Holding.LOADING if saved else Holding.OWN
+        if self._converting and (model := self._parameters.model) is not None:
+            self._model_hook = Registration(model.register_load_state_dict_post_hook, self._convert)
+        self._convert()
+
+    def _convert(self, *_: object) -> None:
+        """Gives each weight that is a rounding of its saved master that master's precision. Others were edited."""
+        if not self._converting or self.holding is Holding.AVERAGE:
+            return
+        self.publish_edits()
+        self._adopt_edits(_in_16_bits([slot for slot in self._converting if slot.master is not None]))
+        for slot, (saved, saved_dtype) in self._converting.items():
+            # Through .data: the last call comes after a backward pass that may have kept its graph.
+            weight = local(slot.parameter).data
+            target = weight if slot in self._lent else local(slot.target).data
+            saved, dtype = saved.to(weight.device), self._lent.get(slot, weight).dtype
+            rounded = saved.to(saved_dtype)
+            is_rounding = (target == rounded) | (target == rounded.to(dtype)) | (target == saved.to(dtype))
+            weight.copy_(target.copy_(torch.where(is_rounding, saved, target)))
+        self.forget_casts()
+
+    def finish_loading(self) -> None:
+        if self._at_rest is Holding.LOADING:
+            self._convert()
+            self._at_rest, self._converting, self._model_hook = Holding.OWN, {}, None
+
+    def begin_update(self) -> None:
+        """Whatever the model holds now is the run's weights."""
+        self._before_change()
+        for each in self._with_peers():
+            each.finish_loading()
+        self.publish_edits()
+
+    # MASTERS.
+
+    @contextmanager
+    def masters_standing_in(self, slots: Sequence[Slot]) -> Iterator[None]:
+        """For an optimizer: each parameter's `.data` is its master, which is rounded into the weight at the end.
+
+        The masters must be fresh.
+        """
+        slots = _in_16_bits([slot for slot in slots if slot.master is not None])
+        self._adopt_edits(slots)
+        with self._lending(slots):
+            yield
+
+    @contextmanager
+    def fp32_weights(self) -> Iterator[None]:
+        """The same for the user, who may do anything, and even load the model."""
+        self._before_change()
+        self.publish_edits()
+        self.refresh()
+        self._convert()
+        slots = [s for s in self._parameters.slots if self.master_of(s) is not None and not self._stands_in(s)]
+        loaded = {slot: local(slot.target).detach().to("cpu", copy=True) for slot in slots} if self.is_loading else {}
+        try:
+            self._adopt_edits([slot for slot in slots if slot.master is not None])
+            with self._lending(slots):
+                yield
+        finally:
+            # Where a weight says all that its master does, the checkpoint's low bits can go on waiting for the model.
+            for slot, values in loaded.items():
+                master = local(slot.target).data
+                master.copy_(torch.where(master == local(self.weight_of(slot)), values.to(master.device), master))
+
+    @contextmanager
+    def rounded_for_evaluation(self) -> Iterator[None]:
+        """While the masters stand in: the model has the optimizer's current weights, in its own dtype."""
+        # An optimizer that assigned to `.data` may be holding the master as its way back, so that must not be written.
+        masters = {slot: slot.master for slot in self._lent}
+        try:
+            for slot in filter(self._was_assigned, masters):
+                slot.master = get_data(slot.parameter)
+            self._take_back()
+            self.forget_casts()
+            with self._block(Holding.OWN):
+                yield
+        finally:
+            self._lend([slot for slot in masters if slot not in self._lent])
+            for slot, master in masters.items():
+                slot.master = master
+
+    @contextmanager
+    def _lending(self, slots: list[Slot]) -> Iterator[None]:
+        with self._block(Holding.MASTERS):
+            try:
+                self._lend(slots)
+                yield
+            finally:
+                self._take_back()
+
+    def _lend(self, slots: list[Slot]) -> None:
+        for slot in slots:
+            weight = self.weight_of(slot)
+            weight.grad = None
+            self._lent[slot] = get_data(weight)
+            set_data(weight, slot.target)
+
+    def _take_back(self) -> None:
+        slots = list(self._lent)
+        for slot in slots:
+            weight = self.weight_of(slot)
+            weight.grad = None
+            if self._was_assigned(slot):
+                slot.target.detach().copy_(weight.detach())
+            set_data(weight, self._lent.pop(slot))
+        self._copy_back(slots)
+
+    def _was_assigned(self, slot: Slot) -> bool:
+        """SAM and others assign to `.data` rather than write into it."""
+        return local(self.weight_of(slot)).data_ptr() != local(slot.target).data_ptr()
+
+    def _stands_in(self, slot: Slot) -> bool:
+        """Whether the model shows the slot's master, on behalf of this step or another."""
+        return self.master_of(slot) is not None and self.weight_of(slot).dtype not in HALF_DTYPES
+
+    # AVERAGE and PERTURBED.
+
+    @contextmanager
+    def averaged(self, averages: Mapping[Slot, Tensor]) -> Iterator[None]:
+        """Inside, the model has these weights. Its own come back exactly, and no master is touched."""
+        self.publish_edits()
+        swapped = {s: get_data(s.source) for s in averages if self._stands_in(s) and s.source is self.weight_of(s)}
+        kept = {slot: slot.source.detach().clone() for slot in averages if slot not in swapped}
+        with self._block(Holding.AVERAGE):
+            try:
+                for slot, master in swapped.items():
+                    set_data(slot.source, torch.empty_like(master))
+                self._write(averages)
+                yield
+            finally:
+                with Uninterrupted():
+                    edited = _in_16_bits(self._watcher.edited())
+                    for slot, master in swapped.items():
+                        set_data(slot.source, master)
+                    self._write(kept)
+                    self._copy_back(edited)
+
+    def _write(self, values: Mapping[Slot, Tensor]) -> None:
+        self._before_change()
+        with torch.no_grad():
+            for slot, value in values.items():
+                slot.source.copy_(value)
+        self.note_own_writes()
+        self.forget_casts()
+
+    def perturbed(self) -> AbstractContextManager[None]:
+        return self._block(Holding.PERTURBED)
+
+    @contextmanager
+    def _block(self, holding: Holding) -> Iterator[None]:
+        outer = self._blocks
+        try:
+            self._blocks = (*outer, holding)
+            yield
+        finally:
+            self._blocks = outer
+
+    # Other steps that train some of the same memory.
+
+    def add_peer(self, peer: "ModelWeights") -> None:
+        self._peers = [weakref.ref(each) for each in {*self._with_peers(), peer} if each is not self]
+
+    def _with_peers(self) -> list["ModelWeights"]:
+        return [self, *(peer for reference in self._peers if (peer := reference()) is not None)]
+
+    def _peer_holds(self, *holdings: Holding) -> bool:
+        return bool(self._peers) and any(peer.is_within(holdings) for peer in self._with_peers()[1:])
+
+    def is_within(self, holdings: Sequence[Holding]) -> bool:
+        """Whether one of these is the state, or will be again when an inner block ends."""
+        return any(holding in holdings for holding in (self._at_rest, *self._blocks))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_peers": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for slot in self._parameters.slots:
+            if slot.place is not None:  # The copy may share memory in other ways, even where an address is the same.
+                slot.place = slot.place._replace(address=-1)
+        self.restart_watching()
+        _living[id(self)] = self
+
+
+def _in_16_bits(slots: list[Slot]) -> list[Slot]:
+    return [slot for slot in slots if slot.parameter.dtype in HALF_DTYPES]

@@ -1,0 +1,129 @@
+"""From true gradients and a clipping to changed weights."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from ampstep.backends.base import Backend
+from ampstep.backends.weights import ModelWeights
+from ampstep.core.gradients import Gradients
+from ampstep.core.parameters import ParameterSet
+from ampstep.engines.base import TINY_FACTOR, DeviceCheck, Update
+from ampstep.engines.selection import Engines
+from ampstep.engines.torch import engine as torch_engine
+from ampstep.policies.clipping import NO_CLIPPING, Clipping
+from ampstep.policies.decay import Decay
+
+
+class Updater:
+    """Unscales, clips, decays, runs the optimizers and copies masters back, on whichever engines serve."""
+
+    def __init__(
+        self, parameters: ParameterSet, engines: Engines, weights: ModelWeights, backend: Backend, decay: Decay
+    ) -> None:
+        self._parameters, self._engines, self._weights = parameters, engines, weights
+        self._backend, self._decay = backend, decay
+
+    @property
+    def decides_on_device(self) -> bool:
+        return self._engines.fused is not None and self._engines.fused.decides_on_device
+
+    def check(self) -> None:
+        """Refuses what the user has changed in the groups since the last update, if it cannot be right."""
+        self._decay.check(self._parameters.groups)
+
+    def let_user_edit(self, gradients: Gradients, edit: Callable[[], object]) -> Gradients:
+        """Calls `edit` with the true gradients on `.grad` of what the optimizer updates, and takes them back."""
+        self._weights.begin_update()
+        self._weights.refresh(gradients.slots)
+        self._weights.hand_out_masters()
+        self._parameters.clear_grads()
+        self.make_true(gradients)
+        gradients.attach([slot.target for slot in gradients.slots])
+        edit()
+        return Gradients.detach(self._parameters.slots)
+
+    def make_true(self, gradients: Gradients) -> None:
+        gradients.make_editable()
+        gradients.multiply([gradients.unscale] * len(self._parameters.groups))
+        gradients.unscale = 1.0
+
+    def update_for(self, gradients: Gradients, clipping: Clipping) -> Update:
+        parameters = self._parameters
+        if clipping.factors is None:
+            factors = [gradients.unscale] * len(parameters.groups)
+        else:
+            factors = [gradients.unscale * factor for factor in clipping.factors]
+        if min(factors) < TINY_FACTOR:
+            factors = [math.sqrt(factor) for factor in factors]
+            gradients.make_editable()
+            gradients.multiply(factors)
+        decay = self._decay.factors(parameters.groups)
+        return Update(parameters, parameters.optimizers, gradients, factors, clipping.limit, decay)
+
+    def prepare(self, update: Update) -> Callable[[], None]:
+        """Raises whatever can be raised before a weight changes, and returns the action that changes them."""
+        self._weights.begin_update()
+        parts, rest = self._engines.assign(update, self._weights.refresh)
+        if rest is not None:
+            if 0 < len(rest.gradients.slots) < len(update.gradients.slots):
+                update.gradients.tensors.clear()  # So that each 16-bit gradient is freed as it is widened.
+            rest.gradients.make_editable()
+        return partial(self._apply, parts, rest)
+
+    def _apply(self, parts: list[Update], rest: Update | None) -> None:
+        # The kernels come first. They only read gradients, whose memory may be that of one which the rest edits.
+        if (engine := self._engines.fused) is not None:
+            for part in parts:
+                engine.apply(part)
+                engine.finish(part)
+        if rest is not None:
+            self._run_optimizers(rest)
+
+    def _run_optimizers(self, update: Update) -> None:
+        parameters, used = self._parameters, update.gradients.slots
+        slots = parameters.slots_of(update.optimizers)
+        if len(used) < len(slots):
+            # What another backward pass left on an idle parameter must not reach the optimizer.
+            parameters.clear_grads()
+            self._weights.refresh([slot for slot in set(slots).difference(used) if slot.master is not None])
+        try:
+            if parameters.any_master():
+                with self._weights.masters_standing_in(slots):
+                    torch_engine.apply(update)
+            else:
+                torch_engine.apply(update)
+        finally:
+            for slot in used:
+                slot.parameter.grad = None
+
+    def prepare_on_device(self, gradients: Gradients) -> list[Update] | None:
+        """The update with no clipping yet, by optimizer, if the device can take all of it without the host's word."""
+        if gradients.unscale < TINY_FACTOR:
+            return None
+        self._weights.publish_edits()
+        return None if self._weights.is_loading else self._engines.ready_parts(self.update_for(gradients, NO_CLIPPING))
+
+    def queue(self, parts: Sequence[Update], check: DeviceCheck) -> None:
+        assert self._engines.fused is not None
+        first = 0
+        for part in parts:
+            self._engines.fused.apply(part, check, first)
+            first += len(part.gradients.slots)
+
+    def confirm(self, parts: Sequence[Update]) -> None:
+        """The device has applied what was queued."""
+        assert self._engines.fused is not None
+        for part in parts:
+            self._engines.fused.finish(part)
+
+    def after_update(self) -> None:
+        self._weights.note_own_writes()
+        self._backend.after_update()
+        self._weights.forget_casts()
+
+    def wait_for_devices(self) -> None:
+        for device in {slot.parameter.device for slot in self._parameters.slots if slot.parameter.is_cuda}:
+            torch.cuda.synchronize(device)
