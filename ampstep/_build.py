@@ -22,16 +22,19 @@ from ampstep.core.parameters import ParameterSet
 from ampstep.core.precision import Precision, parse_precision, resolve_precision
 from ampstep.core.state import StepState
 from ampstep.core.validation import one_of, whole_number
+from ampstep.distributed.base import Ranks
 from ampstep.distributed.detect import Wrappers
-from ampstep.distributed.single import SingleProcess
+from ampstep.distributed.totals import TotalsTable
 from ampstep.engines.selection import ENGINES, Engines
 from ampstep.errors import AmpStepError, UnsupportedError
-from ampstep.hooks.base import Hook, Hooks
-from ampstep.policies.clipping import ClipFunction, Clipper, ClipValue, make_clipper
+from ampstep.hooks.base import Hook, HookList
+from ampstep.policies.clipping import make_clipper
 from ampstep.policies.decay import Decay
 from ampstep.policies.loss_scale import LossScale, Scale, make_scale
 from ampstep.policies.schedulers import Scheduler, checked_schedulers
 from ampstep.policies.skipping import SkipPolicy
+from ampstep.update.micro_batches import MicroBatches
+from ampstep.update.pipeline import Pipeline
 from ampstep.update.updater import Updater
 
 
@@ -44,14 +47,13 @@ class Parts:
     accumulator: Accumulator
     updater: Updater
     engines: Engines
-    ranks: SingleProcess
+    ranks: Ranks
     scale: Scale
-    clipper: Clipper
-    clip_function: ClipFunction | None
-    meter: NormMeter
-    decay: Decay
+    clip: object
+    micro_batches: MicroBatches
+    pipeline: Pipeline
     schedulers: list[Scheduler]
-    hooks: Hooks
+    hooks: HookList
     tally: SkipPolicy
     log: Log
     access: StepState
@@ -91,6 +93,7 @@ def assemble(
     max_consecutive_skips: int | None,
     shared_model: nn.Module | None,
     reevaluate: bool | None,
+    cuda_sync: bool,
     engine: str,
 ) -> Parts:
     # First everything that can be refused without touching the user's objects.
@@ -100,10 +103,9 @@ def assemble(
             raise TypeError(f"{name} must be a torch.nn.Module or None, got {type(module).__name__}.")
     mode = parse_precision(precision)
     one_of("engine", engine, ENGINES)
-    clipper, clip_function = make_clipper(clip, max_grad_norm)
+    clipper = make_clipper(clip, max_grad_norm)
     decay = Decay(weight_decay, no_decay, [group for each in optimizers for group in each.param_groups])
-    schedulers, hook_lists, log = checked_schedulers(scheduler), Hooks(hooks), Log()
-    tally = SkipPolicy(on_nonfinite, max_consecutive_skips, log)
+    schedulers, hook_lists, log = checked_schedulers(scheduler), HookList(hooks), Log()
     reevaluates = any(map(needs_closure, optimizers)) if reevaluate is None else bool(reevaluate)
     accumulation_steps = checked_accumulation(accumulation_steps, reevaluates)
     _check_reevaluation(optimizers, reevaluates, clip is not None or max_grad_norm is not None, shared_model)
@@ -144,34 +146,43 @@ def assemble(
         else:
             backend = HogwildBackend(parameters, accumulator, pairs)
 
-    ranks = wrappers.take_over(parameters, accumulator, scale, tally, log, mode)
+    tally = SkipPolicy(on_nonfinite, max_consecutive_skips, scale, log)
+    meter = NormMeter(engines.measure, clipper.norm_type, clipper.complex_as_pairs)
+    ranks = wrappers.take_over(
+        parameters,
+        meter,
+        TotalsTable(scale, tally),
+        log,
+        computes_in_fp16=mode.compute_dtype is torch.float16,
+        accumulator=accumulator if scale.in_gradients else None,
+    )
     owner = apex.ApexWeights if mode is Precision.APEX else ModelWeights
     weights = owner(parameters, engines, mode, log, ranks.before_weights_change)
+    state, updater = StepState(), Updater(parameters, engines, weights, backend, decay)
+    micro_batches = MicroBatches(state, backend, ranks, scale, hook_lists)
     parts = Parts(
         weights=weights,
         accumulator=accumulator,
-        updater=Updater(parameters, engines, weights, backend, decay),
+        updater=updater,
         mode=mode,
         parameters=parameters,
         backend=backend,
         engines=engines,
         ranks=ranks,
         scale=scale,
-        clipper=clipper,
-        clip_function=clip_function,
-        meter=NormMeter(engines.measure, clipper._order, complex_as_pairs=isinstance(clipper, ClipValue)),
-        decay=decay,
+        clip=clip,
+        micro_batches=micro_batches,
+        pipeline=Pipeline(micro_batches, ranks, tally, hook_lists, clipper, updater, schedulers, cuda_sync),
         schedulers=schedulers,
         hooks=hook_lists,
         tally=tally,
         log=log,
-        access=StepState(),
+        access=state,
         reevaluates=reevaluates,
         accumulation_steps=accumulation_steps,
         built_with_accumulation_steps=accumulation_steps,
     )
-    for hook in hook_lists.all:
-        hook._attach(parts)
+    hook_lists.attach(parts)
     return parts
 
 

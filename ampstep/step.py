@@ -1,8 +1,8 @@
 """`OptimizerStep`: the order in which things happen. The parts that it calls hold the details."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -14,23 +14,19 @@ from ampstep._build import assemble, checked_accumulation
 from ampstep.checkpoint.load import load_state
 from ampstep.checkpoint.save import save_state
 from ampstep.core.interrupts import Uninterrupted
-from ampstep.core.log import add_note
-from ampstep.core.norms import Measurement
 from ampstep.core.validation import Loss, checked_loss, checked_weight
-from ampstep.core.window import Window
 from ampstep.diagnostics import mistakes
 from ampstep.diagnostics.diagnosis import Diagnosis, diagnose
 from ampstep.errors import BackwardError
-from ampstep.hooks.base import Hook, named_norms
-from ampstep.policies import schedulers
+from ampstep.hooks.base import Hook
 from ampstep.policies.adaptive_clip import AdaptiveClip
-from ampstep.policies.clipping import ClipFunction, ClipNorm, ClipValue
+from ampstep.policies.clipper import ClipFunction
+from ampstep.policies.clipping import ClipNorm, ClipValue
 from ampstep.policies.loss_scale import LossScale
 from ampstep.policies.schedulers import Scheduler
-from ampstep.policies.skipping import Decision, reason_to_skip
 from ampstep.result import StepResult
 from ampstep.update.closures import Reevaluation
-from ampstep.update.pipeline import apply_on_device, apply_update
+from ampstep.update.decision import Decision
 from ampstep.update.scaled_grad import scaled_grad
 
 T = TypeVar("T")
@@ -110,11 +106,13 @@ class OptimizerStep:
             max_consecutive_skips=max_consecutive_skips,
             shared_model=shared_model,
             reevaluate=reevaluate,
+            cuda_sync=bool(cuda_sync),
             engine=engine,
         )
         self._access = self._parts.access
-        self._cuda_sync = bool(cuda_sync)
-        self._first_loss = True
+        parts = self._parts
+        facts = parts.parameters, parts.scale.in_use, parts.ranks.size, parts.log
+        parts.micro_batches.on_first_loss = partial(mistakes.check_first_loss, *facts)
 
     def step(
         self, loss: Loss | Callable[[], Loss], *, weight: float | Tensor = 1.0, retain_graph: bool = False
@@ -145,137 +143,31 @@ class OptimizerStep:
         if not self.pending:
             return StepResult(loss_scale=self.loss_scale)
         self._parts.parameters.clear_model_grads()
-        return self._protected(self._close)
+        return self._protected(self._parts.pipeline.close, self)
 
     def discard(self) -> None:
         """Drops the open window, as after an out-of-memory error in the forward pass. That is not a skip."""
         self._parts.check_free("discard()")
-        self._drop_window()
+        self._parts.micro_batches.drop()
 
     def _ordinary_step(self, loss: Tensor, weight: float, retain_graph: bool, closes: bool) -> StepResult:
-        self._micro_batch(loss, weight, retain_graph, closes)
-        return self._close() if closes else StepResult(loss_scale=self._access.window.loss_scale)
-
-    def _micro_batch(self, loss: Tensor, weight: float, retain_graph: bool, closes: bool) -> None:
-        parts, window = self._parts, self._access.window
-        if self._first_loss:
-            self._first_loss = False
-            mistakes.check_first_loss(parts, loss)
-        if not window.pending:
-            window.open(parts.scale)
-        parts.accumulator.make_editable(window)
-        factor = window.scale * window.add(loss, weight, parts.ranks.reference(weight, window))
-
-        def backward(part: Tensor, retain: bool) -> None:
-            if weight or parts.ranks.never_skips_backward:
-                parts.backend.backward(part, factor, window, retain or retain_graph)
-            else:
-                parts.parameters.clear_grads()
-
-        with parts.ranks.during_backward(window, weight, closes, one_pass=not parts.hooks.on_backward):
-            if parts.hooks.on_backward:
-                with parts.weights.perturbed():
-                    if parts.hooks.take_over_backward(self, loss, backward):
-                        return
-            backward(loss, False)
-
-    def _close(self) -> StepResult:
-        parts = self._parts
-        # Signal handlers wait until the last hook has run, so that a checkpoint which one of them saves is exact.
-        with Uninterrupted():
-            parts.updater.check()
-            parts.backend.deliver(self._access.window)
-            if parts.updater.decides_on_device and (applied := apply_on_device(parts)) is not None:
-                return self._after_update(applied)
-            decision = self._judge()
-            if decision.update is None:
-                return self._skip(decision)
-            apply_update(parts, decision.update)  # Unscale, clip, decay, optimizer, copy masters back.
-            return self._after_update(decision)
-
-    def _judge(self, log: bool = True) -> Decision:
-        """Reduce across ranks, check, `before_update`, `log_grad_norm`, and work out the clipping."""
-        parts = self._parts
-        measurement = parts.ranks.measurement(self._access.window, parts.meter)
-        if reason := reason_to_skip(measurement, parts.scale.in_use):
-            return Decision.to_skip(measurement, reason)
-        hooks = parts.hooks.before_update
-        if hooks and not self._check_edit(measurement, lambda: [hook(self) for hook in hooks]):
-            return Decision.to_skip(measurement, "nonfinite_grad")
-        norm = measurement.norms.total
-        for log_grad_norm in parts.hooks.log_grad_norm if log else ():
-            log_grad_norm(self, named_norms(measurement.gradients.slots, measurement.norms.each, norm))
-        clipping = parts.clipper._decide(measurement.norms, measurement.gradients.slots, len(parts.parameters.groups))
-        if clipping.skip:
-            return Decision.to_skip(measurement, "spike")
-        clipped = clipping.clipped
-        if parts.clip_function is not None:
-            parts.updater.make_true(measurement.gradients)
-            unclipped = parts.ranks.norms(measurement.gradients, parts.meter)
-            function, slots = parts.clip_function, measurement.gradients.slots
-            if not self._check_edit(measurement, lambda: function([slot.target for slot in slots])):
-                return Decision.to_skip(measurement, "nonfinite_grad")
-            clipped = measurement.norms.each != unclipped.each
-        return Decision(
-            measurement.loss,
-            norm,
-            measurement.weight,
-            parts.updater.update_for(measurement.gradients, clipping),
-            clipped,
-        )
-
-    def _check_edit(self, measurement: Measurement, edit: Callable[[], object]) -> bool:
-        measurement.gradients = self._parts.updater.let_user_edit(measurement.gradients, edit)
-        measurement.norms = self._parts.ranks.norms(measurement.gradients, self._parts.meter)
-        return math.isfinite(measurement.norms.total)
-
-    def _after_update(self, decision: Decision) -> StepResult:
-        parts = self._parts
-        result = decision.result(self._access.window.loss_scale)
-        decision.update = None  # Frees the gradients before user code runs.
-        parts.tally.count_update(parts.scale)
-        parts.clipper._observe(max(decision.grad_norm, decision.peak_norm))
-        parts.updater.after_update()
-        self._end_window()
-        if self._cuda_sync:
-            parts.updater.wait_for_devices()
-        try:
-            schedulers.advance(parts.schedulers, parts.tally.updates)
-            for after_update in parts.hooks.after_update:
-                after_update(self, result)
-        except Exception as error:
-            add_note(
-                error, f"Update {self.updates} was applied before this error. Later schedulers and hooks missed it."
-            )
-            raise
-        parts.weights.publish_edits()
-        return result
-
-    def _skip(self, decision: Decision) -> StepResult:
-        parts = self._parts
-        result = decision.result(self._access.window.loss_scale)
-        error = parts.tally.count_skip(result, parts.scale)
-        if result.reason == "spike":
-            parts.clipper._observe(max(decision.grad_norm, decision.peak_norm))
-        self._end_window()
-        for on_skip in parts.hooks.on_skip:
-            on_skip(self, result)
-        if error is not None:
-            raise error
-        return result
+        self._parts.micro_batches.add(self, loss, weight, retain_graph, closes)
+        return self._parts.pipeline.close(self) if closes else StepResult(loss_scale=self._access.window.loss_scale)
 
     def _reevaluating_step(self, closure: Callable[[], Loss], weight: float, retain_graph: bool) -> StepResult:
-        def evaluate(log: bool = False) -> Decision:
-            self._access.window = Window()
-            self._micro_batch(checked_loss(self._evaluate(closure)), weight, retain_graph, closes=True)
-            return self._judge(log)
+        parts = self._parts
 
-        self._parts.updater.check()
-        decision = evaluate(log=True)
+        def evaluate(logs: bool = False) -> Decision:
+            parts.micro_batches.start_again()
+            parts.micro_batches.add(self, checked_loss(self._evaluate(closure)), weight, retain_graph, closes=True)
+            return parts.pipeline.decide(self, logs)
+
+        parts.updater.check()
+        decision = evaluate(logs=True)
         with Uninterrupted():
             if decision.reason is None:
-                decision = Reevaluation(self._parts, decision, evaluate).run()
-            return self._after_update(decision) if decision.reason is None else self._skip(decision)
+                decision = Reevaluation(decision, evaluate, parts.weights, parts.ranks).run()
+            return parts.pipeline.conclude(self, decision)
 
     def _evaluate(self, closure: Callable[[], Loss]) -> Loss:
         with torch.enable_grad(), self.autocast():
@@ -299,25 +191,11 @@ class OptimizerStep:
                 return action(*args)
         except BaseException:
             if self._access.busy:
-                self._drop_window()
+                self._parts.micro_batches.drop()
             raise
         finally:
             self._access.busy = False
             torch.clear_autocast_cache()  # An enclosing autocast may hold casts of weights that have changed.
-
-    def _end_window(self) -> None:
-        self._access.window, self._access.busy = Window(), False
-        self._parts.ranks.after_window()
-
-    def _drop_window(self) -> None:
-        parts = self._parts
-        with Uninterrupted():
-            self._access.window = Window()
-            parts.parameters.clear_grads()
-            parts.scale.forget_window()
-            parts.ranks.forget_window()
-            for on_discard in parts.hooks.on_discard:
-                on_discard()
 
     def _device_type(self) -> str:
         first = self._parts.parameters.sources[0]
@@ -459,7 +337,7 @@ class OptimizerStep:
 
     def __del__(self) -> None:
         if hasattr(self, "_parts"):
-            mistakes.check_dropped(self._parts)
+            mistakes.check_dropped(self.pending, self._parts.log)
 
 
 def _as_closure(loss: Loss | Callable[[], Loss]) -> Callable[[], Loss]:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ampstep.backends.accumulator import Accumulator
 from ampstep.backends.base import Backend
 from ampstep.backends.weights import ModelWeights
 from ampstep.core.parameters import ParameterSet, Slot
@@ -153,9 +152,6 @@ class ApexWeights(ModelWeights):
 
 class ApexBackend(Backend):
     """Runs each backward pass inside `amp.scale_loss`, and takes the unscaled gradients from there."""
-
-    def __init__(self, parameters: ParameterSet, accumulator: Accumulator) -> None:
-        self._parameters, self._accumulator = parameters, accumulator
 
     def check(self) -> None:
         lists = ("all_fp16_params", "all_fp32_from_fp32_params", "all_fp32_params")

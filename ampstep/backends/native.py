@@ -3,18 +3,13 @@
 import torch
 from torch import Tensor
 
-from ampstep.backends.accumulator import Accumulator
 from ampstep.backends.base import Backend
-from ampstep.core.parameters import ParameterSet
 from ampstep.core.precision import at_least_fp32
 from ampstep.core.window import Window
 
 
 class NativeBackend(Backend):
     """Runs autograd, which leaves the gradients on the parameters."""
-
-    def __init__(self, parameters: ParameterSet, accumulator: Accumulator) -> None:
-        self._parameters, self._accumulator = parameters, accumulator
 
     def backward(self, loss: Tensor, factor: float, window: Window, retain_graph: bool) -> None:
         earlier = set(window.sums) if factor == 0 else None

@@ -162,6 +162,6 @@ def _load_window(parts: Parts, window: Window, same_mode: bool) -> None:
     if window.pending and not same_mode:
         # The remaining micro-batches need this mode's scale, so the sums so far are brought to it.
         old = window.scale
-        window.open(parts.scale)
+        window.open(parts.scale.open_window(), parts.scale.in_gradients)
         parts.accumulator.make_editable(window)
         window.rescale(window.scale / old)

@@ -19,7 +19,7 @@ def companions(parts: Parts) -> dict[str, Any]:
     """By a key such as `hook0:EMA`. Those without state are not counted, so they may come and go between runs."""
     kinds: dict[str, list[Any]] = {
         "scheduler": parts.schedulers,
-        "clip": [parts.clip_function or parts.clipper],
+        "clip": [parts.clip],
         "hook": parts.hooks.all,
     }
     return {

@@ -1,6 +1,7 @@
 """The micro-batches of one update: their weights, their losses and the sums of their gradients."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -8,11 +9,23 @@ from torch import Tensor
 from ampstep.core import torch_internals
 from ampstep.core.gradients import Gradients, any_sparse, measurable, values_of
 from ampstep.core.parameters import Slot
-from ampstep.policies.loss_scale import Scale
 
 
 def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
+
+
+@dataclass(slots=True)
+class Totals:
+    """A closed window's numbers, over all ranks."""
+
+    share: float
+    """The weight that the reduced sums carry, as `Window.share` is for one rank's."""
+    weight: float
+    loss: float
+    overflowed: bool = False
+    """apex said so."""
+    penalty_overflowed: bool = False
 
 
 class Window:
@@ -45,9 +58,12 @@ class Window:
         self.overflowed = False
         """apex's decision, which comes with each micro-batch."""
 
-    def open(self, scale: Scale) -> None:
-        self.loss_scale = scale.open_window()
-        self.scale = self.loss_scale if scale.in_gradients else 1.0
+    def open(self, loss_scale: float, in_gradients: bool) -> None:
+        self.loss_scale, self.scale = loss_scale, loss_scale if in_gradients else 1.0
+
+    def unscale(self, share: float) -> float:
+        """The one number that makes sums true, if they carry the weight `share`."""
+        return 1 / (self.scale * share) if share else 1.0
 
     def add(self, loss: Tensor, weight: float, reference: float) -> float:
         """Counts a micro-batch, and returns `weight / reference`. Sums that exist must be editable."""

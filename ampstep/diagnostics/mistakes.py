@@ -5,32 +5,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampstep._build import Parts
 from ampstep.core import torch_internals
+from ampstep.core.log import Log
+from ampstep.core.parameters import ParameterSet
 from ampstep.errors import list_names
 
 
-def check_first_loss(parts: Parts, loss: Tensor) -> None:
+def check_first_loss(parameters: ParameterSet, is_scaled: bool, ranks: int, log: Log, loss: Tensor) -> None:
     """Looks at the first micro-batch only, so the rest of the run pays nothing."""
-    if not parts.scale.in_use and _computed_in_fp16(loss):
-        parts.log.warn_once(
+    if not is_scaled and _computed_in_fp16(loss):
+        log.warn_once(
             "unscaled fp16",
             "The forward pass ran in fp16 with no loss scale, so small gradients become 0. Pass precision='fp16' and "
             "leave loss_scale at its default. A GradScaler() is disabled where there is no CUDA.",
         )
     # Not at construction: add_param_group and freezing often come just after it.
-    if forgotten := [name for name, parameter in parts.parameters.outsiders() if parameter.requires_grad]:
-        parts.log.warn_once(
+    if forgotten := [name for name, parameter in parameters.outsiders() if parameter.requires_grad]:
+        log.warn_once(
             "no optimizer",
             f"Trainable parameters of the model are in no optimizer of this step: {list_names(forgotten)}. It does not "
-            f"update them{', nor reduce their gradients across ranks' if parts.ranks.size > 1 else ''}. Add them to "
+            f"update them{', nor reduce their gradients across ranks' if ranks > 1 else ''}. Add them to "
             "the optimizer or freeze them, unless another step has them.",
         )
 
 
-def check_dropped(parts: Parts) -> None:
-    if pending := parts.access.window.pending:
-        parts.log.warn_once(
+def check_dropped(pending: int, log: Log) -> None:
+    if pending:
+        log.warn_once(
             "open window",
             f"A step was dropped with a window still open: {pending} micro-batch(es) were never applied. Call flush() "
             "after the loop, or discard().",

@@ -9,6 +9,7 @@ collectives of its own that the buckets could overtake.
 import contextlib
 import weakref
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -17,16 +18,17 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ampstep.backends.accumulator import Accumulator
 from ampstep.core import torch_internals
 from ampstep.core.gradients import Gradients
 from ampstep.core.layout import LayoutGuard
-from ampstep.core.norms import Measurement, NormMeter, read
-from ampstep.core.parameters import Slot
-from ampstep.core.window import Window
-from ampstep.distributed import totals as ledger
+from ampstep.core.log import Log
+from ampstep.core.norms import Measured, NormMeter, ScaledNorms, read
+from ampstep.core.parameters import ParameterSet, Slot
+from ampstep.core.window import Totals, Window
 from ampstep.distributed.buckets import BucketPlan, Reduction
-from ampstep.distributed.multi_rank import Local, MultiRank
-from ampstep.distributed.single import norms_from
+from ampstep.distributed.multi_rank import MultiRank
+from ampstep.distributed.totals import REFERENCE, Spread, TotalsTable
 from ampstep.errors import AmpStepError, UnsupportedError
 
 
@@ -74,17 +76,41 @@ def _take_over(ddp: DistributedDataParallel) -> _Takeover:
     return _takeovers.get(id(ddp)) or _takeovers.setdefault(id(ddp), _Takeover(ddp))
 
 
+@dataclass(slots=True)
+class _Round:
+    """The collectives of the window that is closing."""
+
+    table: Tensor
+    table_work: Any
+    reduction: Reduction
+    flags: Tensor | None = None
+    """Once all buckets have left: counts of ranks that used each slot, were late, communicated, and failed."""
+
+
 class DataParallel(MultiRank):
-    def __init__(self, local: Local, wrappers: Sequence[DistributedDataParallel]) -> None:
-        super().__init__(local, wrappers[0].process_group, local.parameters.slots[0].source.device)
-        self._wrappers = wrappers
+    """Reduces each rank's sums in buckets. Given an `accumulator`, they leave during the last backward pass."""
+
+    def __init__(
+        self,
+        parameters: ParameterSet,
+        meter: NormMeter,
+        table: TotalsTable,
+        log: Log,
+        *,
+        computes_in_fp16: bool,
+        wrappers: Sequence[DistributedDataParallel],
+        accumulator: Accumulator | None,
+    ) -> None:
+        group, device = wrappers[0].process_group, parameters.slots[0].source.device
+        super().__init__(parameters, meter, table, log, computes_in_fp16=computes_in_fp16, group=group, device=device)
+        self._wrappers, self._accumulator = wrappers, accumulator
         self._takeovers = [_take_over(ddp) for ddp in wrappers]
         self.never_skips_backward = any(isinstance(m, nn.SyncBatchNorm) for ddp in wrappers for m in ddp.modules())
         self._backward_communicated = False
-        self._overlaps = local.scale.in_gradients
+        self._overlaps = accumulator is not None
         self._trainable: set[Slot] = set()
         self._plan: tuple[LayoutGuard, BucketPlan] | None = None
-        self._round: tuple[Tensor, Any, Reduction] | None = None
+        self._round: _Round | None = None
 
     def check(self) -> None:
         for ddp in self._wrappers:
@@ -115,14 +141,14 @@ class DataParallel(MultiRank):
                 handle.remove()
 
     def _other_collectives(self) -> int:
-        return torch_internals.collectives_so_far(self._group) - (self._round[2].started if self._round else 0)
+        return torch_internals.collectives_so_far(self._group) - (self._round.reduction.started if self._round else 0)
 
     def _begin(self, window: Window) -> Reduction:
         if self._round is None:
             table = self._own_table(window)
             work = dist.all_reduce(table, group=self._group, async_op=True)
-            self._round = table, work, self._reduction(self._current_plan(window), table, work)
-        return self._round[2]
+            self._round = _Round(table, work, self._reduction(self._current_plan(window), table, work))
+        return self._round.reduction
 
     def _reduction(self, plan: BucketPlan, table: Tensor, work: Any) -> Reduction:
         rank = self.rank
@@ -130,7 +156,7 @@ class DataParallel(MultiRank):
         @cache
         def ratio() -> Tensor:
             work.wait()
-            references = table[:, ledger.REFERENCE]
+            references = table[:, REFERENCE]
             return (references[rank] / references.max()).nan_to_num_(0.0)
 
         return Reduction(plan, self._group, ratio)
@@ -146,8 +172,8 @@ class DataParallel(MultiRank):
 
     def _watch_gradients(self, window: Window, reduction: Reduction) -> list[Any]:
         """Starts each bucket as soon as it and those before it are complete. The last carries flags, and waits."""
-        assert self._plan is not None
-        early = self._plan[1].buckets[:-1]
+        assert self._plan is not None and self._accumulator is not None
+        accumulator, early = self._accumulator, self._plan[1].buckets[:-1]
         if any(bucket.device != self._device for bucket in early):
             return []  # Autograd would call from one thread per device.
         missing = [{slot for slot in bucket.slots if slot.source.requires_grad} for bucket in early]
@@ -155,7 +181,7 @@ class DataParallel(MultiRank):
         def arrived(index: int, slot: Slot, _: Tensor) -> None:
             missing[index].discard(slot)
             while reduction.started < len(early) and not missing[reduction.started]:
-                self._local.backend.collect(window, early[reduction.started].slots)
+                accumulator.collect(window, early[reduction.started].slots)
                 reduction.start_next(window.sums)
 
         return [
@@ -165,7 +191,7 @@ class DataParallel(MultiRank):
         ]
 
     def _finish(self, window: Window, reduction: Reduction, failed: bool) -> tuple[Gradients, Tensor]:
-        """Returns the sums of all slots, and counts of ranks: that used each slot, were late, communicated, failed."""
+        """Returns the sums of all slots, and the round's flags."""
         assert self._plan is not None
         plan, sums = self._plan[1], window.sums
         used = [(slot in sums or slot in reduction.had_sum) and slot not in window.weightless for slot in plan.slots]
@@ -182,38 +208,41 @@ class DataParallel(MultiRank):
             self._parameters.clear_grads()
             self._finish(window, self._begin(window), failed=True)
 
-    def measurement(self, window: Window, meter: NormMeter) -> Measurement:
-        reduction = self._begin(window)
-        assert self._round is not None and self._plan is not None
-        (table, work, _), self._round = self._round, None
-        gradients, flags = self._finish(window, reduction, failed=False)
-        work.wait()
-        values = read(meter(gradients), flags, table.reshape(-1))
-        split = len(values) - table.numel()
-        measured = values[: split - len(flags)]
-        *used, late, communicated, failed = values[split - len(flags) : split]
+    def reduce(self, window: Window) -> Gradients:
+        gradients, flags = self._finish(window, self._begin(window), failed=False)
+        assert self._round is not None
+        self._round.flags = flags
+        return gradients
+
+    def _read(self, window: Window, gradients: Gradients, measured: Measured) -> tuple[Gradients, ScaledNorms, Totals]:
+        closing, self._round = self._round, None
+        assert closing is not None and closing.flags is not None and self._plan is not None
+        closing.table_work.wait()
+        values = read(measured, closing.flags, closing.table.reshape(-1))
+        table_start = len(values) - closing.table.numel()
+        flags_start = table_start - len(closing.flags)
+        measured, (*used, late, communicated, failed) = values[:flags_start], values[flags_start:table_start]
         if failed:
             raise AmpStepError("Another rank raised in this window's last backward pass, so all ranks dropped it.")
         if late:
             # Reentrant checkpointing gave a parameter more gradient after its bucket had left. Send the rest.
             self._overlaps = False
-            rest, _ = self._reduction(self._plan[1], table, work).finish(window.sums)
-            gradients = Gradients(gradients.slots, [a + b for a, b in zip(gradients.tensors, rest, strict=True)])
-            measured = read(meter(gradients))
-        totals = self._settle(values[split:], window)
+            rest, _ = self._reduction(self._plan[1], closing.table, closing.table_work).finish(window.sums)
+            gradients.tensors = [a + b for a, b in zip(gradients.tensors, rest, strict=True)]
+            gradients.described = None
+            measured = read(self.measure(gradients))
+        totals, spread = self._add_up(values[table_start:], window)
         if communicated and not self.never_skips_backward:
-            self._expect_mixing(totals)
+            self._expect_mixing(spread)
         gradients = gradients.select(used)
-        gradients.unscale = 1 / (window.scale * totals.share) if totals.share else 1.0
         kept = [value for index, value in enumerate(measured) if used[index % len(used)]]
-        norms = norms_from(kept, gradients, meter)
-        return Measurement(gradients, norms, totals.loss, totals.weight, totals.overflowed, totals.penalty_overflowed)
+        return gradients, ScaledNorms.of(kept, gradients), totals
 
-    def _expect_mixing(self, totals: ledger.Totals) -> None:
+    def _expect_mixing(self, spread: Spread) -> None:
         """A loss that gathers from all ranks sends gradient to them, so they need a common reference from now on."""
         self.never_skips_backward = True
-        if not totals.ranks_alike:
-            self._local.log.warn_once(
+        if not spread.ranks_alike:
+            self._log.warn_once(
                 "mixing",
                 "The backward pass exchanges gradients between ranks, which the step could not know beforehand. The "
                 "ranks had different weights, so this one window weighted the exchanged part wrongly. Later ones are "

@@ -10,12 +10,12 @@ from torch.nn.parallel import DistributedDataParallel
 from ampstep.backends.accumulator import Accumulator
 from ampstep.core import torch_internals
 from ampstep.core.log import Log
+from ampstep.core.norms import NormMeter
 from ampstep.core.parameters import ParameterSet
-from ampstep.core.precision import Precision
+from ampstep.distributed.base import Ranks
 from ampstep.distributed.single import SingleProcess
+from ampstep.distributed.totals import TotalsTable
 from ampstep.errors import UnsupportedError
-from ampstep.policies.loss_scale import Scale
-from ampstep.policies.skipping import SkipPolicy
 
 
 class Wrappers:
@@ -80,8 +80,16 @@ class Wrappers:
                     )
 
     def take_over(
-        self, parameters: ParameterSet, backend: Accumulator, scale: Scale, tally: SkipPolicy, log: Log, mode: Precision
-    ) -> SingleProcess:
+        self,
+        parameters: ParameterSet,
+        meter: NormMeter,
+        table: TotalsTable,
+        log: Log,
+        *,
+        computes_in_fp16: bool,
+        accumulator: Accumulator | None,
+    ) -> Ranks:
+        """`accumulator` is `None` if gradients are not final as autograd leaves them."""
         if not (self.any or parameters.any_sharded):
             if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
                 log.warn_once(
@@ -90,12 +98,11 @@ class Wrappers:
                     f"{'a model that is not wrapped' if self._has_model else 'model=None'}, so it acts on this rank "
                     "alone. To reduce gradients, weights and skips across ranks, pass the DDP or FSDP model as model.",
                 )
-            return SingleProcess(parameters)
+            return SingleProcess(parameters, meter)
         from ampstep.distributed.ddp import DataParallel
         from ampstep.distributed.fsdp import Sharded
-        from ampstep.distributed.multi_rank import Local
 
-        local = Local(
-            parameters, backend, scale, tally, log, mode.compute_dtype is torch.float16 or self.computes_in_fp16
-        )
-        return DataParallel(local, self._ddp) if self._ddp else Sharded(local, self._fsdp)
+        common, fp16 = (parameters, meter, table, log), computes_in_fp16 or self.computes_in_fp16
+        if self._ddp:
+            return DataParallel(*common, computes_in_fp16=fp16, wrappers=self._ddp, accumulator=accumulator)
+        return Sharded(*common, computes_in_fp16=fp16, modules=self._fsdp)

@@ -10,11 +10,14 @@ import torch.distributed as dist
 from torch import nn
 
 from ampstep.core import torch_internals
-from ampstep.core.norms import Measurement, NormMeter
+from ampstep.core.gradients import Gradients
+from ampstep.core.log import Log
+from ampstep.core.norms import Measured, NormMeter, ScaledNorms
 from ampstep.core.parameters import ParameterSet, Slot
-from ampstep.core.window import Window
+from ampstep.core.window import Totals, Window
 from ampstep.distributed.buckets import DEFAULT_BUCKET_BYTES, BucketPlan, Reduction
-from ampstep.distributed.multi_rank import Local, MultiRank
+from ampstep.distributed.multi_rank import MultiRank
+from ampstep.distributed.totals import TotalsTable
 from ampstep.errors import UnsupportedError
 
 
@@ -60,21 +63,35 @@ def mesh_group(parameters: ParameterSet) -> tuple[Any, str]:
 
 
 class Sharded(MultiRank):
+    """Takes the shards that FSDP or tensor parallelism have reduced, and itself reduces only plain parameters."""
+
     never_skips_backward = True
 
-    def __init__(self, local: Local, modules: Sequence[Any]) -> None:
-        if local.parameters.any_sharded:
-            group, self.device_type = mesh_group(local.parameters)
+    def __init__(
+        self,
+        parameters: ParameterSet,
+        meter: NormMeter,
+        table: TotalsTable,
+        log: Log,
+        *,
+        computes_in_fp16: bool,
+        modules: Sequence[Any],
+    ) -> None:
+        if parameters.any_sharded:
+            group, self.device_type = mesh_group(parameters)
         else:  # Only parameters that FSDP leaves alone are trained.
-            group, self.device_type = dist.group.WORLD, local.parameters.slots[0].source.device.type
-        super().__init__(local, group, torch.device(self.device_type))
+            group, self.device_type = dist.group.WORLD, parameters.slots[0].source.device.type
+        device = torch.device(self.device_type)
+        super().__init__(parameters, meter, table, log, computes_in_fp16=computes_in_fp16, group=group, device=device)
         self._modules = modules
         # Tensor-parallel ranks see the same batch, whose weight counts once.
         self._data_ranks = max(torch_internals.fsdp_data_ranks(modules), default=1)
         self._plain: set[Slot] = set()
-        self._checked_generation = local.parameters.generation
+        self._used: list[bool] = []
+        """From `reduce` to `read`: for each slot, whether this rank gave it a gradient."""
+        self._checked_generation = parameters.generation
         if self.size < dist.get_world_size():
-            local.log.warn_once(
+            log.warn_once(
                 "unknown ranks",
                 f"There are {dist.get_world_size()} ranks, but the model's mesh has {self.size}, so the step acts on "
                 "those alone. For data parallelism over the others, apply fully_shard on a 2-D mesh.",
@@ -112,23 +129,24 @@ class Sharded(MultiRank):
         )
         return int(self.size // math.prod(cuts))
 
-    def measurement(self, window: Window, meter: NormMeter) -> Measurement:
+    def reduce(self, window: Window) -> Gradients:
         slots = self._parameters.slots
-        used = [slot in window.sums and slot not in window.weightless for slot in slots]
+        self._used = [slot in window.sums and slot not in window.weightless for slot in slots]
         self._average_plain(window)
-        gradients = window.take(slots)
-        table, flags = self._own_table(window).reshape(-1), torch.tensor(used, dtype=torch.float64).to(self._device)
-        everything = torch.cat([table, flags, self._contribution(gradients, meter)])
+        return window.take(slots)
+
+    def _read(self, window: Window, gradients: Gradients, measured: Measured) -> tuple[Gradients, ScaledNorms, Totals]:
+        slots, table = self._parameters.slots, self._own_table(window).reshape(-1)
+        flags = torch.tensor(self._used, dtype=torch.float64).to(self._device)
+        everything = torch.cat([table, flags, self._contribution(gradients, measured)])
         dist.all_reduce(everything, group=self._group)
         values = everything.tolist()
-        totals = self._settle(values[: len(table)], window)
+        totals, _ = self._add_up(values[: len(table)], window)
+        totals.share /= self.size  # The sums are means over the ranks.
+        totals.weight /= self.size // self._data_ranks
         used_anywhere = dict(zip(slots, values[len(table) :], strict=False))
         gradients = gradients.select([used_anywhere[slot] for slot in gradients.slots])
-        # The sums are means over the ranks, so they are divided by the mean share.
-        gradients.unscale = self.size / (window.scale * totals.share) if totals.share else 1.0
-        norms = self._norms_from(values[len(table) + len(slots) :], gradients, meter)
-        weight = totals.weight / (self.size // self._data_ranks)
-        return Measurement(gradients, norms, totals.loss, weight, totals.overflowed, totals.penalty_overflowed)
+        return gradients, self._norms_from(values[len(table) + len(slots) :], gradients), totals
 
     def _average_plain(self, window: Window) -> None:
         """Parameters that are not DTensors, such as FSDP's `ignored_params`, have had no reduction yet."""

@@ -1,48 +1,46 @@
 """What DDP and sharded models have in common."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ampstep.backends.accumulator import Accumulator
 from ampstep.core.gradients import Gradients
 from ampstep.core.log import Log
-from ampstep.core.norms import NormMeter, Norms, as_tensor, raw_norms
+from ampstep.core.norms import Measured, NormMeter, ScaledNorms, as_tensor
 from ampstep.core.parameters import ParameterSet, Slot
-from ampstep.core.window import Window
-from ampstep.distributed import totals as ledger
-from ampstep.distributed.single import SingleProcess
-from ampstep.policies.loss_scale import Scale
-from ampstep.policies.skipping import SkipPolicy
+from ampstep.core.window import Totals, Window
+from ampstep.distributed.base import Ranks
+from ampstep.distributed.totals import Spread, TotalsTable
 
 # In fp16, weights this far from the reference cost gradients their range.
 _SAFE_RATIO = 2.0**8
 
 
-@dataclass(slots=True)
-class Local:
-    """The step's parts on this rank."""
+class MultiRank(Ranks):
+    """The ranks of one process group, which share their numbers through a `TotalsTable`."""
 
-    parameters: ParameterSet
-    backend: Accumulator
-    scale: Scale
-    tally: SkipPolicy
-    log: Log
-    computes_in_fp16: bool
-
-
-class MultiRank(SingleProcess):
-    is_alone = False
-
-    def __init__(self, local: Local, group: Any, device: torch.device) -> None:
-        super().__init__(local.parameters)
-        self._local, self._parameters, self._group, self._device = local, local.parameters, group, device
+    def __init__(
+        self,
+        parameters: ParameterSet,
+        meter: NormMeter,
+        table: TotalsTable,
+        log: Log,
+        *,
+        computes_in_fp16: bool,
+        group: Any,
+        device: torch.device,
+    ) -> None:
+        super().__init__(parameters, meter)
+        self._table, self._log, self._computes_in_fp16 = table, log, computes_in_fp16
+        self._group, self._device = group, device
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self._last_heaviest, self._weights_were_equal = 0.0, False
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A step on several ranks cannot be copied or pickled. Save its state_dict() instead.")
 
     def reference(self, weight: float, window: Window) -> float:
         """Gradients that mix across ranks during the backward pass must all be relative to the same weight.
@@ -52,30 +50,25 @@ class MultiRank(SingleProcess):
         """
         if not self.never_skips_backward:
             return super().reference(weight, window)
-        if self._last_heaviest and (self._weights_were_equal or not self._local.computes_in_fp16):
+        if self._last_heaviest and (self._weights_were_equal or not self._computes_in_fp16):
             return self._last_heaviest
         return max(window.reference, self._all_reduce([weight], dist.ReduceOp.MAX)[0])
 
     def _own_table(self, window: Window) -> Tensor:
-        return ledger.own_table(
-            window, self._local.scale, self._local.tally.updates, self.rank, self.size, self._device
-        )
+        return self._table.write(window, self.rank, self.size, self._device)
 
-    def _settle(self, table: list[float], window: Window) -> ledger.Totals:
-        totals = ledger.settle(table, self._local.scale)
-        if self.never_skips_backward and totals.heaviest:
-            if self._local.computes_in_fp16 and not 1 / _SAFE_RATIO < totals.heaviest / window.reference < _SAFE_RATIO:
-                self._local.log.warn_once(
+    def _add_up(self, table: list[float], window: Window) -> tuple[Totals, Spread]:
+        totals, spread = self._table.add_up(table)
+        if self.never_skips_backward and (heaviest := spread.heaviest):
+            if self._computes_in_fp16 and not 1 / _SAFE_RATIO < heaviest / window.reference < _SAFE_RATIO:
+                self._log.warn_once(
                     "weight jump",
-                    f"Weights went from a steady {window.reference:g} to {totals.heaviest:g}. With fp16 on a sharded "
+                    f"Weights went from a steady {window.reference:g} to {heaviest:g}. With fp16 on a sharded "
                     "model, that one window ran as if the loss scale had changed by as much.",
                 )
-            self._weights_were_equal = totals.lightest == totals.heaviest and self._last_heaviest in (
-                0,
-                totals.heaviest,
-            )
-            self._last_heaviest = totals.heaviest
-        return totals
+            self._weights_were_equal = spread.lightest == heaviest and self._last_heaviest in (0, heaviest)
+            self._last_heaviest = heaviest
+        return totals, spread
 
     def _all_reduce(self, values: list[float], operation: Any = dist.ReduceOp.SUM) -> list[float]:
         tensor = torch.tensor(values, dtype=torch.float64, device=self._device)
@@ -89,34 +82,34 @@ class MultiRank(SingleProcess):
         """On how many ranks each element of the gradient lies."""
         return self.size
 
-    def norms(self, gradients: Gradients, meter: NormMeter) -> Norms:
+    def _read_norms(self, gradients: Gradients, measured: Measured) -> ScaledNorms:
         # Also under DDP: if a hook makes a NaN on one rank, all must skip.
-        contribution = self._contribution(gradients, meter)
+        contribution = self._contribution(gradients, measured)
         dist.all_reduce(contribution, group=self._group)
-        return self._norms_from(contribution.tolist(), gradients, meter)
+        return self._norms_from(contribution.tolist(), gradients)
 
-    def _contribution(self, gradients: Gradients, meter: NormMeter) -> Tensor:
+    def _contribution(self, gradients: Gradients, measured: Measured) -> Tensor:
         """This rank's part of the measurement, with a place for every slot, such that ranks add up."""
         slots, count = self._parameters.slots, len(gradients.slots)
-        measured = as_tensor(meter(gradients), self._device)
+        measured = as_tensor(measured, self._device)
         position = {slot: index for index, slot in enumerate(slots)}
         facts = [[position[slot], slot.group, self._copies(slot)] for slot in gradients.slots]
         places, groups, copies = torch.tensor(facts, dtype=torch.int64).reshape(-1, 3).to(self._device).unbind(1)
         parts = [measured.new_zeros(len(slots)).index_copy_(0, places, measured[:count] / copies)]
-        if meter.order == math.inf:
+        if self._meter.order == math.inf:
             # Maxima do not add, so each rank has a row of its own. Clipping needs them only per group.
             peaks = measured.new_zeros(self.size, len(self._parameters.groups))
             peaks[self.rank].scatter_reduce_(0, groups, measured[count:], "amax")
             parts.append(peaks.reshape(-1))
-        elif meter.order is not None:
+        elif self._meter.order is not None:
             parts.append(measured.new_zeros(len(slots)).index_copy_(0, places, measured[count:] / copies))
         return torch.cat(parts)
 
-    def _norms_from(self, summed: list[float], gradients: Gradients, meter: NormMeter) -> Norms:
+    def _norms_from(self, summed: list[float], gradients: Gradients) -> ScaledNorms:
         slots, groups = self._parameters.slots, len(self._parameters.groups)
         position = {slot: index for index, slot in enumerate(slots)}
         squares, rest = [summed[position[slot]] for slot in gradients.slots], summed[len(slots) :]
-        if meter.order == math.inf:
+        if self._meter.order == math.inf:
             peaks = [max(rest[group::groups]) for group in range(groups)]
             statistics = [peaks[slot.group] for slot in gradients.slots]
         else:
@@ -126,7 +119,7 @@ class MultiRank(SingleProcess):
         def combine(sums: list[float]) -> list[float]:
             return self._all_reduce([total / self._copies(slot) for total, slot in zip(sums, suspects, strict=True)])
 
-        return Norms.of(raw_norms(squares, gradients, combine), statistics, meter.order, gradients.unscale)
+        return ScaledNorms.of(squares + statistics, gradients, combine)
 
     def state_dict(self) -> dict[str, Any]:
         return {"last_heaviest": self._last_heaviest, "weights_were_equal": self._weights_were_equal}

@@ -1,90 +1,32 @@
-"""One process. This is also the interface that the classes for several ranks fill in."""
+"""One process."""
 
 import math
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
-from torch import Tensor
-
-from ampstep.core.gradients import Gradients, measurable
-from ampstep.core.norms import Measurement, NormMeter, Norms, raw_norms, read
-from ampstep.core.parameters import ParameterSet, Slot
-from ampstep.core.precision import at_least_fp32
-from ampstep.core.window import Window
-
-_NOTHING = nullcontext()
+from ampstep.core.gradients import Gradients
+from ampstep.core.norms import Measured, ScaledNorms, read
+from ampstep.core.window import Totals, Window
+from ampstep.distributed.base import Ranks
 
 
-class SingleProcess:
-    rank, size, is_alone = 0, 1, True
-    never_skips_backward = False
-    """Other ranks wait for this one inside the backward pass, so it runs even for weight 0."""
-    device_type: str | None = None
-    """Where the forward pass runs, if that can differ from where the parameters are."""
+class SingleProcess(Ranks):
+    """Has nothing to reduce: the window's sums are the gradient."""
 
-    def __init__(self, parameters: ParameterSet) -> None:
-        self._parameters = parameters
+    is_alone = True
 
-    def check(self) -> None:
-        """Refuses what the user has changed on a wrapper since the last call, if it cannot be right."""
+    def reduce(self, window: Window) -> Gradients:
+        return window.take(self._parameters.slots)
 
-    def reference(self, weight: float, window: Window) -> float:
-        """What this micro-batch's weight is divided by."""
-        return max(window.reference, weight)
-
-    def during_backward(
-        self, window: Window, weight: float, closes: bool, one_pass: bool
-    ) -> AbstractContextManager[None]:
-        """Surrounds a micro-batch's backward passes. `one_pass`: no hook can add a second."""
-        return _NOTHING
-
-    def measurement(self, window: Window, meter: NormMeter) -> Measurement:
-        """Empties the window, reduces across ranks, and measures, with one read from the device."""
-        gradients = window.take(self._parameters.slots)
+    def _read(self, window: Window, gradients: Gradients, measured: Measured) -> tuple[Gradients, ScaledNorms, Totals]:
         if window.loss_sum is None:
-            return Measurement(gradients, Norms([], [], 0.0), math.nan, 0.0)
-        gradients.unscale = 1 / (window.scale * window.share)
+            return Gradients([], []), ScaledNorms([], []), Totals(0.0, 0.0, math.nan)
         flags = () if window.penalty_overflow is None else (window.penalty_overflow.reshape(1),)
-        values = read(meter(gradients), *flags, window.loss_sum)
+        values = read(measured, *flags, window.loss_sum)
         loss = values.pop() / window.share
-        penalty_overflowed = bool(flags and values.pop())
-        norms = norms_from(values, gradients, meter)
-        return Measurement(gradients, norms, loss, window.weight, window.overflowed, penalty_overflowed)
+        totals = Totals(window.share, window.weight, loss, window.overflowed, bool(flags and values.pop()))
+        return gradients, ScaledNorms.of(values, gradients), totals
 
-    def norms(self, gradients: Gradients, meter: NormMeter) -> Norms:
-        """Measures gradients that were reduced already, after user code has had them."""
-        return norms_from(read(meter(gradients)), gradients, meter)
-
-    def gradient_so_far(self, window: Window, slot: Slot) -> Tensor | None:
-        total, share = window.sums.get(slot), self._share_so_far(window, slot)
-        if total is None or share == 0:
-            return None
-        total = measurable(total)
-        return slot.distributed(total.to(at_least_fp32(total.dtype)) / (window.scale * share))
-
-    def _share_so_far(self, window: Window, slot: Slot) -> float:
-        return window.share
+    def _read_norms(self, gradients: Gradients, measured: Measured) -> ScaledNorms:
+        return ScaledNorms.of(read(measured), gradients)
 
     def on_any(self, condition: bool) -> bool:
-        """Whether `condition` holds on some rank."""
         return condition
-
-    def before_weights_change(self) -> None:
-        pass
-
-    def after_window(self) -> None:
-        pass
-
-    def forget_window(self) -> None:
-        pass
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """`state` may come from another kind of wrapper."""
-
-
-def norms_from(measured: list[float], gradients: Gradients, meter: NormMeter) -> Norms:
-    count = len(gradients.slots)
-    return Norms.of(raw_norms(measured[:count], gradients), measured[count:], meter.order, gradients.unscale)

@@ -7,64 +7,61 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ampstep.core.window import Window
+from ampstep.core.window import Totals, Window
 from ampstep.errors import AmpStepError
 from ampstep.policies.loss_scale import Scale
+from ampstep.policies.skipping import SkipPolicy
 
 REFERENCE, SHARE, WEIGHT, LIGHTEST, HEAVIEST, SCALE, UPDATES, OVERFLOWED, DRIFT, DRIFT_COUNT, LOSS, PENALTY = range(12)
 COLUMNS = 12
 
 
-def own_table(window: Window, scale: Scale, updates: int, rank: int, size: int, device: torch.device) -> Tensor:
-    """Zeros but for this rank's row, so that a sum over ranks gathers the rows."""
-    weights = (window.reference, window.share, window.weight, window.lightest, window.heaviest)
-    table = torch.zeros(size, COLUMNS, dtype=torch.float64)
-    row = (*weights, window.scale, updates, window.overflowed, *scale.drift())
-    table[rank, :LOSS] = torch.tensor(row, dtype=torch.float64)
-    table = table.to(device)
-    if window.loss_sum is not None:
-        table[rank, LOSS] = window.loss_sum[0]
-    if window.penalty_overflow is not None:
-        table[rank, PENALTY] = window.penalty_overflow
-    return table
-
-
 @dataclass(slots=True)
-class Totals:
-    """A window over all ranks. `share` is relative to the largest of their references."""
+class Spread:
+    """How the weights of a window's micro-batches differed, over all ranks."""
 
-    share: float
-    weight: float
-    loss: float
     lightest: float
     heaviest: float
     ranks_alike: bool
     """All had the same weights, as far as the table shows."""
-    overflowed: bool
-    penalty_overflowed: bool
 
 
-def settle(values: Sequence[float], scale: Scale) -> Totals:
-    """Adds up a table that has been read, and brings the scales in line. Every rank computes the same."""
-    columns = [values[column::COLUMNS] for column in range(COLUMNS)]
-    for name, column in (("number of updates", UPDATES), ("loss scale", SCALE)):
-        if len(set(columns[column])) > 1:
-            raise AmpStepError(
-                f"The ranks disagree on the {name}: {list(columns[column])}. Build the step with the same arguments "
-                "on every rank, and load the same checkpoint on all."
-            )
-    scale.align(min(columns[DRIFT]), min(columns[DRIFT_COUNT]))
-    largest = max(columns[REFERENCE])
-    ratios = [reference / largest if largest else 0.0 for reference in columns[REFERENCE]]
-    share = sum(ratio * each for ratio, each in zip(ratios, columns[SHARE], strict=True))
-    loss = sum(ratio * each for ratio, each in zip(ratios, columns[LOSS], strict=True))
-    return Totals(
-        share=share,
-        weight=sum(columns[WEIGHT]),
-        loss=loss / share if share else math.nan,
-        lightest=min(columns[LIGHTEST]),
-        heaviest=max(columns[HEAVIEST]),
-        ranks_alike=all(len(set(columns[column])) == 1 for column in (REFERENCE, WEIGHT, LIGHTEST)),
-        overflowed=any(columns[OVERFLOWED]),
-        penalty_overflowed=any(columns[PENALTY]),
-    )
+class TotalsTable:
+    """Writes this rank's row, and adds up all rows once the table has been reduced and read."""
+
+    def __init__(self, scale: Scale, skips: SkipPolicy) -> None:
+        self._scale, self._skips = scale, skips
+
+    def write(self, window: Window, rank: int, size: int, device: torch.device) -> Tensor:
+        """Zeros but for this rank's row, so that a sum over ranks gathers the rows."""
+        weights = (window.reference, window.share, window.weight, window.lightest, window.heaviest)
+        table = torch.zeros(size, COLUMNS, dtype=torch.float64)
+        row = (*weights, window.scale, self._skips.updates, window.overflowed, *self._scale.drift())
+        table[rank, :LOSS] = torch.tensor(row, dtype=torch.float64)
+        table = table.to(device)
+        if window.loss_sum is not None:
+            table[rank, LOSS] = window.loss_sum[0]
+        if window.penalty_overflow is not None:
+            table[rank, PENALTY] = window.penalty_overflow
+        return table
+
+    def add_up(self, values: Sequence[float]) -> tuple[Totals, Spread]:
+        """Also brings the scales in line. The share is relative to the largest of the ranks' references."""
+        columns = [values[column::COLUMNS] for column in range(COLUMNS)]
+        for name, column in (("number of updates", UPDATES), ("loss scale", SCALE)):
+            if len(set(columns[column])) > 1:
+                raise AmpStepError(
+                    f"The ranks disagree on the {name}: {list(columns[column])}. Build the step with the same "
+                    "arguments on every rank, and load the same checkpoint on all."
+                )
+        self._scale.align(min(columns[DRIFT]), min(columns[DRIFT_COUNT]))
+        largest = max(columns[REFERENCE])
+        ratios = [reference / largest if largest else 0.0 for reference in columns[REFERENCE]]
+        share = sum(ratio * each for ratio, each in zip(ratios, columns[SHARE], strict=True))
+        loss = sum(ratio * each for ratio, each in zip(ratios, columns[LOSS], strict=True))
+        mean = loss / share if share else math.nan
+        alike = all(len(set(columns[column])) == 1 for column in (REFERENCE, WEIGHT, LIGHTEST))
+        return (
+            Totals(share, sum(columns[WEIGHT]), mean, any(columns[OVERFLOWED]), any(columns[PENALTY])),
+            Spread(min(columns[LIGHTEST]), max(columns[HEAVIEST]), alike),
+        )

@@ -72,7 +72,7 @@ class FusedEngine(ABC):
     def _apply(self, plan: Plan, options: list[float], check: DeviceCheck | None, first: int) -> None:
         """The second pass. Only with `decides_on_device` is there a `check`; the plan's squares begin at `first`."""
 
-    def _count_on_host(self, plan: Plan) -> None:  # noqa: B027
+    def _count_on_host(self, plan: Plan) -> None:
         """Advances the step counts that `_apply` could not reach."""
 
     # What the kernels cover.

@@ -57,7 +57,9 @@ class Hook:
         """A window was dropped by `discard()` or by an exception."""
 
 
-class Hooks:
+class HookList:
+    """A step's hooks, by the methods that they override."""
+
     def __init__(self, hooks: Hook | Iterable[Hook]) -> None:
         self.all = list(hooks) if isinstance(hooks, Iterable) else [hooks]
         for hook in self.all:
@@ -72,7 +74,16 @@ class Hooks:
         self.backward: Callable[[Tensor, bool], None] | None = None
         """What `step.backward` calls. Set only while `on_backward` runs."""
 
-    def take_over_backward(self, step: OptimizerStep, loss: Tensor, backward: Callable[[Tensor, bool], None]) -> bool:
+    def attach(self, parts: Parts) -> None:
+        self._weights = parts.weights
+        for hook in self.all:
+            hook._attach(parts)
+
+    def call_before_update(self, step: object) -> None:
+        for before_update in self.before_update:
+            before_update(step)
+
+    def take_over_backward(self, step: object, loss: Tensor, backward: Callable[[Tensor, bool], None]) -> bool:
         """Calls each `on_backward`, and returns whether one has done the backward pass."""
         calls, taken = 0, False
 
@@ -85,7 +96,8 @@ class Hooks:
         try:
             for on_backward in self.on_backward:
                 calls = 0
-                claims = bool(on_backward(step, loss, taken))
+                with self._weights.perturbed():
+                    claims = bool(on_backward(step, loss, taken))
                 name = getattr(on_backward, "__qualname__", "on_backward")
                 if claims and taken:
                     raise BackwardError(f"{name} returned True, but an earlier hook had. Check backward_called first.")

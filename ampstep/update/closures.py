@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS
 
-from ampstep._build import Parts
+from ampstep.backends.weights import ModelWeights
 from ampstep.core.interrupts import Uninterrupted
 from ampstep.core.optimizers import state_holders
+from ampstep.core.parameters import ParameterSet
 from ampstep.core.torch_internals import local, version
+from ampstep.distributed.base import Ranks
 from ampstep.engines.torch import engine as torch_engine
-from ampstep.policies.skipping import Decision
+from ampstep.update.decision import Decision
 
 
 class _Abandoned(BaseException):
@@ -26,14 +28,14 @@ class _Abandoned(BaseException):
 class _Snapshot:
     """Weights, optimizer state and options from before the update."""
 
-    def __init__(self, parts: Parts) -> None:
-        self._slots = [slot for slot in parts.parameters.slots if slot.parameter.requires_grad]
+    def __init__(self, parameters: ParameterSet) -> None:
+        self._slots = [slot for slot in parameters.slots if slot.parameter.requires_grad]
         self._weights = [slot.target.detach().clone() for slot in self._slots]
-        self._groups: list[tuple[Any, Any]] = [(group, dict(group)) for group in parts.parameters.groups]
+        self._groups: list[tuple[Any, Any]] = [(group, dict(group)) for group in parameters.groups]
         # LBFGS keeps hundreds of vectors in lists, and never writes into one.
         self._states: list[tuple[Any, Any]] = [
             (holder.state, _copied(holder.state, share_lists=isinstance(holder, LBFGS)))
-            for holder in state_holders(parts.parameters.optimizers[0])
+            for holder in state_holders(parameters.optimizers[0])
         ]
 
     def weights_unchanged(self) -> bool:
@@ -62,27 +64,26 @@ def _copied(value: Any, share_lists: bool) -> Any:
 class Reevaluation:
     """One update. `evaluate()` computes the loss and the decision at the model's current weights."""
 
-    def __init__(self, parts: Parts, first: Decision, evaluate: Callable[[], Decision]) -> None:
-        self._parts, self._first, self._evaluate = parts, first, evaluate
-        self._weights = parts.weights
+    def __init__(self, first: Decision, evaluate: Callable[[], Decision], weights: ModelWeights, ranks: Ranks) -> None:
+        self._first, self._evaluate, self._weights, self._ranks = first, evaluate, weights, ranks
         self._unasked: list[int] | None = None
         """The versions of the first evaluation's gradients, until the optimizer first calls the closure."""
         self._clipped, self._peak_norm = first.clipped, first.grad_norm
 
     def run(self) -> Decision:
         """Returns the first decision. If a later one has a reason to skip, returns that, with everything as it was."""
-        update, parts = self._first.update, self._parts
+        update = self._first.update
         assert update is not None
         self._weights.begin_update()
         self._weights.refresh()
-        with self._weights.masters_standing_in(parts.parameters.slots):
-            self._snapshot = _Snapshot(parts)
+        with self._weights.masters_standing_in(update.parameters.slots):
+            self._snapshot = _Snapshot(update.parameters)
             try:
                 # SAM expects gradients before it calls the closure.
                 self._hand_over(self._first)
                 self._unasked = self._first_versions()
                 torch_engine.decay(update)
-                torch_engine.run_optimizer(update, parts.parameters.optimizers[0], self._closure)
+                torch_engine.run_optimizer(update, update.optimizers[0], self._closure)
             except BaseException as error:
                 with Uninterrupted():
                     self._snapshot.restore()
@@ -90,7 +91,7 @@ class Reevaluation:
                     raise
                 return error.decision
             finally:
-                parts.parameters.clear_grads()
+                update.parameters.clear_grads()
         return replace(self._first, clipped=self._clipped, peak_norm=self._peak_norm)
 
     def _closure(self) -> Tensor:
@@ -113,7 +114,7 @@ class Reevaluation:
         if unasked is None:
             return False
         untouched = unasked == self._first_versions() and self._snapshot.weights_unchanged()
-        return not self._parts.ranks.on_any(not untouched)
+        return not self._ranks.on_any(not untouched)
 
     def _hand_over(self, decision: Decision) -> None:
         assert decision.update is not None
@@ -124,7 +125,7 @@ class Reevaluation:
     def _attach(self, decision: Decision) -> None:
         assert decision.update is not None
         gradients = decision.update.gradients
-        self._parts.parameters.clear_grads()
+        decision.update.parameters.clear_grads()
         gradients.attach([slot.parameter for slot in gradients.slots])
 
     def _first_versions(self) -> list[int]:

@@ -1,63 +1,155 @@
-"""From a decision to changed weights."""
+"""Closing a window: reduce, measure, decide, apply. It is the same for the host and for a device."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from ampstep._build import Parts
-from ampstep.core.log import annotate
-from ampstep.core.norms import Norms, as_tensor, read
+from torch import Tensor
+
+from ampstep.core.gradients import Gradients
+from ampstep.core.interrupts import Uninterrupted
+from ampstep.core.log import add_note, annotate
+from ampstep.core.norms import Measured, Measurement
+from ampstep.core.window import Window
+from ampstep.distributed.base import Ranks
 from ampstep.engines.base import DeviceCheck, Update
-from ampstep.policies.clipping import ClipNorm, Clipper
-from ampstep.policies.skipping import Decision
+from ampstep.hooks.base import HookList, named_norms
+from ampstep.policies.clipper import Clipper
+from ampstep.policies.schedulers import Scheduler, advance
+from ampstep.policies.skipping import SkipPolicy
+from ampstep.result import StepResult
+from ampstep.update.decision import Decision
+from ampstep.update.micro_batches import MicroBatches
+from ampstep.update.updater import Updater
 
 T = TypeVar("T")
 
 
-def apply_update(parts: Parts, update: Update) -> None:
-    _write(parts, parts.updater.prepare(update))
+@dataclass(eq=False)
+class Pipeline:
+    """Takes a complete window through its stages, in order. `step` is for the hooks."""
 
+    micro_batches: MicroBatches
+    ranks: Ranks
+    skips: SkipPolicy
+    hooks: HookList
+    clipper: Clipper
+    updater: Updater
+    schedulers: Sequence[Scheduler]
+    cuda_sync: bool
 
-def _write(parts: Parts, action: Callable[[], T]) -> T:
-    """If the writes of an update are cut short there is no way back, so the least is to say so."""
-    try:
-        return action()
-    except BaseException as error:
-        message = (
-            f"{type(error).__name__} interrupted update {parts.tally.updates + 1} as it was being applied. It may be "
-            "partial: some weights and optimizer state updated, others not. It is not counted. To be exact, go back to "
-            "the last checkpoint."
-        )
-        annotate(error, message)
-        raise
+    def close(self, step: object) -> StepResult:
+        # Signal handlers wait until the last hook has run, so that a checkpoint which one of them saves is exact.
+        with Uninterrupted():
+            self.updater.check()
+            decision = self.decide(step)
+            if decision.update is not None:
+                self._writing(self.updater.prepare(decision.update))
+            return self.conclude(step, decision)
 
+    def decide(self, step: object, logs: bool = True) -> Decision:
+        window, ranks, hooks, updater = self.micro_batches.complete(), self.ranks, self.hooks, self.updater
 
-def apply_on_device(parts: Parts) -> Decision | None:
-    """Measures and updates without a word from the host in between, and reads the outcome afterwards.
+        # Reduce across ranks and measure. Neither waits for the device.
+        gradients = ranks.reduce(window)
+        measured = ranks.measure(gradients)
 
-    Returns `None`, with the window as it was, if the host is needed: for hooks, for other ranks, or for anything that
-    is not finite.
-    """
-    window, clipper = parts.access.window, parts.clipper
-    by_norm = isinstance(clipper, ClipNorm) and clipper.norm_type == 2
-    if not (by_norm or type(clipper) is Clipper) or parts.clip_function is not None:
-        return None
-    if parts.hooks.before_update or parts.hooks.log_grad_norm or not parts.ranks.is_alone or window.loss_sum is None:
-        return None
-    gradients = window.take(parts.parameters.slots)
-    gradients.unscale = 1 / (window.scale * window.share)
-    window.sums = dict(zip(gradients.slots, gradients.tensors, strict=True))
-    if (ready := parts.updater.prepare_on_device(gradients)) is None:
-        return None
-    max_norm, per_group = (clipper.max_norm, clipper.per_group) if isinstance(clipper, ClipNorm) else (math.inf, False)
-    squares = as_tensor(parts.meter(gradients), gradients.tensors[0].device)
-    check = DeviceCheck(squares, window.loss_sum, gradients.unscale, max_norm, per_group)
-    _write(parts, partial(parts.updater.queue, ready, check))
-    values = read(squares, window.loss_sum)
-    if not all(map(math.isfinite, values)):
-        return None
-    parts.updater.confirm(ready)
-    norms = Norms.of([math.sqrt(square) for square in values[:-1]], (), None, gradients.unscale)
-    clipped = clipper._decide(norms, gradients.slots, len(parts.parameters.groups)).clipped
-    return Decision(values[-1] / window.share, norms.total, window.weight, clipped=clipped)
+        # A device that can decide by itself gets the update now, and applies it if all that it measured is finite.
+        queued = self._queue_on_device(window, gradients, measured) if updater.decides_on_device else None
+
+        # The update's one read.
+        if queued is None:
+            measurement = ranks.read(window, gradients, measured)
+        else:
+            measurement = self._writing(partial(ranks.read, window, gradients, measured))
+        if reason := self.skips.reason_to_skip(measurement):
+            return Decision.to_skip(window, measurement, reason)
+
+        if hooks.before_update and not self._let_user_edit(measurement, partial(hooks.call_before_update, step)):
+            return Decision.to_skip(window, measurement, "nonfinite_grad")
+        norms, slots, totals = measurement.norms, measurement.gradients.slots, measurement.totals
+        for log_grad_norm in hooks.log_grad_norm if logs else ():
+            log_grad_norm(step, named_norms(slots, norms.each, norms.total))
+
+        clipping = self.clipper.decide(norms, slots, updater.groups)
+        clipped = clipping.clipped
+        if clipping.skip:
+            return Decision.to_skip(window, measurement, "spike")
+        if (function := clipping.function) is not None:
+            # Measured in the form that the function gets, so that the norms are the same if it changes nothing.
+            updater.make_true(measurement.gradients)
+            unclipped = ranks.norms(measurement.gradients)
+            if not self._let_user_edit(measurement, lambda: function([slot.target for slot in slots])):
+                return Decision.to_skip(window, measurement, "nonfinite_grad")
+            clipped = measurement.norms.each != unclipped.each
+
+        if queued is not None and not norms.beyond_fp32:
+            self._writing(partial(updater.confirm, queued))
+            update = None
+        else:
+            update = updater.update_for(measurement.gradients, clipping)
+        return Decision(totals.loss, norms.total, totals.weight, window.loss_scale, update, clipped)
+
+    def conclude(self, step: object, decision: Decision) -> StepResult:
+        """The window has been applied, or is to be skipped: counters, the loss scale, schedulers and hooks."""
+        result, decision.update = decision.result(), None  # Frees the gradients before user code runs.
+        if result.updated or result.reason == "spike":
+            self.clipper.observe(max(decision.grad_norm, decision.peak_norm))
+        if result.skipped:
+            error = self.skips.count_skip(result)
+            self.micro_batches.end()
+            for on_skip in self.hooks.on_skip:
+                on_skip(step, result)
+            if error is not None:
+                raise error
+            return result
+
+        self.skips.count_update()
+        self.updater.after_update()
+        self.micro_batches.end()
+        if self.cuda_sync:
+            self.updater.wait_for_devices()
+        try:
+            advance(self.schedulers, self.skips.updates)
+            for after_update in self.hooks.after_update:
+                after_update(step, result)
+        except Exception as failure:
+            number = self.skips.updates
+            add_note(failure, f"Update {number} was applied before this error. Later schedulers and hooks missed it.")
+            raise
+        self.updater.after_hooks()
+        return result
+
+    def _queue_on_device(self, window: Window, gradients: Gradients, squares: Measured) -> list[Update] | None:
+        """Queues nothing if the host is needed: for hooks, for other ranks, or for another kind of clipping."""
+        clip, hooks = self.clipper.on_device, self.hooks
+        if clip is None or hooks.before_update or hooks.log_grad_norm or not self.ranks.is_alone:
+            return None
+        if window.loss_sum is None or not isinstance(squares, Tensor):
+            return None
+        gradients.unscale = window.unscale(window.share)
+        if (parts := self.updater.prepare_on_device(gradients)) is not None:
+            check = DeviceCheck(squares, window.loss_sum, gradients.unscale, *clip)
+            self._writing(partial(self.updater.queue, parts, check))
+        return parts
+
+    def _let_user_edit(self, measurement: Measurement, edit: Callable[[], object]) -> bool:
+        """Measures again afterwards, and returns whether the gradient is still finite."""
+        measurement.gradients = self.updater.let_user_edit(measurement.gradients, edit)
+        measurement.norms = self.ranks.norms(measurement.gradients)
+        return math.isfinite(measurement.norms.total)
+
+    def _writing(self, action: Callable[[], T]) -> T:
+        """If the writes of an update are cut short there is no way back, so the least is to say so."""
+        try:
+            return action()
+        except BaseException as error:
+            annotate(
+                error,
+                f"{type(error).__name__} interrupted update {self.skips.updates + 1} as it was being applied. It may "
+                "be partial: some weights and optimizer state updated, others not. It is not counted. To be exact, go "
+                "back to the last checkpoint.",
+            )
+            raise

@@ -13,7 +13,7 @@ from ampstep.core.parameters import ParameterSet
 from ampstep.engines.base import TINY_FACTOR, DeviceCheck, Update
 from ampstep.engines.selection import Engines
 from ampstep.engines.torch import engine as torch_engine
-from ampstep.policies.clipping import NO_CLIPPING, Clipping
+from ampstep.policies.clipper import NO_CLIPPING, Clipping
 from ampstep.policies.decay import Decay
 
 
@@ -29,6 +29,10 @@ class Updater:
     @property
     def decides_on_device(self) -> bool:
         return self._engines.fused is not None and self._engines.fused.decides_on_device
+
+    @property
+    def groups(self) -> int:
+        return len(self._parameters.groups)
 
     def check(self) -> None:
         """Refuses what the user has changed in the groups since the last update, if it cannot be right."""
@@ -47,13 +51,13 @@ class Updater:
 
     def make_true(self, gradients: Gradients) -> None:
         gradients.make_editable()
-        gradients.multiply([gradients.unscale] * len(self._parameters.groups))
+        gradients.multiply([gradients.unscale] * self.groups)
         gradients.unscale = 1.0
 
     def update_for(self, gradients: Gradients, clipping: Clipping) -> Update:
         parameters = self._parameters
         if clipping.factors is None:
-            factors = [gradients.unscale] * len(parameters.groups)
+            factors = [gradients.unscale] * self.groups
         else:
             factors = [gradients.unscale * factor for factor in clipping.factors]
         if min(factors) < TINY_FACTOR:
@@ -123,6 +127,9 @@ class Updater:
         self._weights.note_own_writes()
         self._backend.after_update()
         self._weights.forget_casts()
+
+    def after_hooks(self) -> None:
+        self._weights.publish_edits()
 
     def wait_for_devices(self) -> None:
         for device in {slot.parameter.device for slot in self._parameters.slots if slot.parameter.is_cuda}:

@@ -1,0 +1,103 @@
+"""The interface between the step and the ranks that it runs on."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import Tensor
+
+from ampstep.core.gradients import Gradients, measurable
+from ampstep.core.norms import Measured, Measurement, NormMeter, Norms, ScaledNorms
+from ampstep.core.parameters import ParameterSet, Slot
+from ampstep.core.precision import at_least_fp32
+from ampstep.core.window import Totals, Window
+
+_NOTHING = nullcontext()
+
+
+class Ranks(ABC):
+    """Turns each rank's window into one gradient, one norm and one loss. The other methods do nothing by default."""
+
+    rank, size = 0, 1
+    is_alone = False
+    """There is no process group, not even of one rank."""
+    never_skips_backward = False
+    """Other ranks wait for this one inside the backward pass, so it runs even for weight 0."""
+    device_type: str | None = None
+    """Where the forward pass runs, if that can differ from where the parameters are."""
+
+    def __init__(self, parameters: ParameterSet, meter: NormMeter) -> None:
+        self._parameters, self._meter = parameters, meter
+
+    # Closing a window: `reduce`, `measure`, `read`.
+
+    @abstractmethod
+    def reduce(self, window: Window) -> Gradients:
+        """Empties the window, and sums its gradients over the ranks."""
+
+    def measure(self, gradients: Gradients) -> Measured:
+        """Queues the first pass over this rank's tensors."""
+        return self._meter.measure(gradients)
+
+    def read(self, window: Window, gradients: Gradients, measured: Measured) -> Measurement:
+        """Brings all that the decision needs to the host, with one read."""
+        gradients, norms, totals = self._read(window, gradients, measured)
+        gradients.unscale = window.unscale(totals.share)
+        return Measurement(gradients, self._meter.unscaled(norms, gradients.unscale), totals)
+
+    @abstractmethod
+    def _read(self, window: Window, gradients: Gradients, measured: Measured) -> tuple[Gradients, ScaledNorms, Totals]:
+        """The gradients that some rank has used, their norms, and the window's numbers."""
+
+    def norms(self, gradients: Gradients) -> Norms:
+        """Measures gradients that were reduced already, after user code has had them."""
+        return self._meter.unscaled(self._read_norms(gradients, self.measure(gradients)), gradients.unscale)
+
+    @abstractmethod
+    def _read_norms(self, gradients: Gradients, measured: Measured) -> ScaledNorms: ...
+
+    @abstractmethod
+    def on_any(self, condition: bool) -> bool:
+        """Whether `condition` holds on some rank."""
+
+    # While it is open.
+
+    def check(self) -> None:
+        """Refuses what the user has changed on a wrapper since the last call, if it cannot be right."""
+
+    def reference(self, weight: float, window: Window) -> float:
+        """What this micro-batch's weight is divided by."""
+        return max(window.reference, weight)
+
+    def during_backward(
+        self, window: Window, weight: float, closes: bool, one_pass: bool
+    ) -> AbstractContextManager[None]:
+        """Surrounds a micro-batch's backward passes. `one_pass`: no hook can add a second."""
+        return _NOTHING
+
+    def gradient_so_far(self, window: Window, slot: Slot) -> Tensor | None:
+        total, share = window.sums.get(slot), self._share_so_far(window, slot)
+        if total is None or share == 0:
+            return None
+        total = measurable(total)
+        return slot.distributed(total.to(at_least_fp32(total.dtype)) * window.unscale(share))
+
+    def _share_so_far(self, window: Window, slot: Slot) -> float:
+        return window.share
+
+    # Around it.
+
+    def before_weights_change(self) -> None:
+        pass
+
+    def after_window(self) -> None:
+        pass
+
+    def forget_window(self) -> None:
+        pass
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """`state` may come from another kind of wrapper."""

@@ -1,0 +1,58 @@
+"""The interface between the pipeline and a way of clipping."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ampstep.core.norms import NORM_EPSILON, Norms
+from ampstep.core.parameters import Slot
+
+ClipFunction = Callable[[list[Tensor]], object]
+
+
+@dataclass(slots=True)
+class Clipping:
+    """What to do to the true gradient."""
+
+    factors: Sequence[float] | None = None
+    """One per parameter group."""
+    limit: float | None = None
+    function: ClipFunction | None = None
+    """The user's, to be called with the parameters whose `.grad` it may edit."""
+    clipped: bool = False
+    skip: bool = False
+
+
+NO_CLIPPING = Clipping()
+
+
+class Clipper(ABC):
+    """Turns a window's norms into a `Clipping`. It never touches a tensor."""
+
+    norm_type: float | None = None
+    """The norm that the first pass must measure besides L2."""
+    complex_as_pairs = False
+    """Whether the largest magnitude is that of real and imaginary parts, rather than the modulus."""
+    on_device: tuple[float, bool] | None = None
+    """`(max_norm, per_group)`, if clipping the L2 norm to that is all it does, so that a device can do it alone."""
+
+    @abstractmethod
+    def decide(self, norms: Norms, slots: Sequence[Slot], groups: int) -> Clipping:
+        """Changes no state: the update may yet fail."""
+
+    def observe(self, norm: float) -> None:
+        """Learns from a finite window that was applied, or skipped as a spike."""
+
+
+class ClipSettings(ABC):
+    """What users pass as `clip`. The method has a special name so that it is no part of their public interface."""
+
+    @abstractmethod
+    def __clipper__(self) -> Clipper: ...
+
+
+def norm_factor(max_norm: float, norm: float) -> float:
+    """The formula of `torch.nn.utils.clip_grad_norm_`."""
+    return min(1.0, max_norm / (norm + NORM_EPSILON)) if norm else 1.0
