@@ -1,8 +1,7 @@
-"""`OptimizerStep`: the order in which things happen. The parts that it calls hold the details."""
+"""`OptimizerStep`: the public methods. `update/` has the order of events behind them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -10,14 +9,11 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from ampstep._build import assemble, checked_accumulation
-from ampstep.checkpoint.load import load_state
-from ampstep.checkpoint.save import save_state
+from ampstep._build import build
 from ampstep.core.interrupts import Uninterrupted
 from ampstep.core.validation import Loss, checked_loss, checked_weight
-from ampstep.diagnostics import mistakes
-from ampstep.diagnostics.diagnosis import Diagnosis, diagnose
-from ampstep.errors import BackwardError
+from ampstep.diagnostics.diagnosis import Diagnosis
+from ampstep.errors import AmpStepError, BackwardError, CheckpointError
 from ampstep.hooks.base import Hook
 from ampstep.policies.adaptive_clip import AdaptiveClip
 from ampstep.policies.clipper import ClipFunction
@@ -90,7 +86,8 @@ class OptimizerStep:
         cuda_sync: bool = False,
         engine: str = "auto",
     ) -> None:
-        self._parts = assemble(
+        self._inner = build(
+            self,
             optimizer,
             model,
             precision=precision,
@@ -109,10 +106,6 @@ class OptimizerStep:
             cuda_sync=bool(cuda_sync),
             engine=engine,
         )
-        self._access = self._parts.access
-        parts = self._parts
-        facts = parts.parameters, parts.scale.in_use, parts.ranks.size, parts.log
-        parts.micro_batches.on_first_loss = partial(mistakes.check_first_loss, *facts)
 
     def step(
         self, loss: Loss | Callable[[], Loss], *, weight: float | Tensor = 1.0, retain_graph: bool = False
@@ -126,14 +119,13 @@ class OptimizerStep:
                 With 0 it adds nothing, even if it is NaN.
             retain_graph: As for `Tensor.backward`.
         """
-        parts = self._parts
+        inner = self._inner
         weight = checked_weight(weight)
         self._begin("step(loss)")
-        if parts.reevaluates:
+        if inner.state.reevaluates:
             return self._protected(self._reevaluating_step, _as_closure(loss), weight, retain_graph)
         total = checked_loss(self._protected(self._evaluate, loss) if callable(loss) else loss)
-        closes = parts.accumulation_steps is not None and self.pending + 1 >= parts.accumulation_steps
-        return self._protected(self._ordinary_step, total, weight, retain_graph, closes)
+        return self._protected(self._ordinary_step, total, weight, retain_graph, inner.state.next_closes)
 
     __call__ = step
 
@@ -142,78 +134,82 @@ class OptimizerStep:
         self._begin("flush()")
         if not self.pending:
             return StepResult(loss_scale=self.loss_scale)
-        self._parts.parameters.clear_model_grads()
-        return self._protected(self._parts.pipeline.close, self)
+        self._inner.parameters.clear_model_grads()
+        return self._protected(self._inner.pipeline.close, self)
 
     def discard(self) -> None:
         """Drops the open window, as after an out-of-memory error in the forward pass. That is not a skip."""
-        self._parts.check_free("discard()")
-        self._parts.micro_batches.drop()
+        self._check_free("discard()")
+        self._inner.micro_batches.drop()
 
     def _ordinary_step(self, loss: Tensor, weight: float, retain_graph: bool, closes: bool) -> StepResult:
-        self._parts.micro_batches.add(self, loss, weight, retain_graph, closes)
-        return self._parts.pipeline.close(self) if closes else StepResult(loss_scale=self._access.window.loss_scale)
+        self._inner.micro_batches.add(self, loss, weight, retain_graph, closes)
+        return (
+            self._inner.pipeline.close(self) if closes else StepResult(loss_scale=self._inner.state.window.loss_scale)
+        )
 
     def _reevaluating_step(self, closure: Callable[[], Loss], weight: float, retain_graph: bool) -> StepResult:
-        parts = self._parts
+        inner = self._inner
 
         def evaluate(logs: bool = False) -> Decision:
-            parts.micro_batches.start_again()
-            parts.micro_batches.add(self, checked_loss(self._evaluate(closure)), weight, retain_graph, closes=True)
-            return parts.pipeline.decide(self, logs)
+            inner.micro_batches.start_again()
+            inner.micro_batches.add(self, checked_loss(self._evaluate(closure)), weight, retain_graph, closes=True)
+            return inner.pipeline.decide(self, logs)
 
-        parts.updater.check()
+        inner.pipeline.updater.check()
         decision = evaluate(logs=True)
         with Uninterrupted():
             if decision.reason is None:
-                decision = Reevaluation(decision, evaluate, parts.weights, parts.ranks).run()
-            return parts.pipeline.conclude(self, decision)
+                decision = Reevaluation(decision, evaluate, inner.weights, inner.ranks).run()
+            return inner.pipeline.conclude(self, decision)
 
     def _evaluate(self, closure: Callable[[], Loss]) -> Loss:
         with torch.enable_grad(), self.autocast():
             return closure()
 
+    def _check_free(self, action: str, error: type[AmpStepError] = AmpStepError) -> None:
+        self._inner.state.check_not_busy(action, error)
+        self._inner.weights.check_trainable(action, error)
+
     def _begin(self, action: str) -> None:
-        parts = self._parts
-        self._parts.check_free(action)
-        parts.parameters.refresh()
-        parts.backend.check()
-        parts.ranks.check()
+        self._check_free(action)
+        self._inner.parameters.refresh()
+        self._inner.micro_batches.check()
 
     def _protected(self, action: Callable[..., T], *args: object) -> T:
         """Runs `action` outside the user's autocast. If it fails, the window goes and the next call starts clean."""
         device_type = self._device_type()
-        self._access.busy = True
+        self._inner.state.busy = True
         try:
             if not torch.is_autocast_enabled(device_type):
                 return action(*args)
             with torch.autocast(device_type, enabled=False):
                 return action(*args)
         except BaseException:
-            if self._access.busy:
-                self._parts.micro_batches.drop()
+            if self._inner.state.busy:
+                self._inner.micro_batches.drop()
             raise
         finally:
-            self._access.busy = False
+            self._inner.state.busy = False
             torch.clear_autocast_cache()  # An enclosing autocast may hold casts of weights that have changed.
 
     def _device_type(self) -> str:
-        first = self._parts.parameters.sources[0]
-        return self._parts.ranks.device_type or ("cpu" if first.is_cpu else first.device.type)
+        first = self._inner.parameters.sources[0]
+        return self._inner.ranks.device_type or ("cpu" if first.is_cpu else first.device.type)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The context for the forward pass: `torch.autocast` with this mode's dtype, on the parameters' device type."""
-        if self._access.busy:
+        if self._inner.state.busy:
             # A hook may have edited weights that an enclosing autocast has cached.
             torch.clear_autocast_cache()
         else:
-            self._parts.weights.publish_edits()
-        dtype = self._parts.mode.compute_dtype
+            self._inner.weights.publish_edits()
+        dtype = self._inner.precision.compute_dtype
         return torch.autocast(self._device_type(), dtype, enabled=dtype is not None)
 
     def backward(self, loss: Loss, *, retain_graph: bool = False) -> None:
         """Inside `Hook.on_backward`: a backward pass with this micro-batch's scale and weight. Calls add up."""
-        if (backward := self._parts.hooks.backward) is None:
+        if (backward := self._inner.hooks.backward) is None:
             raise BackwardError("step.backward works only inside Hook.on_backward. In the loop, call step(loss).")
         with torch.autocast(self._device_type(), enabled=False):
             backward(checked_loss(loss), retain_graph)
@@ -226,9 +222,9 @@ class OptimizerStep:
         Outputs of several elements are summed. If the scale makes a result overflow, the window whose loss uses it is
         skipped as an `"overflow"`.
         """
-        window = self._access.window
+        window = self._inner.state.window
         scale = window.loss_scale if window.pending else self.loss_scale
-        return scaled_grad(outputs, inputs, scale, create_graph, window if self._parts.scale.in_use else None)
+        return scaled_grad(outputs, inputs, scale, create_graph, window if self._inner.scale.in_use else None)
 
     def gradient(self, parameter: Tensor) -> Tensor | None:
         """A copy of `parameter`'s true gradient so far: the weighted mean over this rank's open window, in fp32.
@@ -236,16 +232,16 @@ class OptimizerStep:
         `None` if it has none yet. It is for `on_backward` and for between calls; later hooks have `.grad`. It is not
         finite if the window is going to be skipped.
         """
-        self._parts.parameters.refresh()
-        return self._parts.ranks.gradient_so_far(self._access.window, self._parts.parameters.find(parameter))
+        self._inner.parameters.refresh()
+        return self._inner.ranks.gradient_so_far(self._inner.state.window, self._inner.parameters.find(parameter))
 
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
         """`(name, tensor)` for all that the optimizers update: the fp32 master where there is one."""
-        parts = self._parts
-        if not self._access.busy:
-            parts.parameters.refresh()
-        parts.weights.hand_out_masters()
-        return iter([(slot.name, slot.target) for slot in parts.parameters.slots])
+        inner = self._inner
+        if not self._inner.state.busy:
+            inner.parameters.refresh()
+        inner.weights.hand_out_masters()
+        return iter([(slot.name, slot.target) for slot in inner.parameters.slots])
 
     @contextmanager
     def fp32_weights(self) -> Iterator[None]:
@@ -254,10 +250,10 @@ class OptimizerStep:
         Use it to save or load full-precision weights, and for optimizer methods that write weights, such as a
         schedule-free optimizer's `eval()`. Without masters it changes nothing.
         """
-        parts = self._parts
-        self._parts.check_free("fp32_weights()")
-        parts.parameters.refresh()
-        with parts.weights.fp32_weights():
+        inner = self._inner
+        self._check_free("fp32_weights()")
+        inner.parameters.refresh()
+        with inner.weights.fp32_weights():
             yield
 
     def diagnose(self, loss: Loss | None = None) -> Diagnosis:
@@ -268,7 +264,9 @@ class OptimizerStep:
         """
         self._begin("diagnose()")
         with torch.autocast(self._device_type(), enabled=False):
-            return diagnose(self._parts, None if loss is None else checked_loss(loss))
+            return self._inner.diagnoser.diagnose(
+                self._inner.state.window, None if loss is None else checked_loss(loss)
+            )
 
     def state_dict(self, *, mid_window: bool = False) -> dict[str, Any]:
         """A snapshot, on the CPU, of everything but the model's own `state_dict()`. It may be taken at any micro-batch.
@@ -276,59 +274,63 @@ class OptimizerStep:
         `mid_window=True` is only for `torch.distributed.checkpoint` on several ranks. It gives the template into
         which a checkpoint with an open window is loaded.
         """
-        return save_state(self._parts, mid_window)
+        self._inner.state.check_not_busy("state_dict()", CheckpointError)
+        self._inner.parameters.refresh()
+        return self._inner.checkpointer.save(mid_window)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continues from `state`, before or after the model is loaded. `CheckpointError` if it does not fit."""
-        load_state(self._parts, state)
+        self._check_free("load_state_dict()", CheckpointError)
+        self._inner.parameters.refresh()
+        self._inner.checkpointer.load(state)
 
     @property
     def accumulation_steps(self) -> int | None:
         """Micro-batches per update. Writable: a call closes the window when `pending` reaches or passes it."""
-        return self._parts.accumulation_steps
+        return self._inner.state.accumulation_steps
 
     @accumulation_steps.setter
     def accumulation_steps(self, steps: int | None) -> None:
-        self._parts.accumulation_steps = checked_accumulation(steps, self._parts.reevaluates)
+        self._inner.state.accumulation_steps = self._inner.state.checked_length(steps)
 
     @property
     def precision(self) -> str:
         """The resolved mode, never `"auto"`."""
-        mode = self._parts.mode
-        return (mode.with_masters if self._parts.parameters.any_master() else mode).value
+        mode = self._inner.precision
+        return (mode.with_masters if self._inner.parameters.any_master() else mode).value
 
     @property
     def engine(self) -> str:
         """The engine that made the last update, or is set to make the first."""
-        return self._parts.engines.name
+        return self._inner.engines.name
 
     @property
     def loss_scale(self) -> float:
         """The current loss scale; 1.0 if there is none."""
-        return self._parts.scale.value
+        return self._inner.scale.value
 
     @property
     def updates(self) -> int:
         """Updates applied so far."""
-        return self._parts.tally.updates
+        return self._inner.skips.updates
 
     @property
     def skips(self) -> int:
         """Windows skipped so far."""
-        return self._parts.tally.skips
+        return self._inner.skips.skips
 
     @property
     def pending(self) -> int:
         """Micro-batches in the open window."""
-        return self._access.window.pending
+        return self._inner.state.window.pending
 
     @property
     def pending_weight(self) -> float:
         """The sum of their weights on this rank."""
-        return self._access.window.weight
+        return self._inner.state.window.weight
 
     def __repr__(self) -> str:
-        why = self._parts.engines.why_not_faster
+        why = self._inner.engines.why_not_faster
         return (
             f"OptimizerStep(precision={self.precision!r}, engine={self.engine!r}{f' ({why})' if why else ''}, "
             f"loss_scale={self.loss_scale:g}, accumulation_steps={self.accumulation_steps}, updates={self.updates}, "
@@ -336,8 +338,8 @@ class OptimizerStep:
         )
 
     def __del__(self) -> None:
-        if hasattr(self, "_parts"):
-            mistakes.check_dropped(self.pending, self._parts.log)
+        if hasattr(self, "_inner"):
+            self._inner.mistakes.check_dropped(self.pending)
 
 
 def _as_closure(loss: Loss | Callable[[], Loss]) -> Callable[[], Loss]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from ampstep.backends.base import Backend
@@ -45,7 +46,7 @@ def _amp() -> Any:
     return importlib.import_module("apex.amp")
 
 
-def check_optimizers(optimizers: Sequence[Optimizer]) -> None:
+def check_options(optimizers: Sequence[Optimizer], loss_scale: object, engine: str, *, shared: bool) -> None:
     try:
         _amp()
     except ImportError as error:
@@ -59,12 +60,20 @@ def check_optimizers(optimizers: Sequence[Optimizer]) -> None:
             "FusedSGD(materialize_master_grads=False) keeps its gradients scaled, so they cannot be summed or "
             "clipped. Set materialize_master_grads=True."
         )
+    if loss_scale is not None and not (isinstance(loss_scale, GradScaler) and not loss_scale.is_enabled()):
+        raise ValueError("loss_scale cannot be combined with apex, which has its own. Give it to amp.initialize.")
+    if shared:
+        raise UnsupportedError("shared_model cannot be combined with apex. Use precision='fp16' instead.")
+    if engine not in ("auto", "torch"):
+        raise UnsupportedError(f"engine={engine!r} cannot serve: apex runs the optimizer. Use engine='auto'.")
 
 
-def make_masters(optimizers: Sequence[Any]) -> None:
+def make_masters(optimizers: Sequence[Any], reevaluates: bool) -> None:
     """apex makes them late, and replaces the parameter groups when it does."""
     for optimizer in optimizers:
         optimizer._amp_lazy_init()
+    if reevaluates and has_masters(optimizers):
+        raise UnsupportedError("apex's O2 refuses closures, which this optimizer needs. Use 'fp16-master' instead.")
 
 
 def has_masters(optimizers: Sequence[Optimizer]) -> bool:

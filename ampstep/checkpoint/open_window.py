@@ -1,67 +1,100 @@
 """The open window, which belongs to one rank of one world size."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from ampstep._build import Parts
-from ampstep.checkpoint.outline import damaged, field, mismatch, seal, section, unseal
-from ampstep.core.parameters import Slot
-from ampstep.core.precision import at_least_fp32
+from ampstep.checkpoint.outline import check_count, damaged, field, mismatch, seal, section, unseal
+from ampstep.checkpoint.section import Draft, Saved, Section
+from ampstep.core.log import Log
+from ampstep.core.parameters import ParameterSet, Slot
+from ampstep.core.precision import Precision, at_least_fp32
 from ampstep.core.torch_internals import local
 from ampstep.core.window import Window, widest_float
+from ampstep.distributed.base import Ranks
+from ampstep.update.micro_batches import MicroBatches
 
 _NUMBERS = ("pending", "loss_scale", "scale", "weight", "lightest", "heaviest", "reference", "share", "overflowed")
 
 
-def save_windows(parts: Parts, as_template: bool) -> dict[str, Any]:
-    """A distributed checkpoint keeps one copy of each key, so on several ranks the key holds the rank.
+class WindowSection(Section):
+    """`window` and `rank_windows`, and what `run` says about the ranks."""
 
-    Between windows there is then no key, which lets the checkpoint load on more ranks than saved it.
-    """
-    window, ranks = parts.access.window, parts.ranks
-    content = None
-    if window.pending:
-        content = {name: getattr(window, name) for name in _NUMBERS} | {
-            "loss_sum": window.loss_sum,
-            "penalty_overflow": window.penalty_overflow,
-            "sums": {slot.name: window.sums[slot] for slot in parts.parameters.slots if slot in window.sums},
-            "weightless": sorted(slot.name for slot in window.weightless),
-        }
-    sealed = seal(content, "window", parts.log)
-    if ranks.size == 1:
-        return {"window": sealed}
-    own = {f"rank{ranks.rank}": sealed} if window.pending or as_template else {}
-    return {"window": seal(None, "window", parts.log), "rank_windows": own}
+    def __init__(
+        self, parameters: ParameterSet, micro_batches: MicroBatches, ranks: Ranks, precision: Precision, log: Log
+    ) -> None:
+        self._parameters, self._micro_batches, self._ranks = parameters, micro_batches, ranks
+        self._precision, self._log = precision, log
 
-
-def restored_window(
-    parts: Parts, state: Mapping[str, Any], run: Mapping[str, Any], names: Mapping[Slot, str]
-) -> Window:
-    window, ranks = Window(), parts.ranks
-    saved, windows = unseal(field(state, "window"), "window"), section(state, "rank_windows")
-    if not run["pending"]:
-        if saved is not None:
-            raise damaged("window is open, and run.pending is 0")
-        return window
-    if run["world_size"] != ranks.size or run["sharded"] != parts.parameters.any_sharded:
-        raise mismatch(
-            f"it has an open window of {run['world_size']} rank(s){', sharded' if run['sharded'] else ''}, and this "
-            f"step runs on {ranks.size}{', sharded' if parts.parameters.any_sharded else ''}",
-            "Resume as it was saved, call flush(), and save again.",
+    def save(self, draft: Draft) -> None:
+        window, ranks, parameters = self._micro_batches.window, self._ranks, self._parameters
+        draft.run.update(
+            pending=window.pending, world_size=ranks.size, sharded=parameters.any_sharded, ranks=ranks.state_dict()
         )
-    if ranks.size > 1 and f"rank{ranks.rank}" not in windows:
-        raise mismatch(
-            f"it was saved in mid-window, and the open window of rank {ranks.rank} is not in it",
-            "With torch.save, each rank must save and load a file of its own. With torch.distributed.checkpoint, load "
-            "into state = step.state_dict(mid_window=True), and pass that to step.load_state_dict.",
-        )
-    if ranks.size > 1:
-        saved = unseal(windows[f"rank{ranks.rank}"], f"rank_windows.rank{ranks.rank}")
-    if saved is None or saved["pending"] != run["pending"]:
-        raise damaged("window is not the open window that run.pending tells of")
+        sealed = seal(_content(window, parameters.slots) if window.pending else None, "window", self._log)
+        if ranks.size == 1:
+            draft.state["window"] = sealed
+            return
+        # A distributed checkpoint keeps one copy of each key, so the key holds the rank. Between windows there is
+        # then no key, which lets the checkpoint load on more ranks than saved it.
+        own = {f"rank{ranks.rank}": sealed} if window.pending or draft.is_template else {}
+        draft.state.update(window=seal(None, "window", self._log), rank_windows=own)
+
+    def prepare_load(self, saved: Saved) -> Callable[[], None]:
+        content = self._own_content(saved.state, saved.run)
+        window = Window() if content is None else _restored(content, saved.names)
+        same_mode = Precision(saved.run["precision"]).with_masters is self._precision.with_masters
+
+        def load() -> None:
+            self._ranks.forget_window()
+            self._ranks.load_state_dict(saved.run["ranks"])
+            self._micro_batches.resume(window, rescale=not same_mode)
+
+        return load
+
+    def _own_content(self, state: Mapping[str, Any], run: Mapping[str, Any]) -> Any:
+        ranks, sharded = self._ranks, self._parameters.any_sharded
+        check_count(run, "pending")
+        check_count(run, "world_size", least=1, optional=True)
+        content, windows = unseal(field(state, "window"), "window"), section(state, "rank_windows")
+        if not run["pending"]:
+            if content is not None:
+                raise damaged("window is open, and run.pending is 0")
+            return None
+        if not self._micro_batches.can_accumulate:
+            raise mismatch("it has an open window, and this optimizer re-evaluates the loss")
+        if run["world_size"] != ranks.size or run["sharded"] != sharded:
+            raise mismatch(
+                f"it has an open window of {run['world_size']} rank(s){', sharded' if run['sharded'] else ''}, and "
+                f"this step runs on {ranks.size}{', sharded' if sharded else ''}",
+                "Resume as it was saved, call flush(), and save again.",
+            )
+        if ranks.size > 1 and f"rank{ranks.rank}" not in windows:
+            raise mismatch(
+                f"it was saved in mid-window, and the open window of rank {ranks.rank} is not in it",
+                "With torch.save, each rank must save and load a file of its own. With torch.distributed.checkpoint, "
+                "load into state = step.state_dict(mid_window=True), and pass that to step.load_state_dict.",
+            )
+        if ranks.size > 1:
+            content = unseal(windows[f"rank{ranks.rank}"], f"rank_windows.rank{ranks.rank}")
+        if content is None or content["pending"] != run["pending"]:
+            raise damaged("window is not the open window that run.pending tells of")
+        return content
+
+
+def _content(window: Window, slots: list[Slot]) -> dict[str, Any]:
+    return {name: getattr(window, name) for name in _NUMBERS} | {
+        "loss_sum": window.loss_sum,
+        "penalty_overflow": window.penalty_overflow,
+        "sums": {slot.name: window.sums[slot] for slot in slots if slot in window.sums},
+        "weightless": sorted(slot.name for slot in window.weightless),
+    }
+
+
+def _restored(saved: Mapping[str, Any], names: Mapping[Slot, str]) -> Window:
+    window = Window()
     for name in _NUMBERS:
         if not (0 < saved[name] < math.inf if name.endswith("scale") else saved[name] >= 0):
             raise damaged(f"window.{name} is {saved[name]!r}")
@@ -69,7 +102,7 @@ def restored_window(
     slots = {name: slot for slot, name in names.items()}
     if strangers := [name for name in (*saved["sums"], *saved["weightless"]) if name not in slots]:
         raise damaged(f"window has a gradient for {strangers[0]}, which is not in run.parameters")
-    device = local(parts.parameters.slots[0].source).device
+    device = local(next(iter(names)).source).device
     if saved["loss_sum"] is not None:
         window.loss_sum = saved["loss_sum"].to(device, widest_float(device), copy=True)
     if saved["penalty_overflow"] is not None:

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from ampstep.checkpoint import tensors
 from ampstep.checkpoint.outline import damaged, field, mismatch, seal, section, snapshot, unseal, without_empty
+from ampstep.checkpoint.section import Draft, Saved, Section
 from ampstep.checkpoint.template import StateProbe, has_shape_of
 from ampstep.core import torch_internals
 from ampstep.core.log import Log
@@ -25,7 +26,21 @@ from ampstep.core.precision import at_least_fp32
 _LOCAL_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable")
 
 
-def describe_optimizers(parameters: ParameterSet) -> list[dict[str, Any]]:
+class OptimizerSection(Section):
+    """`optimizer_state`, and what `run` says about the optimizers."""
+
+    def __init__(self, parameters: ParameterSet, log: Log) -> None:
+        self._parameters, self._log = parameters, log
+
+    def save(self, draft: Draft) -> None:
+        draft.run["optimizers"] = _describe_optimizers(self._parameters)
+        draft.state["optimizer_state"] = _save_states(self._parameters, self._log)
+
+    def prepare_load(self, saved: Saved) -> Callable[[], None]:
+        return _prepare_load(self._parameters, saved.run, section(saved.state, "optimizer_state"), saved.names)
+
+
+def _describe_optimizers(parameters: ParameterSet) -> list[dict[str, Any]]:
     """All but the state per parameter."""
     return [
         {
@@ -69,7 +84,7 @@ def _key(name: str, level: int) -> str:
     return f"{name}@{level}" if level else name
 
 
-def save_states(parameters: ParameterSet, log: Log) -> dict[str, Any]:
+def _save_states(parameters: ParameterSet, log: Log) -> dict[str, Any]:
     probe, saved = StateProbe(), {}
     # No template can foresee the state of LBFGS or of a wrapper, so that goes inside the seal unless it is sharded.
     opaque = [
@@ -101,10 +116,9 @@ def _cuts(tensor: Any) -> list[int]:
     return [getattr(placement, "dim", -1) for placement in tensor.placements]
 
 
-def prepare_load(
+def _prepare_load(
     parameters: ParameterSet, run: Mapping[str, Any], states: Mapping[str, Any], names: Mapping[Slot, str]
 ) -> Callable[[], None]:
-    """Checks everything, and returns the action that loads it. `names` are the checkpoint's for each slot."""
     described, entries = run["optimizers"], []
     dtypes = {saved["name"]: saved["dtype"] for saved in run["parameters"]}
     for slot, level, holder, group in _entries(parameters):
@@ -130,6 +144,7 @@ def prepare_load(
         for optimizer, saved in zip(parameters.optimizers, described, strict=True):
             if saved["extras"]:
                 optimizer.load_state_dict(optimizer.state_dict() | copy.deepcopy(saved["extras"]))
+        parameters.refresh()
 
     return load
 

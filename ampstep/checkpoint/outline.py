@@ -115,6 +115,12 @@ def field(container: object, key: str, path: str = "") -> Any:
     return container[key]
 
 
+def check_count(run: Mapping[str, Any], name: str, least: int = 0, optional: bool = False) -> None:
+    value = field(run, name, "run")
+    if not (optional and value is None) and (type(value) is not int or value < least):
+        raise damaged(f"run.{name} is {value!r}")
+
+
 def damaged(what: str) -> CheckpointError:
     return CheckpointError(f"The checkpoint is damaged or incomplete: {what}. Nothing was loaded.")
 

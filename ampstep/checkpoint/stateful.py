@@ -3,38 +3,50 @@
 import contextlib
 import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from ampstep._build import Parts
 from ampstep.checkpoint import tensors
-from ampstep.checkpoint.outline import damaged, field, mismatch, snapshot
+from ampstep.checkpoint.outline import damaged, field, mismatch, section, snapshot
+from ampstep.checkpoint.section import Draft, Saved, Section
 from ampstep.checkpoint.template import has_shape_of
-from ampstep.core.parameters import Slot
+from ampstep.core.parameters import ParameterSet, Slot
 
 
-def companions(parts: Parts) -> dict[str, Any]:
-    """By a key such as `hook0:EMA`. Those without state are not counted, so they may come and go between runs."""
-    kinds: dict[str, list[Any]] = {
-        "scheduler": parts.schedulers,
-        "clip": [parts.clip],
-        "hook": parts.hooks.all,
-    }
-    return {
-        f"{kind}{index}:{type(each).__name__}": each
-        for kind, objects in kinds.items()
-        for index, each in enumerate(o for o in objects if hasattr(o, "state_dict") and hasattr(o, "load_state_dict"))
-    }
+class StatefulSection(Section):
+    """The user's objects that have state. The format calls them companions."""
+
+    def __init__(self, parameters: ParameterSet, objects: Mapping[str, Sequence[object]]) -> None:
+        self._parameters, self._objects = parameters, objects
+
+    def save(self, draft: Draft) -> None:
+        draft.run["companions"], draft.state["companion_tensors"] = _save(self._by_key(), self._parameters)
+
+    def prepare_load(self, saved: Saved) -> Callable[[], None]:
+        shaped = section(saved.state, "companion_tensors")
+        return _prepare_load(self._by_key(), saved.run["companions"], shaped, saved.names)
+
+    def _by_key(self) -> dict[str, Any]:
+        """By a key such as `hook0:EMA`. Those without state are not counted, so they may come and go between runs."""
+        return {
+            f"{kind}{index}:{type(each).__name__}": each
+            for kind, objects in self._objects.items()
+            for index, each in enumerate(filter(_has_state, objects))
+        }
 
 
-def save_companions(parts: Parts) -> tuple[dict[str, Any], dict[str, Any]]:
+def _has_state(each: object) -> bool:
+    return hasattr(each, "state_dict") and hasattr(each, "load_state_dict")
+
+
+def _save(objects: Mapping[str, Any], parameters: ParameterSet) -> tuple[dict[str, Any], dict[str, Any]]:
     """Their states, and apart from those what they keep per parameter, which may be sharded."""
-    slots = {slot.name: slot for slot in parts.parameters.slots}
+    slots = {slot.name: slot for slot in parameters.slots}
     states: dict[str, Any] = {}
     shaped = {}
-    for key, each in companions(parts).items():
+    for key, each in objects.items():
         state = each.state_dict()
         if isinstance(each, LRScheduler):
             state = _without_functions(state)
@@ -59,11 +71,10 @@ def _without_functions(state: Any) -> Any:
     return list(map(_without_functions, state)) if type(state) is list else state
 
 
-def prepare_load(
-    parts: Parts, saved: Mapping[str, Any], shaped: object, names: Mapping[Slot, str]
+def _prepare_load(
+    own: Mapping[str, Any], saved: Mapping[str, Any], shaped: object, names: Mapping[Slot, str]
 ) -> Callable[[], None]:
     """Returns an action that loads all of them or, by going back, none."""
-    own = companions(parts)
     if own.keys() != saved.keys():
         raise mismatch(
             f"it has the state of {list(saved) or 'no scheduler, clip or hook'}, and the step has {list(own)}"

@@ -26,18 +26,18 @@ class Uninterrupted:
     A signal that is repeated after two seconds waits no longer, so that a block that hangs can be broken.
     """
 
-    __slots__ = ("_held", "_holding_in", "_stand_ins")
+    __slots__ = ("_stand_ins", "held", "holding_in")
 
     def __enter__(self) -> None:
-        self._held: dict[_StandIn, tuple[int, FrameType | None, float]] = {}
-        self._holding_in = 0
+        self.held: dict[_StandIn, tuple[int, FrameType | None, float]] = {}
+        self.holding_in = 0
         self._stand_ins: list[tuple[int, _StandIn]] = []
         if get_ident() != main_thread().ident:
             return
         for number in _SIGNALS:
             handler = _signal.getsignal(number)
             if type(handler) is _StandIn:
-                if handler.block._holding_in == os.getpid():
+                if handler.block.holding_in == os.getpid():
                     continue
                 handler = handler.handler  # Left behind by a signal that came as the handlers were being swapped.
             if callable(handler):
@@ -45,26 +45,26 @@ class Uninterrupted:
                 self._stand_ins.append((number, stand_in))
                 _signal.signal(number, stand_in)
         # Last, so that an exception above leaves nothing that holds for ever. A forked child holds nothing either.
-        self._holding_in = os.getpid()
+        self.holding_in = os.getpid()
 
     def __exit__(self, *_: object) -> None:
-        self._holding_in = 0
+        self.holding_in = 0
         try:
             while self._stand_ins:
                 number, stand_in = self._stand_ins.pop()
                 if _signal.getsignal(number) is stand_in:  # Else user code has set a handler of its own.
                     _signal.signal(number, stand_in.handler)
         finally:
-            if self._held:
+            if self.held:
                 self._deliver()
 
     def _deliver(self) -> None:
-        stand_in = next(iter(self._held))
-        number, frame, _ = self._held.pop(stand_in)
+        stand_in = next(iter(self.held))
+        number, frame, _ = self.held.pop(stand_in)
         try:
             stand_in.handler(number, frame)
         finally:
-            if self._held:
+            if self.held:
                 self._deliver()
 
 
@@ -77,8 +77,8 @@ class _StandIn:
         self.block, self.handler = block, handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        held = self.block._held
-        if self.block._holding_in == os.getpid():
+        held = self.block.held
+        if self.block.holding_in == os.getpid():
             now = monotonic()
             if now - held.setdefault(self, (number, frame, now))[2] < _PATIENCE_SECONDS:
                 return

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ampstep._build import Parts
+from ampstep.backends.base import Backend
 from ampstep.core.gradients import measurable, real_values_of
-from ampstep.core.parameters import Slot
+from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.precision import Precision
 from ampstep.core.window import Window
 from ampstep.errors import AmpStepError, list_names
+from ampstep.policies.loss_scale import Scale
 
 _LARGEST = torch.finfo(torch.float16).max
 _SMALLEST_NORMAL = torch.finfo(torch.float16).smallest_normal
@@ -56,53 +57,59 @@ class Diagnosis:
         return "\n".join([*lines, *self.advice])
 
 
-def diagnose(parts: Parts, loss: Tensor | None) -> Diagnosis:
-    window = parts.access.window
-    in_fp16 = parts.mode.compute_dtype is torch.float16 or (parts.mode is Precision.APEX and parts.scale.in_use)
-    boosted: dict[Slot, Tensor] = {}
-    if loss is not None:
-        scale = parts.scale.value
-        unit = scale if parts.scale.in_gradients else 1.0
-        if in_fp16 and parts.scale.in_gradients:
-            boosted = _backward_aside(parts, loss, unit * _BOOST)
-        sums, loss_is_finite = _backward_aside(parts, loss, unit), bool(loss.isfinite())
-    elif window.loss_sum is not None:
-        scale, unit = window.loss_scale, window.scale * window.share
-        sums, loss_is_finite = window.sums, bool(window.loss_sum.isfinite())
-    else:
-        raise AmpStepError("diagnose() has no gradients to look at, since no window is open. Call diagnose(loss).")
+class Diagnoser:
+    """Makes a `Diagnosis` of the open window, or of backward passes of its own."""
 
-    rows, peak = [], 0.0
-    for slot in parts.parameters.slots:
-        if slot in sums:
-            true = _magnitudes(sums[slot]) / unit
-            scaled = true * scale
-            vanished = (scaled == 0) & (_magnitudes(boosted[slot]) > 0) if slot in boosted else scaled < 0
-            nonzero = max(1, int(((scaled != 0) | vanished).sum()))
-            small = int((((scaled > 0) & (scaled < _SMALLEST_NORMAL)) | vanished).sum())
-            large = int((~(scaled <= _NEAR_OVERFLOW)).sum())
-            rows.append(ParameterDiagnosis(slot.name, float(true.norm()), small / nonzero, large / nonzero))
-            peak = max(peak, float(scaled.max()) if scaled.numel() else 0.0)
-        elif slot.source.requires_grad:
-            rows.append(ParameterDiagnosis(slot.name, None, 0.0, 0.0))
-    advice = _advice(rows, scale, peak, in_fp16, loss_is_finite)
-    return Diagnosis(scale, tuple(rows), tuple(advice or ["Nothing looks wrong."]))
+    def __init__(self, parameters: ParameterSet, backend: Backend, scale: Scale, precision: Precision) -> None:
+        self._parameters, self._backend, self._scale, self._precision = parameters, backend, scale, precision
 
+    def diagnose(self, window: Window, loss: Tensor | None) -> Diagnosis:
+        in_fp16 = self._precision.compute_dtype is torch.float16 or (
+            self._precision is Precision.APEX and self._scale.in_use
+        )
+        boosted: dict[Slot, Tensor] = {}
+        if loss is not None:
+            scale = self._scale.value
+            unit = scale if self._scale.in_gradients else 1.0
+            if in_fp16 and self._scale.in_gradients:
+                boosted = self._backward_aside(loss, unit * _BOOST)
+            sums, loss_is_finite = self._backward_aside(loss, unit), bool(loss.isfinite())
+        elif window.loss_sum is not None:
+            scale, unit = window.loss_scale, 1 / window.unscale(window.share)
+            sums, loss_is_finite = window.sums, bool(window.loss_sum.isfinite())
+        else:
+            raise AmpStepError("diagnose() has no gradients to look at, since no window is open. Call diagnose(loss).")
 
-def _backward_aside(parts: Parts, loss: Tensor, factor: float) -> dict[Slot, Tensor]:
-    """Keeps the graph, so that the same loss can still go to the step."""
-    scratch, drift = Window(), parts.scale.drift()
-    kept = [(parameter, parameter.grad) for _, parameter in parts.parameters.outsiders()]
-    try:
-        for parameter, _ in kept:
-            parameter.grad = None
-        parts.backend.backward(loss, factor, scratch, retain_graph=True)
-    finally:
-        parts.parameters.clear_grads()
-        parts.scale.align(*drift)
-        for parameter, grad in kept:
-            parameter.grad = grad
-    return scratch.sums
+        rows, peak = [], 0.0
+        for slot in self._parameters.slots:
+            if slot in sums:
+                true = _magnitudes(sums[slot]) / unit
+                scaled = true * scale
+                vanished = (scaled == 0) & (_magnitudes(boosted[slot]) > 0) if slot in boosted else scaled < 0
+                nonzero = max(1, int(((scaled != 0) | vanished).sum()))
+                small = int((((scaled > 0) & (scaled < _SMALLEST_NORMAL)) | vanished).sum())
+                large = int((~(scaled <= _NEAR_OVERFLOW)).sum())
+                rows.append(ParameterDiagnosis(slot.name, float(true.norm()), small / nonzero, large / nonzero))
+                peak = max(peak, float(scaled.max()) if scaled.numel() else 0.0)
+            elif slot.source.requires_grad:
+                rows.append(ParameterDiagnosis(slot.name, None, 0.0, 0.0))
+        advice = _advice(rows, scale, peak, in_fp16, loss_is_finite)
+        return Diagnosis(scale, tuple(rows), tuple(advice or ["Nothing looks wrong."]))
+
+    def _backward_aside(self, loss: Tensor, factor: float) -> dict[Slot, Tensor]:
+        """Keeps the graph, so that the same loss can still go to the step."""
+        scratch, drift = Window(), self._scale.drift()
+        kept = [(parameter, parameter.grad) for _, parameter in self._parameters.outsiders()]
+        try:
+            for parameter, _ in kept:
+                parameter.grad = None
+            self._backend.backward(loss, factor, scratch, retain_graph=True)
+        finally:
+            self._parameters.clear_grads()
+            self._scale.align(*drift)
+            for parameter, grad in kept:
+                parameter.grad = grad
+        return scratch.sums
 
 
 def _magnitudes(gradient: Tensor) -> Tensor:

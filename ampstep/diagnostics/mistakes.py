@@ -11,31 +11,35 @@ from ampstep.core.parameters import ParameterSet
 from ampstep.errors import list_names
 
 
-def check_first_loss(parameters: ParameterSet, is_scaled: bool, ranks: int, log: Log, loss: Tensor) -> None:
-    """Looks at the first micro-batch only, so the rest of the run pays nothing."""
-    if not is_scaled and _computed_in_fp16(loss):
-        log.warn_once(
-            "unscaled fp16",
-            "The forward pass ran in fp16 with no loss scale, so small gradients become 0. Pass precision='fp16' and "
-            "leave loss_scale at its default. A GradScaler() is disabled where there is no CUDA.",
-        )
-    # Not at construction: add_param_group and freezing often come just after it.
-    if forgotten := [name for name, parameter in parameters.outsiders() if parameter.requires_grad]:
-        log.warn_once(
-            "no optimizer",
-            f"Trainable parameters of the model are in no optimizer of this step: {list_names(forgotten)}. It does not "
-            f"update them{', nor reduce their gradients across ranks' if ranks > 1 else ''}. Add them to "
-            "the optimizer or freeze them, unless another step has them.",
-        )
+class Mistakes:
+    """Looks for them where that costs the rest of the run nothing."""
 
+    def __init__(self, parameters: ParameterSet, log: Log, *, is_scaled: bool, ranks: int) -> None:
+        self._parameters, self._log, self._is_scaled, self._ranks = parameters, log, is_scaled, ranks
 
-def check_dropped(pending: int, log: Log) -> None:
-    if pending:
-        log.warn_once(
-            "open window",
-            f"A step was dropped with a window still open: {pending} micro-batch(es) were never applied. Call flush() "
-            "after the loop, or discard().",
-        )
+    def check_first_loss(self, loss: Tensor) -> None:
+        if not self._is_scaled and _computed_in_fp16(loss):
+            self._log.warn_once(
+                "unscaled fp16",
+                "The forward pass ran in fp16 with no loss scale, so small gradients become 0. Pass precision='fp16' "
+                "and leave loss_scale at its default. A GradScaler() is disabled where there is no CUDA.",
+            )
+        # Not at construction: add_param_group and freezing often come just after it.
+        if forgotten := [name for name, parameter in self._parameters.outsiders() if parameter.requires_grad]:
+            self._log.warn_once(
+                "no optimizer",
+                f"Trainable parameters of the model are in no optimizer of this step: {list_names(forgotten)}. It does "
+                f"not update them{', nor reduce their gradients across ranks' if self._ranks > 1 else ''}. Add them to "
+                "the optimizer or freeze them, unless another step has them.",
+            )
+
+    def check_dropped(self, pending: int) -> None:
+        if pending:
+            self._log.warn_once(
+                "open window",
+                f"A step was dropped with a window still open: {pending} micro-batch(es) were never applied. Call "
+                "flush() after the loop, or discard().",
+            )
 
 
 def _computed_in_fp16(loss: Tensor) -> bool:

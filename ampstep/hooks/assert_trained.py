@@ -8,16 +8,16 @@ from torch import Tensor
 
 from ampstep.core.torch_internals import local
 from ampstep.core.validation import nonnegative_number, positive_number, whole_number
-from ampstep.errors import AmpStepError, TrainingCheckError, list_names
+from ampstep.errors import TrainingCheckError, list_names
+from ampstep.hooks.attached import Attachable, HookContext
 from ampstep.hooks.base import NORM_KEY_PREFIX, TOTAL_NORM_KEY, Hook
 
 if TYPE_CHECKING:
-    from ampstep._build import Parts
     from ampstep.result import StepResult
     from ampstep.step import OptimizerStep
 
 
-class AssertTrained(Hook):
+class AssertTrained(Hook, Attachable):
     """For debugging: raises `TrainingCheckError`, naming the parameters, when training does not do what it should.
 
     It always checks that an applied update changed some weight, at the cost of a copy of the weights per update.
@@ -46,12 +46,11 @@ class AssertTrained(Hook):
         self._idle: dict[str, int] = {}
         self._before: dict[str, Tensor] = {}
 
-    def _attach(self, parts: Parts) -> None:
-        self._parameters, self._ranks = parts.parameters, parts.ranks
+    def __attach__(self, context: HookContext) -> None:
+        self._context = context
 
     def log_grad_norm(self, step: OptimizerStep, norms: dict[str, float]) -> None:
-        if step._parts.parameters is not self._parameters:
-            raise AmpStepError("This AssertTrained has since been given to another step. Give each step its own.")
+        self._context.check_owner(step, "AssertTrained")
         each = {key.removeprefix(NORM_KEY_PREFIX): norm for key, norm in norms.items() if key != TOTAL_NORM_KEY}
         if outside := [f"{name} ({norm:.3g})" for name, norm in each.items() if not self._least <= norm <= self._most]:
             raise TrainingCheckError(
@@ -64,11 +63,11 @@ class AssertTrained(Hook):
 
     def after_update(self, step: OptimizerStep, result: StepResult) -> None:
         before, self._before = self._before, {}
-        trainable = [slot.name for slot in self._parameters.slots if slot.source.requires_grad]
+        trainable = [slot.name for slot in self._context.parameters.slots if slot.source.requires_grad]
         self._idle = {name: self._idle.get(name, 0) + 1 for name in trainable if name not in before}
         weights = dict(step.named_parameters())
         changed = any(not torch.equal(local(weights[name]), old) for name, old in before.items())
-        if not self._ranks.on_any(changed) and step.updates > self._warmup:
+        if not self._context.ranks.on_any(changed) and step.updates > self._warmup:
             cause = "Check the learning rate." if before else "The loss depends on none of them."
             raise TrainingCheckError(
                 f"Update {step.updates} changed no weight of {list_names(list(before) or trainable)}. {cause}"

@@ -9,20 +9,20 @@ from torch import Tensor
 
 from ampstep.core import torch_internals
 from ampstep.core.interrupts import Uninterrupted
-from ampstep.core.parameters import Slot
+from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.precision import at_least_fp32
 from ampstep.core.torch_internals import local
 from ampstep.core.validation import nonnegative_number
 from ampstep.errors import AmpStepError
+from ampstep.hooks.attached import Attachable, HookContext
 from ampstep.hooks.base import Hook
 
 if TYPE_CHECKING:
-    from ampstep._build import Parts
     from ampstep.result import StepResult
     from ampstep.step import OptimizerStep
 
 
-class EMA(Hook):
+class EMA(Hook, Attachable):
     """Keeps `average = decay * average + (1 - decay) * weight` in fp32, once per applied update.
 
     The average starts as the weights after the first update, as in `torch.optim.swa_utils.AveragedModel`. It follows
@@ -34,17 +34,22 @@ class EMA(Hook):
         if self._decay >= 1:
             raise ValueError(f"decay must be below 1, such as 0.999, got {decay}.")
         self._averages: dict[str, Tensor] = {}
-        self._attached = False
+        self._context: HookContext | None = None
 
-    def _attach(self, parts: Parts) -> None:
-        self._averages = _fitted(self._averages, parts.parameters.slots)
-        self._parameters, self._weights = parts.parameters, parts.weights
-        self._access, self._attached = parts.access, True
+    def __check__(self, parameters: ParameterSet) -> None:
+        _slots_for(self._averages, parameters.slots)
+
+    def __attach__(self, context: HookContext) -> None:
+        self._averages, self._context = _fitted(self._averages, context.parameters.slots), context
+
+    def _attached(self) -> HookContext:
+        if self._context is None:
+            raise AmpStepError("This EMA belongs to no step yet. Pass it in OptimizerStep(..., hooks=[ema]).")
+        return self._context
 
     def _slots(self) -> list[Slot]:
-        if not self._attached:
-            raise AmpStepError("This EMA belongs to no step yet. Pass it in OptimizerStep(..., hooks=[ema]).")
-        return [slot for slot in self._parameters.slots if slot.source.requires_grad or slot.name in self._averages]
+        slots = self._attached().parameters.slots
+        return [slot for slot in slots if slot.source.requires_grad or slot.name in self._averages]
 
     def _started(self) -> list[Slot]:
         """A parameter that was resized starts anew at the next update."""
@@ -52,10 +57,9 @@ class EMA(Hook):
         return [slot for slot in self._slots() if slot.name in known and known[slot.name].shape == slot.source.shape]
 
     def after_update(self, step: OptimizerStep, result: StepResult) -> None:
-        if step._access is not self._access:
-            raise AmpStepError("This EMA has since been given to another step. Give each step its own.")
+        self._attached().check_owner(step, "EMA")
         with Uninterrupted(), torch.no_grad():
-            self._weights.reconcile()
+            self._attached().weights.reconcile()
             averages, weights = [], []
             for slot in self._slots():
                 average, weight = self._averages.get(slot.name), slot.target
@@ -71,9 +75,9 @@ class EMA(Hook):
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Inside, the model has the averaged weights, to evaluate or save. The training weights come back exactly."""
-        slots = self._started()
-        self._access.check_not_busy("ema.applied()")
-        with self._weights.averaged({slot: self._averages[slot.name] for slot in slots}):
+        context, slots = self._attached(), self._started()
+        context.state.check_not_busy("ema.applied()")
+        with context.weights.averaged({slot: self._averages[slot.name] for slot in slots}):
             yield
 
     def state_dict(self) -> dict[str, Any]:
@@ -85,14 +89,19 @@ class EMA(Hook):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restores what `state_dict` returned."""
         averages = {name: state["parameters"][name] for name in state["started"]}
-        self._averages = _fitted(averages, self._parameters.slots) if self._attached else averages
+        self._averages = averages if self._context is None else _fitted(averages, self._context.parameters.slots)
 
 
-def _fitted(averages: dict[str, Tensor], slots: list[Slot]) -> dict[str, Tensor]:
+def _slots_for(averages: dict[str, Tensor], slots: list[Slot]) -> dict[str, Slot]:
     by_name = {slot.name: slot for slot in slots}
     for name, average in averages.items():
         if name not in by_name or by_name[name].parameter.shape != average.shape:
             raise ValueError(f"The EMA has an average for {name}, and the step has no such parameter of its shape.")
+    return by_name
+
+
+def _fitted(averages: dict[str, Tensor], slots: list[Slot]) -> dict[str, Tensor]:
+    by_name = _slots_for(averages, slots)
     return {name: _wide_copy(average, by_name[name]) for name, average in averages.items()}
 
 

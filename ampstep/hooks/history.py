@@ -8,12 +8,12 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from ampstep.core.validation import whole_number
+from ampstep.hooks.attached import Attachable, HookContext
 from ampstep.hooks.base import Hook
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from ampstep._build import Parts
     from ampstep.result import StepResult
     from ampstep.step import OptimizerStep
 
@@ -36,7 +36,7 @@ class HistoryPoint:
     """The first parameter group's, as its last window used it."""
 
 
-class History(Hook):
+class History(Hook, Attachable):
     """Records loss, gradient norm, loss scale, learning rate and skips of a whole run, in at most `max_points` points.
 
     When they are used up, neighbours are merged and each point covers twice as many windows from then on.
@@ -48,8 +48,8 @@ class History(Hook):
         self._stride = 1
         self._lr: float | None = None
 
-    def _attach(self, parts: Parts) -> None:
-        self._parameters = parts.parameters
+    def __attach__(self, context: HookContext) -> None:
+        self._parameters = context.parameters
 
     @property
     def points(self) -> tuple[HistoryPoint, ...]:

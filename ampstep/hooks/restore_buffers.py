@@ -8,19 +8,20 @@ from torch.nn.parameter import UninitializedBuffer
 
 from ampstep.core import torch_internals
 from ampstep.core.interrupts import Uninterrupted
+from ampstep.core.parameters import ParameterSet
 from ampstep.core.torch_internals import local
 from ampstep.core.weak_hook import Registration
+from ampstep.hooks.attached import Attachable, HookContext
 from ampstep.hooks.base import Hook
 
 if TYPE_CHECKING:
-    from ampstep._build import Parts
     from ampstep.result import StepResult
     from ampstep.step import OptimizerStep
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-class RestoreBuffers(Hook):
+class RestoreBuffers(Hook, Attachable):
     """Puts a model's buffers back when a window is skipped or discarded.
 
     A forward pass that overflows leaves NaN in BatchNorm's running statistics, and skipping the update does not undo
@@ -40,16 +41,21 @@ class RestoreBuffers(Hook):
         self._places: list[tuple[nn.Module, str]] = []
         self._kept: list[Tensor | None] = []
 
-    def _attach(self, parts: Parts) -> None:
-        model = parts.parameters.model if self._model is None else self._model
+    def __check__(self, parameters: ParameterSet) -> None:
+        if any(isinstance(getattr(module, name), UninitializedBuffer) for module, name in self._find(parameters)):
+            raise ValueError("RestoreBuffers cannot copy the buffers of a lazy module. Run one forward pass first.")
+
+    def _find(self, parameters: ParameterSet) -> list[tuple[nn.Module, str]]:
+        model = parameters.model if self._model is None else self._model
         if model is None:
             raise ValueError("RestoreBuffers needs a model. Pass one to it, or to the step.")
-        self._places = torch_internals.persistent_buffers(model)
-        if any(isinstance(getattr(module, name), UninitializedBuffer) for module, name in self._places):
-            raise ValueError("RestoreBuffers cannot copy the buffers of a lazy module. Run one forward pass first.")
+        return torch_internals.persistent_buffers(model)
+
+    def __attach__(self, context: HookContext) -> None:
+        self._places = self._find(context.parameters)
         modules = dict.fromkeys(module for module, _ in self._places)
         self._hooks = [Registration(each.register_load_state_dict_post_hook, self._module_loaded) for each in modules]
-        self._window_is_open = parts.access.window_is_open
+        self._state = context.state
         self.snapshot()
 
     def snapshot(self) -> None:
@@ -58,14 +64,14 @@ class RestoreBuffers(Hook):
 
     def _module_loaded(self, loaded: nn.Module, incompatible_keys: object) -> None:
         # In mid-window the loaded buffers include that window's batches, and the step's checkpoint has the copy.
-        if not self._window_is_open():
+        if not self._state.window.pending:
             for index, (module, name) in enumerate(self._places):
                 if module is loaded:
                     self._kept[index] = _copy(getattr(module, name))
 
     def after_update(self, step: OptimizerStep, result: StepResult) -> None:
         if self._spoiled():
-            self._on_discard()
+            self.__discarded__()
         else:
             self.snapshot()
 
@@ -77,9 +83,9 @@ class RestoreBuffers(Hook):
         )
 
     def on_skip(self, step: OptimizerStep, result: StepResult) -> None:
-        self._on_discard()
+        self.__discarded__()
 
-    def _on_discard(self) -> None:
+    def __discarded__(self) -> None:
         with Uninterrupted(), torch.no_grad():
             for (module, name), kept in zip(self._places, self._kept, strict=True):
                 buffer = getattr(module, name)

@@ -6,16 +6,34 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import LBFGS
+from torch.optim import LBFGS, Optimizer
 
 from ampstep.backends.weights import ModelWeights
 from ampstep.core.interrupts import Uninterrupted
-from ampstep.core.optimizers import state_holders
+from ampstep.core.optimizers import needs_closure, state_holders
 from ampstep.core.parameters import ParameterSet
 from ampstep.core.torch_internals import local, version
 from ampstep.distributed.base import Ranks
 from ampstep.engines.torch import engine as torch_engine
 from ampstep.update.decision import Decision
+
+
+def checked_reevaluation(optimizers: list[Optimizer], asked: bool | None, *, clips: bool, shared: bool) -> bool:
+    """Whether the optimizer calls the closure itself. Refuses what cannot go with the answer."""
+    reevaluates = any(map(needs_closure, optimizers)) if asked is None else bool(asked)
+    if clips and any(isinstance(optimizer, LBFGS) for optimizer in optimizers):
+        raise ValueError(
+            "LBFGS cannot be combined with clipping, which breaks its line search. Drop clip and max_grad_norm."
+        )
+    if not reevaluates and any(isinstance(optimizer, LBFGS) for optimizer in optimizers):
+        raise ValueError("reevaluate=False cannot work with LBFGS, which must call the closure. Leave it out.")
+    if reevaluates and len(optimizers) > 1:
+        raise ValueError("An optimizer that re-evaluates the loss cannot share a step. Give each optimizer its own.")
+    if reevaluates and shared:
+        raise ValueError(
+            "shared_model cannot work with an optimizer that re-evaluates: other workers would see its trial weights."
+        )
+    return reevaluates
 
 
 class _Abandoned(BaseException):

@@ -9,22 +9,43 @@ from ampstep.core.interrupts import Uninterrupted
 from ampstep.core.state import StepState
 from ampstep.core.window import Window
 from ampstep.distributed.base import Ranks
-from ampstep.hooks.base import HookList
+from ampstep.hooks.calling import HookList
 from ampstep.policies.loss_scale import Scale
 
 
 class MicroBatches:
     """Runs backward passes into the open window."""
 
-    def __init__(self, state: StepState, backend: Backend, ranks: Ranks, scale: Scale, hooks: HookList) -> None:
+    def __init__(
+        self,
+        state: StepState,
+        backend: Backend,
+        ranks: Ranks,
+        scale: Scale,
+        hooks: HookList,
+        on_first_loss: Callable[[Tensor], None],
+    ) -> None:
         self._state, self._backend, self._ranks, self._scale, self._hooks = state, backend, ranks, scale, hooks
-        self.on_first_loss: Callable[[Tensor], None] | None = None
+        self._on_first_loss: Callable[[Tensor], None] | None = on_first_loss
+
+    @property
+    def window(self) -> Window:
+        return self._state.window
+
+    @property
+    def can_accumulate(self) -> bool:
+        return not self._state.reevaluates
+
+    def check(self) -> None:
+        """Refuses what the user has changed since the last call, if it cannot be right."""
+        self._backend.check()
+        self._ranks.check()
 
     def add(self, step: object, loss: Tensor, weight: float, retain_graph: bool, closes: bool) -> None:
         """`step` is for the hooks."""
         window, ranks, hooks = self._state.window, self._ranks, self._hooks
-        if self.on_first_loss is not None:
-            check, self.on_first_loss = self.on_first_loss, None
+        if self._on_first_loss is not None:
+            check, self._on_first_loss = self._on_first_loss, None
             check(loss)
         if not window.pending:
             window.open(self._scale.open_window(), self._scale.in_gradients)
@@ -50,6 +71,16 @@ class MicroBatches:
         """For another evaluation within one update."""
         self._state.window = Window()
 
+    def resume(self, window: Window, rescale: bool) -> None:
+        """Goes on with a checkpoint's window. If that ran in another mode, its sums are brought to this one's scale."""
+        self._backend.clear_grads()
+        self._state.window = window
+        if window.pending and rescale:
+            old = window.scale
+            window.open(self._scale.open_window(), self._scale.in_gradients)
+            self._backend.make_editable(window)
+            window.rescale(window.scale / old)
+
     def end(self) -> None:
         """The window was applied or skipped. From here on, hooks may call the step."""
         self._state.window, self._state.busy = Window(), False
@@ -61,5 +92,4 @@ class MicroBatches:
             self._backend.clear_grads()
             self._scale.forget_window()
             self._ranks.forget_window()
-            for on_discard in self._hooks.on_discard:
-                on_discard()
+            self._hooks.call_discarded()

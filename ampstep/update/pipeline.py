@@ -15,7 +15,8 @@ from ampstep.core.norms import Measured, Measurement
 from ampstep.core.window import Window
 from ampstep.distributed.base import Ranks
 from ampstep.engines.base import DeviceCheck, Update
-from ampstep.hooks.base import HookList, named_norms
+from ampstep.hooks.base import named_norms
+from ampstep.hooks.calling import HookList
 from ampstep.policies.clipper import Clipper
 from ampstep.policies.schedulers import Scheduler, advance
 from ampstep.policies.skipping import SkipPolicy

@@ -1,0 +1,84 @@
+"""`step.state_dict()` and `step.load_state_dict()`: first every check, then every change."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ampstep.checkpoint import VERSION
+from ampstep.checkpoint.optimizer_state import check_optimizers
+from ampstep.checkpoint.outline import damaged, field, mismatch, seal, unseal, without_empty
+from ampstep.checkpoint.section import Draft, Saved, Section
+from ampstep.core.interrupts import Uninterrupted
+from ampstep.core.log import Log, annotate
+from ampstep.core.parameters import ParameterSet, Slot
+from ampstep.core.precision import Precision
+
+
+class Checkpointer:
+    """Saves and loads `sections`, in order. The `stateful` one runs the user's code, which can still refuse."""
+
+    def __init__(self, parameters: ParameterSet, sections: Sequence[Section], stateful: Section, log: Log) -> None:
+        self._parameters, self._sections, self._stateful, self._log = parameters, sections, stateful, log
+
+    def save(self, mid_window: bool) -> dict[str, Any]:
+        draft = Draft(mid_window)
+        for section in (*self._sections, self._stateful):
+            section.save(draft)
+        return without_empty({"version": VERSION, "run": seal(draft.run, "run", self._log), **draft.state})
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        _check_version(state)
+        run = unseal(field(state, "run"), "run")
+        if run["precision"] not in [mode.value for mode in Precision]:
+            raise damaged(f"run.precision is {run['precision']!r}")
+        check_optimizers(self._parameters, run["optimizers"])
+        saved = Saved(state, run, _match_parameters(self._parameters, run))
+        loads = [section.prepare_load(saved) for section in self._sections]
+        load_stateful = self._stateful.prepare_load(saved)
+
+        with Uninterrupted(), torch.no_grad():
+            load_stateful()
+            try:
+                for load in loads:
+                    load()
+            except BaseException as error:
+                annotate(
+                    error,
+                    f"{type(error).__name__} interrupted step.load_state_dict() after its checks. The checkpoint is "
+                    "partly loaded: load it again before training.",
+                )
+                raise
+
+
+def _check_version(state: object) -> None:
+    if isinstance(state, Mapping) and "version" not in state:
+        if "param_groups" in state:
+            raise mismatch(
+                "it is an optimizer's state", "Give it to optimizer.load_state_dict, after building the step."
+            )
+        if "_growth_tracker" in state:
+            raise mismatch("it is a GradScaler's state", "Load it into a GradScaler, and pass that as loss_scale.")
+    version = field(state, "version")
+    if type(version) is not int or version < 1:
+        raise damaged(f"version is {version!r}")
+    if version > VERSION:
+        raise mismatch(f"its format version is {version}, and this release reads up to {VERSION}", "Upgrade ampstep.")
+
+
+def _match_parameters(parameters: ParameterSet, run: Mapping[str, Any]) -> dict[Slot, str]:
+    """Parameters are matched by their order in the optimizers. Names must agree if both steps had a model."""
+    names = {}
+    for slot, saved in zip(parameters.slots, run["parameters"], strict=True):
+        if run["named"] and parameters.model is not None and saved["name"] != slot.name:
+            raise mismatch(f"it has parameter {saved['name']} where the step has {slot.name}")
+        if tuple(saved["shape"]) != slot.parameter.shape:
+            raise mismatch(
+                f"{slot.name} has shape {tuple(saved['shape'])} in it, and {tuple(slot.parameter.shape)} here"
+            )
+        if not isinstance(dtype := getattr(torch, saved["dtype"].removeprefix("torch."), None), torch.dtype):
+            raise damaged(f"run.parameters has the dtype {saved['dtype']!r}")
+        if dtype.is_complex != slot.parameter.is_complex():
+            raise mismatch(f"{slot.name} is complex in only one of them")
+        names[slot] = saved["name"]
+    return names

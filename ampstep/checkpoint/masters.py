@@ -1,0 +1,79 @@
+"""The parameters' description, and their masters."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from ampstep.backends.weights import ModelWeights, SavedMaster
+from ampstep.checkpoint import tensors
+from ampstep.checkpoint.outline import damaged, mismatch, section, snapshot
+from ampstep.checkpoint.section import Draft, Saved, Section
+from ampstep.core.parameters import ParameterSet, Slot
+from ampstep.core.precision import HALF_DTYPES, Precision
+
+_HALF_DTYPES = {str(dtype): dtype for dtype in HALF_DTYPES}
+
+
+class MasterSection(Section):
+    """`masters`, and what `run` says about the parameters."""
+
+    def __init__(self, parameters: ParameterSet, weights: ModelWeights, precision: Precision) -> None:
+        self._parameters, self._weights, self._precision = parameters, weights, precision
+
+    def save(self, draft: Draft) -> None:
+        # Edits of the weights are not looked for: they are in the model's state, and are found after loading.
+        self._catch_up()
+        slots = self._parameters.slots
+        masters = {slot: saved for slot in slots if (saved := self._weights.to_save(slot)) is not None}
+        described = [
+            {
+                "name": slot.name,
+                "shape": list(slot.parameter.shape),
+                "dtype": str(slot.target.dtype),
+                "master_for": str(masters[slot][1]) if slot in masters else None,
+            }
+            for slot in slots
+        ]
+        draft.run.update(
+            precision=self._precision.value, named=self._parameters.model is not None, parameters=described
+        )
+        draft.state["masters"] = {slot.name: snapshot(master) for slot, (master, _) in masters.items()}
+
+    def prepare_load(self, saved: Saved) -> Callable[[], None]:
+        self._catch_up()
+        under_apex = self._precision is Precision.APEX
+        if under_apex and saved.run["precision"] != Precision.APEX.value:
+            raise mismatch(
+                f"it was saved with precision={saved.run['precision']!r}, which has no meaning for apex's masters and "
+                "scale",
+                "Resume without apex.",
+            )
+        offered, masters, without_low_bits = section(saved.state, "masters"), {}, []
+        for slot, entry in zip(self._parameters.slots, saved.run["parameters"], strict=True):
+            if under_apex and (entry["master_for"] is None) != (self._weights.master_of(slot) is None):
+                fix = "Use the opt_level that it was saved with."
+                raise mismatch(f"{entry['name']} has a master in only one of them", fix)
+            if entry["master_for"] is not None:
+                masters[slot] = _checked_master(offered, entry, slot)
+            elif entry["dtype"] in _HALF_DTYPES:  # It was frozen. The low bits of an fp32 run come with the model.
+                without_low_bits.append(slot)
+        return partial(self._weights.load_masters, masters, without_low_bits)
+
+    def _catch_up(self) -> None:
+        self._weights.publish_edits()
+        self._weights.refresh()
+
+
+def _checked_master(offered: Mapping[str, Any], entry: Mapping[str, Any], slot: Slot) -> SavedMaster:
+    name, dtype = entry["name"], entry["master_for"]
+    if dtype not in _HALF_DTYPES:
+        raise damaged(f"run.parameters has a master for {dtype}")
+    if name not in offered:
+        raise damaged(
+            f"masters.{name} is missing. torch.distributed.checkpoint loads masters only into a step that has "
+            "them: load in the mode that saved it, with that parameter unfrozen"
+        )
+    master = tensors.checked(offered[name], slot, f"masters.{name}", str(torch.float32))
+    return tensors.shard_of(master, slot), _HALF_DTYPES[dtype]

@@ -1,0 +1,57 @@
+"""How far the run has come: counters, the loss scale and the length of a window."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ampstep.checkpoint.outline import check_count, damaged
+from ampstep.checkpoint.section import Draft, Saved, Section
+from ampstep.core.state import StepState
+from ampstep.policies.loss_scale import Scale
+from ampstep.policies.skipping import SkipPolicy
+
+
+class ProgressSection(Section):
+    """The numbers in `run`."""
+
+    def __init__(self, state: StepState, skips: SkipPolicy, scale: Scale) -> None:
+        self._state, self._skips, self._scale = state, skips, scale
+        self._built_with = state.accumulation_steps
+
+    def save(self, draft: Draft) -> None:
+        draft.run.update(
+            scale=self._scale.state_dict(),
+            updates=self._skips.updates,
+            skips=self._skips.skips,
+            skips_in_a_row=self._skips.skips_in_a_row,
+            accumulation_steps=self._state.accumulation_steps,
+            built_with_accumulation_steps=self._built_with,
+        )
+
+    def prepare_load(self, saved: Saved) -> Callable[[], None]:
+        run, skips = saved.run, self._skips
+        for name in ("updates", "skips", "skips_in_a_row"):
+            check_count(run, name)
+        for name in ("accumulation_steps", "built_with_accumulation_steps"):
+            check_count(run, name, least=1, optional=True)
+        if run["scale"] is not None:
+            _check_scale(run["scale"])
+
+        def load() -> None:
+            self._scale.forget_window()
+            if run["scale"] is not None:
+                self._scale.load_state_dict(run["scale"])
+            skips.updates, skips.skips, skips.skips_in_a_row = run["updates"], run["skips"], run["skips_in_a_row"]
+            # A changed argument is deliberate, as when the number of ranks changes.
+            if run["built_with_accumulation_steps"] == self._built_with:
+                self._state.accumulation_steps = run["accumulation_steps"]
+
+        return load
+
+
+def _check_scale(scale: Mapping[str, Any]) -> None:
+    if not 0 < scale["value"] < math.inf:
+        raise damaged(f"run.scale.value is {scale['value']!r}")
+    for name in ("good_updates", "overflows"):
+        if not 0 <= scale[name] < math.inf:
+            raise damaged(f"run.scale.{name} is {scale[name]!r}")

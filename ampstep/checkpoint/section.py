@@ -1,0 +1,40 @@
+"""The interface between a checkpoint and the pieces that it is made of."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ampstep.core.parameters import Slot
+
+
+@dataclass(slots=True)
+class Draft:
+    """A checkpoint that is being written."""
+
+    is_template: bool
+    """It is to have room for an open window, for `torch.distributed.checkpoint` to load into."""
+    run: dict[str, Any] = field(default_factory=dict)
+    """The fields of `state["run"]`, which are sealed at the end."""
+    state: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Saved:
+    """A checkpoint whose parameters have been matched with the step's."""
+
+    state: Mapping[str, Any]
+    run: Mapping[str, Any]
+    names: Mapping[Slot, str]
+    """What it calls each slot."""
+
+
+class Section(ABC):
+    """Saves one part of a step's state, and loads it in two stages so that a refusal changes nothing."""
+
+    @abstractmethod
+    def save(self, draft: Draft) -> None: ...
+
+    @abstractmethod
+    def prepare_load(self, saved: Saved) -> Callable[[], None]:
+        """Checks all that it can, and returns the action that loads it."""

@@ -1,0 +1,49 @@
+"""What the ready-made hooks get beyond `Hook`. Users' hooks have only that, so none of this is public."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from ampstep.backends.weights import ModelWeights
+from ampstep.core.parameters import ParameterSet
+from ampstep.core.state import StepState
+from ampstep.distributed.base import Ranks
+from ampstep.errors import AmpStepError
+
+
+@dataclass(eq=False)
+class HookContext:
+    """A hook's view of its step. It does not keep the step alive, so dropping that frees the memory at once."""
+
+    parameters: ParameterSet
+    weights: ModelWeights
+    ranks: Ranks
+    state: StepState
+    step: "weakref.ref[Any] | None"
+
+    def check_owner(self, step: object, hook: str) -> None:
+        """For a hook that can serve only one step."""
+        if self.step is None or self.step() is not step:
+            raise AmpStepError(f"This {hook} has since been given to another step. Give each step its own.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"step": self.step and self.step()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, step=None if state["step"] is None else weakref.ref(state["step"]))
+
+
+class Attachable:
+    """A hook that needs its step before the first call.
+
+    The methods have special names, so that they neither join a hook's public interface nor clash with a subclass's.
+    """
+
+    def __check__(self, parameters: ParameterSet) -> None:
+        """Refuses a step that it cannot serve, and changes nothing: the constructor may yet fail."""
+
+    def __attach__(self, context: HookContext) -> None:
+        """The step has been built."""
+
+    def __discarded__(self) -> None:
+        """A window was dropped by `discard()` or by an exception."""

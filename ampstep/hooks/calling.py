@@ -1,0 +1,79 @@
+"""Calling a step's hooks."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+
+from ampstep.core.parameters import ParameterSet
+from ampstep.errors import BackwardError
+from ampstep.hooks.attached import Attachable, HookContext
+from ampstep.hooks.base import Hook
+
+
+class HookList:
+    """A step's hooks, by the methods that they override."""
+
+    def __init__(self, hooks: Hook | Iterable[Hook]) -> None:
+        self.all = list(hooks) if isinstance(hooks, Iterable) else [hooks]
+        for hook in self.all:
+            if not isinstance(hook, Hook):
+                raise TypeError(f"hooks must be instances of subclasses of ampstep.Hook, got {hook!r}.")
+        self.on_backward = self._overriding("on_backward")
+        self.before_update = self._overriding("before_update")
+        self.log_grad_norm = self._overriding("log_grad_norm")
+        self.after_update = self._overriding("after_update")
+        self.on_skip = self._overriding("on_skip")
+        self._attachable = [hook for hook in self.all if isinstance(hook, Attachable)]
+        self.backward: Callable[[Tensor, bool], None] | None = None
+        """What `step.backward` calls. Set only while `on_backward` runs."""
+
+    def check(self, parameters: ParameterSet) -> None:
+        for hook in self._attachable:
+            hook.__check__(parameters)
+
+    def attach(self, context: HookContext) -> None:
+        self._weights = context.weights
+        for hook in self._attachable:
+            hook.__attach__(context)
+
+    def call_discarded(self) -> None:
+        for hook in self._attachable:
+            hook.__discarded__()
+
+    def call_before_update(self, step: object) -> None:
+        for before_update in self.before_update:
+            before_update(step)
+
+    def take_over_backward(self, step: object, loss: Tensor, backward: Callable[[Tensor, bool], None]) -> bool:
+        """Calls each `on_backward`, and returns whether one has done the backward pass."""
+        calls, taken = 0, False
+
+        def counted(part: Tensor, retain_graph: bool) -> None:
+            nonlocal calls
+            calls += 1
+            backward(part, retain_graph)
+
+        self.backward = counted
+        try:
+            for on_backward in self.on_backward:
+                calls = 0
+                with self._weights.perturbed():
+                    claims = bool(on_backward(step, loss, taken))
+                name = getattr(on_backward, "__qualname__", "on_backward")
+                if claims and taken:
+                    raise BackwardError(f"{name} returned True, but an earlier hook had. Check backward_called first.")
+                if claims and not calls:
+                    raise BackwardError(
+                        f"{name} returned True without calling step.backward. Call it, or return False."
+                    )
+                if calls and not claims:
+                    raise BackwardError(f"{name} called step.backward, and so must return True.")
+                taken |= claims
+        finally:
+            self.backward = None
+        return taken
+
+    def _overriding(self, name: str) -> list[Callable[..., Any]]:
+        methods = [getattr(hook, name) for hook in self.all]
+        return [method for method in methods if getattr(method, "__func__", None) is not getattr(Hook, name)]
