@@ -77,10 +77,15 @@ class Accumulator:
 
 
 def _buffer(slot: Slot, like: Tensor) -> Tensor:
+    """The last window's memory, unless a hook or an optimizer has kept that window's gradient."""
     kept = slot.buffer
-    if kept is None or kept.shape != like.shape or kept.stride() != like.stride() or kept.device != like.device:
+    if (
+        kept is None
+        or (kept.shape, kept.stride(), kept.device) != (like.shape, like.stride(), like.device)
+        or torch_internals.memory_users(kept)[1] > 1
+    ):
         kept = slot.buffer = torch.empty_like(like, dtype=torch.float32)
-    return kept
+    return kept.detach()  # Another tensor, so that whoever keeps it counts as a user.
 
 
 def _local_shard(grad: Any, parameter: Any) -> Tensor:

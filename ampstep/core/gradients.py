@@ -1,5 +1,6 @@
 """The gradients of a closed window, and the forms that they take on their way to the optimizer."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -62,13 +63,28 @@ class Gradients:
     @staticmethod
     def detach(slots: Sequence[Slot]) -> "Gradients":
         """Takes back the true gradients that user code has seen, and may have edited, replaced, added or removed."""
-        found = Gradients([], [])
-        for slot in slots:
-            if (grad := slot.target.grad) is not None:
-                slot.target.grad = None
-                found.slots.append(slot)
-                found.tensors.append(measurable(torch_internals.local(grad).detach()))
-        return found
+        used = [slot for slot in slots if slot.target.grad is not None]
+        tensors = [_taken_from(slot.target) for slot in used]
+        # What user code still holds is not the step's to edit, and may change under it.
+        buffers = [slot.buffer for slot in used if slot.buffer is not None]
+        ours = Counter(torch_internals.memory_users(each)[0] for each in tensors + buffers if _is_plain(each))
+        borrowed = [not _is_plain(each) or _has_other_users(each, ours) for each in tensors]
+        return Gradients(used, [each.clone() if copy else each for each, copy in zip(tensors, borrowed, strict=True)])
+
+
+def _taken_from(holder: Tensor) -> Tensor:
+    grad, holder.grad = holder.grad, None
+    assert grad is not None
+    return measurable(torch_internals.local(grad).detach())
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout is torch.strided
+
+
+def _has_other_users(tensor: Tensor, ours: Counter[int]) -> bool:
+    memory, users = torch_internals.memory_users(tensor)
+    return users > ours[memory]
 
 
 def any_sparse(tensors: Sequence[Tensor]) -> bool:

@@ -52,6 +52,12 @@ def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     return cast(Callable[..., bool], guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check)
 
 
+def memory_users(tensor: Tensor) -> tuple[int, int]:
+    """Which piece of memory a dense tensor lies in, and how many tensors and arrays hold that."""
+    storage = tensor.untyped_storage()
+    return storage._cdata, torch._C._storage_Use_Count(storage._cdata) - 1  # One is `storage` itself.
+
+
 def sparse_values(tensor: Tensor) -> Tensor:
     """The values of a sparse tensor, to edit in place; `values()` refuses an uncoalesced one."""
     return tensor._values()

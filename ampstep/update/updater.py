@@ -46,6 +46,7 @@ class Updater:
         self._parameters.clear_grads()
         self.make_true(gradients)
         gradients.attach([slot.target for slot in gradients.slots])
+        gradients.tensors.clear()
         edit()
         return Gradients.detach(self._parameters.slots)
 

@@ -47,6 +47,15 @@ def test_the_layout_guard_sees_all_that_a_kernel_assumes():
     assert holds_for(tensor.clone()) and not any(map(holds_for, others))
 
 
+def test_memory_users():
+    tensor = torch.ones(2)
+    memory, users = torch_internals.memory_users(tensor)
+    other = tensor.detach()
+    assert users == 1 and torch_internals.memory_users(other) == (memory, 2)
+    del other
+    assert torch_internals.memory_users(tensor) == (memory, 1)
+
+
 def test_output_dtypes():
     assert torch_internals.output_dtypes(parameter([1.0]).half().grad_fn) == [torch.float16]
 
