@@ -1,5 +1,6 @@
 """Holding signals back while tensors are half updated."""
 
+import ctypes
 import os
 import signal
 from collections.abc import Callable
@@ -18,6 +19,24 @@ _SIGNALS = [int(getattr(signal, name)) for name in ("SIGINT", "SIGTERM", "SIGUSR
 _PATIENCE_SECONDS = 2.0
 
 Handler = Callable[[int, FrameType | None], Any]
+
+
+_sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else None
+_Action = ctypes.c_char * 512  # More than any platform's `struct sigaction`.
+
+
+def _set_handler(number: int, handler: Handler) -> None:
+    """Changes only what Python calls.
+
+    `signal.signal` also resets the process's own handler and its flags, which are faulthandler's or asyncio's to set.
+    """
+    action = _Action()
+    known = _sigaction is not None and _sigaction(number, None, action) == 0
+    try:
+        _signal.signal(number, handler)
+    finally:
+        if _sigaction is not None and known:
+            _sigaction(number, action, None)
 
 
 class Uninterrupted:
@@ -43,7 +62,7 @@ class Uninterrupted:
             if callable(handler):
                 stand_in = _StandIn(self, handler)
                 self._stand_ins.append((number, stand_in))
-                _signal.signal(number, stand_in)
+                _set_handler(number, stand_in)
         # Last, so that an exception above leaves nothing that holds for ever. A forked child holds nothing either.
         self.holding_in = os.getpid()
 
@@ -53,7 +72,7 @@ class Uninterrupted:
             while self._stand_ins:
                 number, stand_in = self._stand_ins.pop()
                 if _signal.getsignal(number) is stand_in:  # Else user code has set a handler of its own.
-                    _signal.signal(number, stand_in.handler)
+                    _set_handler(number, stand_in.handler)
         finally:
             if self.held:
                 self._deliver()

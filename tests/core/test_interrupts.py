@@ -1,5 +1,6 @@
 """Real signals, sent to the test's own process or to a child of it."""
 
+import faulthandler
 import os
 import signal
 import subprocess
@@ -195,6 +196,27 @@ def test_handlers_are_as_the_user_left_them():
         assert signal.getsignal(signal.SIGTERM) is signal.SIG_IGN
         signal.signal(signal.SIGUSR1, max)
     assert [signal.getsignal(getattr(signal, n)) for n in NAMES] == [signal.default_int_handler, signal.SIG_IGN, max]
+
+
+@pytest.mark.parametrize("when", ["during the update", "after it"])
+@pytest.mark.parametrize("chain", [False, True])
+@pytest.mark.parametrize("name", NAMES)
+def test_faulthandler_still_dumps_the_stack(name, chain, when, tmp_path):
+    number, p, calls = getattr(signal, name), parameter([0.0]), []
+    optimizer = SGD([p], lr=1)
+    if when == "during the update":
+        optimizer.register_step_pre_hook(lambda *_: signal.raise_signal(number))
+    signal.signal(number, lambda *_: calls.append(p.item()))
+    with open(tmp_path / "dump", "w") as file:
+        faulthandler.register(number, file, all_threads=False, chain=chain)
+        try:
+            make_step(optimizer, mode="fp32")(gradient(p, 1))
+            if when == "after it":
+                signal.raise_signal(number)
+        finally:
+            faulthandler.unregister(number)
+    assert "test_faulthandler_still_dumps_the_stack" in (tmp_path / "dump").read_text()
+    assert calls == ([-1] if chain else [])
 
 
 def test_a_handler_that_user_code_kept_and_put_back_still_works():
