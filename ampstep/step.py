@@ -10,10 +10,11 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from ampstep._build import build
+from ampstep.core.inference import outside_inference_mode
 from ampstep.core.interrupts import Uninterrupted
 from ampstep.core.validation import Loss, checked_loss, checked_weight
 from ampstep.diagnostics.diagnosis import Diagnosis
-from ampstep.errors import AmpStepError, BackwardError, CheckpointError
+from ampstep.errors import AmpStepError, BackwardError, CheckpointError, UnsupportedError
 from ampstep.hooks.base import Hook
 from ampstep.policies.adaptive_clip import AdaptiveClip
 from ampstep.policies.clipper import ClipFunction
@@ -65,6 +66,7 @@ class OptimizerStep:
         engine: `"torch"`, `"numba"` or `"triton"`. `"auto"` takes the fastest that is installed, verified and fits.
     """
 
+    @outside_inference_mode
     def __init__(
         self,
         optimizer: Optimizer | Sequence[Optimizer],
@@ -107,6 +109,7 @@ class OptimizerStep:
             engine=engine,
         )
 
+    @outside_inference_mode
     def step(
         self, loss: Loss | Callable[[], Loss], *, weight: float | Tensor = 1.0, retain_graph: bool = False
     ) -> StepResult:
@@ -129,6 +132,7 @@ class OptimizerStep:
 
     __call__ = step
 
+    @outside_inference_mode
     def flush(self) -> StepResult:
         """Closes the window now, as after the last batch of an epoch. With none open it does nothing."""
         self._begin("flush()")
@@ -137,6 +141,7 @@ class OptimizerStep:
         self._inner.parameters.clear_model_grads()
         return self._protected(self._inner.pipeline.close, self)
 
+    @outside_inference_mode
     def discard(self) -> None:
         """Drops the open window, as after an out-of-memory error in the forward pass. That is not a skip."""
         self._check_free("discard()")
@@ -174,6 +179,7 @@ class OptimizerStep:
     def _begin(self, action: str) -> None:
         self._check_free(action)
         self._inner.parameters.refresh()
+        self._inner.parameters.refuse_meta(action, UnsupportedError)
         self._inner.micro_batches.check()
 
     def _protected(self, action: Callable[..., T], *args: object) -> T:
@@ -256,6 +262,7 @@ class OptimizerStep:
         with inner.weights.fp32_weights():
             yield
 
+    @outside_inference_mode
     def diagnose(self, loss: Loss | None = None) -> Diagnosis:
         """Per parameter, the gradient norm and how well it fits fp16 at the current scale, with advice. Print it.
 
@@ -268,6 +275,7 @@ class OptimizerStep:
                 self._inner.state.window, None if loss is None else checked_loss(loss)
             )
 
+    @outside_inference_mode
     def state_dict(self, *, mid_window: bool = False) -> dict[str, Any]:
         """A snapshot, on the CPU, of everything but the model's own `state_dict()`. It may be taken at any micro-batch.
 
@@ -276,12 +284,16 @@ class OptimizerStep:
         """
         self._inner.state.check_not_busy("state_dict()", CheckpointError)
         self._inner.parameters.refresh()
+        self._inner.parameters.refuse_lazy("state_dict()", CheckpointError)
         return self._inner.checkpointer.save(mid_window)
 
+    @outside_inference_mode
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continues from `state`, before or after the model is loaded. `CheckpointError` if it does not fit."""
         self._check_free("load_state_dict()", CheckpointError)
         self._inner.parameters.refresh()
+        self._inner.parameters.refuse_lazy("load_state_dict()", CheckpointError)
+        self._inner.parameters.refuse_meta("load_state_dict()", CheckpointError)
         self._inner.checkpointer.load(state)
 
     @property

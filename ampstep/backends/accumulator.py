@@ -30,7 +30,16 @@ class Accumulator:
             return
         for slot in self._parameters.slots:
             source, total = slot.source, sums.get(slot)
-            source.grad = sums.pop(slot) if total is not None and total.dtype is source.dtype else None
+            if total is None or total.dtype is not source.dtype:
+                source.grad = None
+                continue
+            try:
+                source.grad = total
+                del sums[slot]
+            except RuntimeError:
+                if getattr(source, "grad_dtype", total.dtype) is total.dtype:
+                    raise
+                source.grad = None
 
     def collect(self, window: Window, slots: Sequence[Slot]) -> list[Slot]:
         """Moves `.grad` of `slots` into the window, and returns those that had one."""

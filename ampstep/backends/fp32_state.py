@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Adagrad, Optimizer
 
+from ampstep.core.inference import outside_inference_mode
 from ampstep.core.log import Log
 from ampstep.core.optimizers import state_holders
 from ampstep.core.parameters import Slot
@@ -60,6 +61,7 @@ class Fp32State:
                 _unround(optimizer.state[parameter], saved["state"].get(key, {}), parameter.dtype)
 
 
+@outside_inference_mode
 def _unround(loaded: Any, saved: Any, dtype: torch.dtype) -> None:
     for key in saved if isinstance(saved, dict) else range(len(saved)):
         if isinstance(saved, dict) and key not in loaded:

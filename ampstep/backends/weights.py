@@ -17,6 +17,7 @@ from ampstep.backends.fp32_state import Fp32State
 from ampstep.backends.master_edits import MasterWatcher
 from ampstep.backends.masters import give_masters
 from ampstep.core.gradients import dtypes_of
+from ampstep.core.inference import outside_inference_mode
 from ampstep.core.interrupts import Uninterrupted
 from ampstep.core.layout import place_of
 from ampstep.core.log import Log
@@ -111,6 +112,7 @@ class ModelWeights:
             return weight, self._lent[slot].dtype  # Not the master: `.data` may have been assigned to.
         return master, weight.dtype if slot.place is None else slot.place.dtype
 
+    @outside_inference_mode
     def refresh(self, slots: Sequence[Slot] | None = None) -> bool:
         """Gives each 16-bit parameter among `slots` a fitting master and fp32 state. Returns whether one is new.
 
@@ -124,6 +126,8 @@ class ModelWeights:
         moved = []
         for slot in slots:
             self._precision.check_dtype(slot.name, slot.source.dtype)
+            if slot.is_placeholder:
+                continue
             if slot.parameter.dtype in HALF_DTYPES:
                 self._state.widen(slot)
                 if slot.place != place_of(local(slot.parameter)):
@@ -341,7 +345,7 @@ class ModelWeights:
         with self._block(Holding.AVERAGE):
             try:
                 for slot, master in swapped.items():
-                    set_data(slot.source, torch.empty_like(master))
+                    set_data(slot.source, outside_inference_mode(torch.empty_like)(master))
                 self._write(averages)
                 yield
             finally:

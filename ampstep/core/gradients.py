@@ -53,13 +53,6 @@ class Gradients:
             for tensor in map(real_values_of, self.tensors):
                 tensor.clamp_(-limit, limit)
 
-    def attach(self, holders: Sequence[Tensor]) -> None:
-        """Sets `.grad` of one tensor per slot."""
-        for slot, holder, tensor in zip(self.slots, holders, self.tensors, strict=True):
-            if tensor.dtype != holder.dtype:
-                tensor = tensor.to(holder.dtype)
-            holder.grad = slot.distributed(tensor) if slot.sharded else tensor
-
     @staticmethod
     def detach(slots: Sequence[Slot]) -> "Gradients":
         """Takes back the true gradients that user code has seen, and may have edited, replaced, added or removed."""

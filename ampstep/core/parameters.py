@@ -5,13 +5,15 @@ from dataclasses import dataclass, field
 from operator import attrgetter, is_, itemgetter
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ampstep.core import torch_internals
 from ampstep.core.layout import Place
+from ampstep.errors import AmpStepError, list_names
 
 Group = dict[str, Any]
 
@@ -28,7 +30,9 @@ class Slot:
     source: Tensor
     """The model's tensor, which autograd reaches. Another than `parameter` only with shared_model and apex."""
     sharded: bool
-    decays: bool
+    decays: bool = True
+    decided_for: object = field(default=None, repr=False)
+    """The shape and dtype that `no_decay` was asked about."""
     group: int = 0
     """Index into `ParameterSet.groups`."""
     master: Tensor | None = field(default=None, repr=False)
@@ -38,6 +42,11 @@ class Slot:
     """Another slot, of this step or another, has trained some of the same memory."""
     buffer: Tensor | None = field(default=None, repr=False)
     """Where 16-bit gradients are summed in fp32. Kept between windows, since fresh memory costs page faults."""
+
+    @property
+    def is_placeholder(self) -> bool:
+        """It has no values yet: it is a lazy module's, or is on the meta device."""
+        return self.parameter.is_meta or is_lazy(self.parameter)
 
     @property
     def target(self) -> Tensor:
@@ -105,7 +114,8 @@ class ParameterSet:
         self._no_decay = no_decay
         self._find_sources = find_sources
         self._members: list[list[Tensor]] = []
-        self._names = WeakIdKeyDictionary()
+        self._sharded_by_name: dict[str, Tensor] = {}
+        self._grad_dtypes: dict[Tensor, torch.dtype] = {}
         self.refresh()
         if not self.slots:
             raise ValueError("optimizer has no parameters.")
@@ -120,10 +130,7 @@ class ParameterSet:
 
     def _rebuild(self, groups: list[Group]) -> None:
         known = {slot.parameter: slot for slot in self.slots}
-        # Names add up over time: between forward and backward, FSDP shows other tensors than the optimizer's.
-        names, sources = self._names, self._find_sources()
-        for parameter, name in model_names(self.model).items():
-            names[parameter] = name
+        names, sources = self._names(), self._find_sources()
         placed: dict[Tensor, tuple[Slot, int]] = {}
         taken: set[str] = set()
         for index, group in enumerate(groups):
@@ -140,8 +147,8 @@ class ParameterSet:
                     name = names.get(source) or (given[position] if position < len(given) else "")
                     if not name or name in taken:
                         name = f"group{index}.param{position}"
-                    decays = self._no_decay is None or not self._no_decay(name, source)
-                    slot = Slot(name, parameter, source, torch_internals.is_dtensor(parameter), decays)
+                    slot = Slot(name, parameter, source, torch_internals.is_dtensor(parameter))
+                    self.review_decay([slot])
                 placed[parameter] = slot, index
                 taken.add(slot.name)
         for slot, index in placed.values():
@@ -156,7 +163,40 @@ class ParameterSet:
             self.group_indices[optimizer] = range(first, first := first + len(optimizer.param_groups))
         self.any_sharded = any(slot.sharded for slot in self.slots)
         self._members = [list(group["params"]) for group in groups]
+        self._placeholders = [slot for slot in self.slots if slot.is_placeholder]
         self.generation += 1
+
+    def _names(self) -> dict[Tensor, str]:
+        names = model_names(self.model)
+        # Between forward and backward, FSDP shows other tensors than the optimizer's. The references are strong, since
+        # torch refuses to swap a tensor that has a weak one.
+        self._sharded_by_name |= {name: each for each, name in names.items() if torch_internals.is_dtensor(each)}
+        return {each: name for name, each in self._sharded_by_name.items()} | names
+
+    def review_decay(self, slots: Sequence[Slot]) -> None:
+        """Asks `no_decay` again about parameters that have changed since it was last asked."""
+        if self._no_decay is None:
+            return
+        for slot in slots:
+            if not is_lazy(slot.source) and (facts := (slot.source.shape, slot.source.dtype)) != slot.decided_for:
+                slot.decays, slot.decided_for = not self._no_decay(slot.name, slot.source), facts
+
+    def refuse_lazy(self, action: str, error: type[AmpStepError]) -> None:
+        if lazy := [slot.name for slot in self._placeholders if is_lazy(slot.parameter)]:
+            raise error(
+                f"{action} needs the shapes of {list_names(lazy)}, which a lazy module has not set yet. Load the model "
+                "or run one forward pass first."
+            )
+
+    def refuse_meta(self, action: str, error: type[AmpStepError]) -> None:
+        if not self._placeholders:
+            return
+        self._placeholders = [slot for slot in self._placeholders if slot.is_placeholder]
+        if meta := [slot.name for slot in self._placeholders if slot.parameter.is_meta and slot.source.requires_grad]:
+            raise error(
+                f"{action} cannot work while the optimizer's {list_names(meta)} are on the meta device. to_empty() "
+                "gives a model new parameters: call it before building the optimizer and the step."
+            )
 
     def slots_of(self, optimizers: Sequence[Optimizer]) -> list[Slot]:
         if len(optimizers) == len(self.optimizers):
@@ -186,6 +226,30 @@ class ParameterSet:
         """Also those of masters and of a shared model."""
         for slot in self.slots:
             slot.source.grad = slot.parameter.grad = slot.target.grad = None
+        self.restore_grad_dtypes()
+
+    def set_grads(self, slots: Sequence[Slot], holders: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
+        """Gives each holder its slot's gradient, in the holder's own dtype."""
+        for slot, holder, tensor in zip(slots, holders, tensors, strict=True):
+            if tensor.dtype != holder.dtype:
+                tensor = tensor.to(holder.dtype)
+            if slot.sharded:
+                tensor = slot.distributed(tensor)
+            try:
+                holder.grad = tensor
+            except RuntimeError:
+                if (wanted := getattr(holder, "grad_dtype", None)) in (None, tensor.dtype):
+                    raise
+                # `grad_dtype` is for the backward pass. The optimizer must get the sum as it is.
+                self._grad_dtypes[holder] = wanted
+                holder.grad_dtype = None
+                holder.grad = tensor
+
+    def restore_grad_dtypes(self) -> None:
+        while self._grad_dtypes:
+            holder, dtype = self._grad_dtypes.popitem()
+            holder.grad = None
+            holder.grad_dtype = dtype
 
     def state_of(self, slot: Slot) -> dict[str, Any]:
         """The optimizer's state for `slot`, without creating an entry."""

@@ -48,6 +48,8 @@ class Engines:
         return "; ".join(f"{type(each).__name__} runs on torch: {why}" for each, why in reasons.items()) or None
 
     def measure(self, gradients: Gradients, peaks: bool) -> Measured:
+        if self.fused is None and self._first_device() != self._device:
+            self._load()
         fused = self.fused
         if fused is None:
             return torch_engine.measure(gradients, peaks)
@@ -73,8 +75,6 @@ class Engines:
 
         `refresh_masters` returns whether it has replaced one.
         """
-        if self.fused is None and self._first_device() != self._device:
-            self._load()
         parts, vetoed = self._split(update)
         pending = [part for part in parts if not self._is_ready(part)]
         if not (pending or vetoed):
@@ -143,7 +143,9 @@ class Engines:
         """What the parameters show before there is a gradient."""
         assert self.fused is not None
         parameters = self._parameters
-        trainable = [slot for slot in parameters.slots_of([optimizer]) if slot.source.requires_grad]
+        trainable = [
+            slot for slot in parameters.slots_of([optimizer]) if slot.source.requires_grad and not slot.is_placeholder
+        ]
         sparse = sparse_weights(parameters.model)
         for slot in trainable:
             if slot.source in sparse:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ampstep.core import torch_internals
+from ampstep.core.inference import outside_inference_mode
 from ampstep.core.interrupts import Uninterrupted
 from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.precision import at_least_fp32
@@ -48,7 +49,7 @@ class EMA(Hook, Attachable):
         return self._context
 
     def _slots(self) -> list[Slot]:
-        slots = self._attached().parameters.slots
+        slots = [slot for slot in self._attached().parameters.slots if not slot.is_placeholder]
         return [slot for slot in slots if slot.source.requires_grad or slot.name in self._averages]
 
     def _started(self) -> list[Slot]:
@@ -109,6 +110,7 @@ def _wide(tensor: Tensor) -> Tensor:
     return tensor.detach().to(at_least_fp32(tensor.dtype))
 
 
+@outside_inference_mode
 def _wide_copy(values: Tensor, slot: Slot) -> Tensor:
     copy = torch.empty_like(slot.target, dtype=at_least_fp32(slot.target.dtype))
     local(copy).copy_(local(values).detach())

@@ -47,7 +47,7 @@ class _Snapshot:
     """Weights, optimizer state and options from before the update."""
 
     def __init__(self, parameters: ParameterSet) -> None:
-        self._slots = [slot for slot in parameters.slots if slot.parameter.requires_grad]
+        self._slots = [slot for slot in parameters.slots if slot.parameter.requires_grad and not slot.is_placeholder]
         self._weights = [slot.target.detach().clone() for slot in self._slots]
         self._groups: list[tuple[Any, Any]] = [(group, dict(group)) for group in parameters.groups]
         # LBFGS keeps hundreds of vectors in lists, and never writes into one.
@@ -94,6 +94,7 @@ class Reevaluation:
         assert update is not None
         self._weights.begin_update()
         self._weights.refresh()
+        update.parameters.review_decay(update.gradients.slots)
         with self._weights.masters_standing_in(update.parameters.slots):
             self._snapshot = _Snapshot(update.parameters)
             try:
@@ -144,7 +145,7 @@ class Reevaluation:
         assert decision.update is not None
         gradients = decision.update.gradients
         decision.update.parameters.clear_grads()
-        gradients.attach([slot.parameter for slot in gradients.slots])
+        decision.update.parameters.set_grads(gradients.slots, [s.parameter for s in gradients.slots], gradients.tensors)
 
     def _first_versions(self) -> list[int]:
         assert self._first.update is not None

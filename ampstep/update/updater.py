@@ -9,7 +9,7 @@ import torch
 from ampstep.backends.base import Backend
 from ampstep.backends.weights import ModelWeights
 from ampstep.core.gradients import Gradients
-from ampstep.core.parameters import ParameterSet
+from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.engines.base import TINY_FACTOR, DeviceCheck, Update
 from ampstep.engines.selection import Engines
 from ampstep.engines.torch import engine as torch_engine
@@ -45,10 +45,12 @@ class Updater:
         self._weights.hand_out_masters()
         self._parameters.clear_grads()
         self.make_true(gradients)
-        gradients.attach([slot.target for slot in gradients.slots])
+        self._parameters.set_grads(gradients.slots, [slot.target for slot in gradients.slots], gradients.tensors)
         gradients.tensors.clear()
         edit()
-        return Gradients.detach(self._parameters.slots)
+        edited = Gradients.detach(self._parameters.slots)
+        self._parameters.restore_grad_dtypes()
+        return edited
 
     def make_true(self, gradients: Gradients) -> None:
         gradients.make_editable()
@@ -71,12 +73,16 @@ class Updater:
     def prepare(self, update: Update) -> Callable[[], None]:
         """Raises whatever can be raised before a weight changes, and returns the action that changes them."""
         self._weights.begin_update()
-        parts, rest = self._engines.assign(update, self._weights.refresh)
+        parts, rest = self._engines.assign(update, self._refresh)
         if rest is not None:
             if 0 < len(rest.gradients.slots) < len(update.gradients.slots):
                 update.gradients.tensors.clear()  # So that each 16-bit gradient is freed as it is widened.
             rest.gradients.make_editable()
         return partial(self._apply, parts, rest)
+
+    def _refresh(self, slots: Sequence[Slot]) -> bool:
+        self._parameters.review_decay(slots)
+        return self._weights.refresh(slots)
 
     def _apply(self, parts: list[Update], rest: Update | None) -> None:
         # The kernels come first. They only read gradients, whose memory may be that of one which the rest edits.
@@ -103,6 +109,7 @@ class Updater:
         finally:
             for slot in used:
                 slot.parameter.grad = None
+            parameters.restore_grad_dtypes()
 
     def prepare_on_device(self, gradients: Gradients) -> list[Update] | None:
         """The update with no clipping yet, by optimizer, if the device can take all of it without the host's word."""

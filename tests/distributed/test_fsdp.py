@@ -109,6 +109,14 @@ def test_ignored_params_are_reduced_by_the_step(mode, engine, only_those):
 
 
 @pytest.mark.ranks(2)
+def test_model_can_be_moved_under_a_living_step(mode, engine, device):
+    run = Run("fsdp", mode, engine=engine)
+    run.window([0])
+    run.model.to(device)
+    return run.window([1])
+
+
+@pytest.mark.ranks(2)
 def test_step_is_built_after_a_forward_pass():
     run = Run("fsdp")
     with torch.no_grad():

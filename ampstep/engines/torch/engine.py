@@ -106,7 +106,7 @@ def apply(update: Update) -> None:
     grad_scale = None if unfused else fused_option.grad_scale(update)
     if grad_scale is None:
         gradients.multiply(update.factors, update.limit)
-    gradients.attach([slot.parameter for slot in gradients.slots])
+    update.parameters.set_grads(gradients.slots, [slot.parameter for slot in gradients.slots], gradients.tensors)
     decay(update)
     with _overridden(update, unfused):
         for optimizer in update.optimizers:
