@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Literal, TypeVar
+from functools import wraps
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -130,7 +131,13 @@ class OptimizerStep:
         total = checked_loss(self._protected(self._evaluate, loss) if callable(loss) else loss)
         return self._protected(self._ordinary_step, total, weight, retain_graph, inner.state.next_closes)
 
-    __call__ = step
+    if TYPE_CHECKING:
+        __call__ = step
+    else:
+
+        @wraps(step, assigned=["__doc__"])
+        def __call__(self, *args, **kwargs):
+            return self.step(*args, **kwargs)  # A subclass's own, if it has one.
 
     @outside_inference_mode
     def flush(self) -> StepResult:
@@ -348,6 +355,11 @@ class OptimizerStep:
             f"loss_scale={self.loss_scale:g}, accumulation_steps={self.accumulation_steps}, updates={self.updates}, "
             f"skips={self.skips}, pending={self.pending})"
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._check_free("Copying or pickling the step")
+        self._inner.weights.publish_edits()
+        return vars(self)
 
     def __del__(self) -> None:
         if hasattr(self, "_inner"):
