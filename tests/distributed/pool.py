@@ -120,6 +120,8 @@ def _serve(pipe, rank, size, device, store):
     )
     if device == "cuda":
         torch.set_default_device(f"cuda:{rank}")
+    if bug := os.environ.get("PLANTED_BUG"):
+        importlib.import_module("tests.distributed.planted_bugs").BUGS[bug][0](pytest.MonkeyPatch())
     gc.freeze()  # Makes the collection after each test cheap.
     while True:
         try:

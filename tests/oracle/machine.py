@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from tests.oracle.recipes import BETAS, DECAYS, EPSILONS, RATES, one_of, recipes
-from tests.oracle.run import Run
+from tests.oracle.run import LAYOUTS, Run
 
 DEFAULT_RUNS = 10  # For each mode and engine.
 RULES_PER_RUN = 25
@@ -20,7 +20,10 @@ RULES_PER_RUN = 25
 # "row" is always trained, so that there is a loss.
 names = one_of("matrix", "kernel", "bias", "norm", "scalar", "head")
 EDITS = ["data", "in_place", "load_state_dict", "fp32_weights"]
-LAYOUTS = ["same_strides", "other_strides", "gaps"]
+CALLS_BETWEEN_LOADS = [
+    *("fp32_weights", "load_in_fp32", "named_parameters", "autocast", "average", "state_dict", "reload", "gradient"),
+    *("grad", "diagnose", "flush", "discard", "second_fp32_weights", "second_named_parameters", "second_reload"),
+]
 batch_options = {
     "weight": one_of(1.0, 1.0, 1.0, 2.0, 4.0, 0.5, 3.0, 0.0, 1e9, 1e-9),
     "unused": one_of((), (), (), ("matrix",), ("bias", "norm"), ("kernel", "scalar", "head"), ("matrix", "kernel")),
@@ -98,6 +101,11 @@ class Machine(RuleBasedStateMachine):
         with self.training(then):
             self.run.discard()
 
+    @rule(then=then)
+    def second_steps_update(self, then):
+        with self.training(then):
+            self.run.second_steps_update()
+
     @rule(steps=one_of(1, 2, 3, 5, None), then=then)
     def set_accumulation_steps(self, steps, then):
         with self.training(then):
@@ -143,10 +151,17 @@ class Machine(RuleBasedStateMachine):
         with self.training(then):
             self.run.look(what)
 
-    @rule(switch=one_of(False, False, True), model_first=st.booleans(), add_before_step=st.booleans(), then=then)
-    def resume(self, switch, model_first, add_before_step, then):
+    @rule(
+        switch=one_of(False, False, True),
+        model_first=one_of(False, False, True),
+        add_before_step=st.booleans(),
+        between=st.lists(one_of(*CALLS_BETWEEN_LOADS), max_size=4),
+        saved_in_fp32=one_of(False, False, True),
+        then=then,
+    )
+    def resume(self, switch, then, **how):
         with self.training(then):
-            self.run.resume(other_engine(self.engine) if switch else self.engine, model_first, add_before_step)
+            self.run.resume(other_engine(self.engine) if switch else self.engine, **how)
 
 
 def other_engine(engine):

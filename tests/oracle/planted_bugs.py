@@ -1,6 +1,6 @@
-"""Bugs to plant in the package, one at a time, to show that the oracle can fail.
+"""Bugs to plant in the package, one at a time, to show that the short run can fail.
 
-Each is a function of pytest's `monkeypatch`. Unlike the oracle, they reach into the package's internals.
+Each is a function of pytest's `monkeypatch`. Unlike the tests that find them, they reach into the package's internals.
 """
 
 import contextlib
@@ -8,18 +8,22 @@ import contextlib
 import torch
 
 from ampstep import OptimizerStep
-from ampstep.backends import masters as master
-from ampstep.backends.native import NativeBackend
-from ampstep.checkpoint import load
+from ampstep.backends import fp32_state, masters, weights
+from ampstep.backends.accumulator import Accumulator
+from ampstep.backends.weights import ModelWeights
 from ampstep.core.window import Window
-from ampstep.engines import rules
+from ampstep.engines import fused
 from ampstep.engines.base import Merge
+from ampstep.engines.options import FACTOR, OPTION_COLUMNS, OWN
 from ampstep.engines.plan import Plan
 from ampstep.engines.selection import Engines
 from ampstep.engines.torch import engine as torch_engine
 from ampstep.policies import schedulers
 from ampstep.policies.loss_scale import DynamicScale
 from ampstep.policies.skipping import SkipPolicy
+from ampstep.update.micro_batches import MicroBatches
+from ampstep.update.pipeline import Pipeline
+from ampstep.update.updater import Updater
 
 BUGS = {}
 
@@ -42,38 +46,38 @@ def around(patch, owner, name):
 
 @planted("fp16", "numba")
 def missed_unscale(patch):
-    @around(patch, NativeBackend, "prepare")
-    def _(prepare, backend, update):
+    @around(patch, Updater, "prepare")
+    def _(prepare, updater, update):
         update.factors[:] = [factor / update.gradients.unscale for factor in update.factors]
-        return prepare(backend, update)
+        return prepare(updater, update)
 
 
 @planted("fp16-master", "torch")
 def decay_on_a_skip(patch):
-    @around(patch, OptimizerStep, "_skip")
-    def _(skip, step, verdict):
-        parameters = step._parts.parameters
-        if factors := step._parts.decay.factors(parameters.groups):
+    @around(patch, Pipeline, "conclude")
+    def _(conclude, pipeline, step, decision):
+        parameters = step._inner.parameters
+        if decision.reason and (factors := pipeline.updater._decay.factors(parameters.groups)):
             for slot in parameters.slots:
                 if slot.master is not None:
                     slot.master.mul_(1 - (1 - factors[slot.group]) * 1e-3)  # Too little to show in 16 bits.
-        return skip(step, verdict)
+        return conclude(pipeline, step, decision)
 
 
 def _overlook_moves(patch, of_weights):
     """A plan keeps alive all that it points to, so that no freed memory is written."""
 
     @around(patch, Plan, "__init__")
-    def _(init, plan, update, *others):
-        init(plan, update, *others)
-        plan.kept = [tensor.data for tensor in plan._written(update.parameters)]
+    def _(init, plan, *others):
+        init(plan, *others)
+        plan.kept = [tensor.data for tensor in plan._written()[0]]
 
     @around(patch, Plan, "is_current")
-    def _(is_current, plan, update, *others):
-        part = slice(len(plan.weights)) if of_weights else slice(len(plan.weights), None)
-        with contextlib.suppress(KeyError, TypeError):
-            plan._addresses[part] = [tensor.data_ptr() for tensor in plan._written(update.parameters)[part]]
-        return is_current(plan, update, *others)
+    def _(is_current, plan, *others):
+        part = slice(len(plan.weights)) if of_weights else slice(len(plan.weights), len(plan.kept))
+        with contextlib.suppress(KeyError, TypeError, AttributeError):
+            plan._addresses[part] = [tensor.data_ptr() for tensor in plan._written()[0][part]]
+        return is_current(plan, *others)
 
 
 @planted("bf16-master", "numba")
@@ -112,15 +116,16 @@ def sums_not_rescaled_for_a_larger_weight(patch):
 
 @planted("fp16", "torch")
 def scheduler_moves_on_a_skip(patch):
-    @around(patch, OptimizerStep, "_skip")
-    def _(skip, step, verdict):
-        schedulers.advance(step._parts.schedulers, step.updates + 1)
-        return skip(step, verdict)
+    @around(patch, Pipeline, "conclude")
+    def _(conclude, pipeline, step, decision):
+        if decision.reason:
+            schedulers.advance(pipeline.schedulers, step.updates + 1)
+        return conclude(pipeline, step, decision)
 
 
 @planted("bf16-master", "torch")
 def edit_misses_the_master(patch):
-    patch.setattr(master.Masters, "_adopt_edits", lambda masters, slots: None)
+    patch.setattr(ModelWeights, "_adopt_edits", lambda owner, slots: None)
 
 
 @planted("fp16-master", "torch")
@@ -133,16 +138,33 @@ def edit_wipes_the_low_bits_of_other_elements(patch):
         merge(engines, how, wide, narrow)
 
 
+@planted("bf16-master", "torch")
+def aliases_have_a_master_each(patch):
+    @around(patch, masters, "overlapping")
+    def _(overlapping, tensors):
+        return [each for each in overlapping(tensors) if len({id(tensors[index]) for index in each}) == 1]
+
+
+@planted("fp16-master", "numba")
+def steps_have_a_master_each(patch):
+    patch.setattr(weights._living, "valuerefs", list)
+
+
+@planted("bf16-master", "numba")
+def a_call_between_the_loads_loses_the_low_bits(patch):
+    patch.setattr(ModelWeights, "is_loading", False)
+
+
 @planted("fp16-master", "numba")
 def masters_rebuilt_from_16_bits_on_load(patch):
-    @around(patch, load, "_load_masters")
-    def _(load_masters, parts, run, saved):
-        load_masters(parts, run, {slot: (fp32.to(dtype).float(), dtype) for slot, (fp32, dtype) in saved.items()})
+    @around(patch, ModelWeights, "load_masters")
+    def _(load_masters, owner, saved, *others):
+        load_masters(owner, {slot: (fp32.to(dtype).float(), dtype) for slot, (fp32, dtype) in saved.items()}, *others)
 
 
 @planted("bf16-master", "torch")
 def optimizer_state_rounded_on_load(patch):
-    patch.setattr(master, "_unround", lambda loaded, saved, dtype: None)
+    patch.setattr(fp32_state, "_unround", lambda loaded, saved, dtype: None)
 
 
 @planted("fp16", "numba")
@@ -156,41 +178,41 @@ def growth_count_lost_on_load(patch):
 def discard_leaks_gradients(patch):
     @around(patch, OptimizerStep, "discard")
     def _(discard, step):
-        step.leaked = step._access.window.sums
+        step.leaked = step._inner.state.window.sums
         discard(step)
 
-    @around(patch, OptimizerStep, "_micro_batch")
-    def _(micro_batch, step, loss, weight, *others):
+    @around(patch, MicroBatches, "add")
+    def _(add, micro_batches, step, loss, weight, *others):
         if weight and not step.pending:
-            step._access.window.sums = vars(step).pop("leaked", {})
-        micro_batch(step, loss, weight, *others)
+            micro_batches.window.sums = vars(step).pop("leaked", {})
+        add(micro_batches, step, loss, weight, *others)
 
 
 @planted("fp32", "torch")
 def failed_backward_leaves_the_window_open(patch):
-    @around(patch, OptimizerStep, "_drop_window")
-    def _(drop, step):
-        window, failed = step._access.window, step._access.busy
-        drop(step)
+    @around(patch, MicroBatches, "drop")
+    def _(drop, micro_batches):
+        window, failed = micro_batches.window, micro_batches._state.busy
+        drop(micro_batches)
         if failed:
-            step._access.window = window
+            micro_batches._state.window = window
 
 
 @planted("fp16", "torch")
 def nan_loss_lowers_the_scale(patch):
     @around(patch, SkipPolicy, "count_skip")
-    def _(count_skip, tally, result, scale):
+    def _(count_skip, skips, result):
         if result.reason == "nonfinite_loss":
-            scale.record_overflow(result.loss_scale)
-        return count_skip(tally, result, scale)
+            skips._scale.record_overflow(result.loss_scale)
+        return count_skip(skips, result)
 
 
 @planted("fp32", "numba")
 def stray_gradients_count(patch):
-    @around(patch, NativeBackend, "_lend_sums")
-    def _(lend_sums, backend, window):
+    @around(patch, Accumulator, "lend_sums")
+    def _(lend_sums, accumulator, window):
         if window.sums:
-            lend_sums(backend, window)
+            lend_sums(accumulator, window)
 
 
 @planted("bf16", "torch")
@@ -203,24 +225,35 @@ def unused_parameters_decay(patch):
                 slot.parameter.data.mul_(update.decay[slot.group])
 
 
-def _wrong_option(patch, column, change):
-    @around(patch, rules, "options")
-    def _(options, update):
-        table = options(update)
-        table[:, column] = change(table[:, column])
+def _wrong_option(patch, column, change, rule_name=None):
+    @around(patch, fused, "option_table")
+    def _(option_table, update, rule):
+        table = option_table(update, rule)
+        if rule_name in (None, rule.name):
+            table[column::OPTION_COLUMNS] = map(change, table[column::OPTION_COLUMNS])
         return table
 
 
 @planted("bf16-master", "numba")
 def maximize_is_ignored(patch):
-    _wrong_option(patch, rules.FACTOR, abs)
+    _wrong_option(patch, FACTOR, abs)
 
 
 @planted("fp16", "numba")
 def nesterov_is_ignored(patch):
-    _wrong_option(patch, rules.NESTEROV, lambda _: 0)
+    _wrong_option(patch, OWN + 3, lambda _: 0, "sgd")
+
+
+@planted("bf16", "numba")
+def rmsprop_forgets_its_momentum(patch):
+    _wrong_option(patch, OWN + 3, lambda _: 0, "rmsprop")
+
+
+@planted("fp32", "numba")
+def adagrad_ignores_lr_decay(patch):
+    _wrong_option(patch, OWN + 1, lambda _: 0, "adagrad")
 
 
 @planted("fp32", "numba")
 def gradient_is_off_by_one_part_in_50000(patch):
-    _wrong_option(patch, rules.FACTOR, lambda factor: factor * 1.00002)
+    _wrong_option(patch, FACTOR, lambda factor: factor * 1.00002)

@@ -1,7 +1,7 @@
 """The settings of one run, as plain data, and the strategies that draw them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hypothesis import strategies as st
 
@@ -18,6 +18,8 @@ SHAPES = {
     "wide": (257, 257),
 }
 SPARES = {"head": (2, 3), "head_bias": (3,)}  # In the model from the start, for `add_param_group`.
+
+SECOND_STEPS = ("row", "kernel")
 
 RATES = [0.1, 0.01, 0.5, 0.003, 0.0]
 DECAYS = [0.0, 0.1, 0.01]
@@ -74,6 +76,8 @@ class Recipe:
     frozen: tuple
     weight_unit: float  # Multiplies every micro-batch's weight, which must change nothing.
     watch_masters: bool
+    alias: str | None  # Whether "alias" is a second Parameter on the memory of "matrix": "same" or "transposed".
+    second_step: str | None  # The engine of another step that trains SECOND_STEPS on the same model.
     seed: int
 
     @property
@@ -132,9 +136,15 @@ def recipes(draw, mode):
     weight_decay = draw(one_of(None, 0.1, "decouple"))
     shares = draw(one_of([names], [names], [names], [names[:3], names[3:]]))
     scale_kind, scale_settings = draw(scales(mode))
+    specs = [draw(optimizers(share, weight_decay != 0.1)) for share in shares]
+    if alias := draw(one_of(None, None, None, "same", "transposed")):
+        # Updates of one memory must come one after the other, which torch promises only without `foreach`.
+        last = specs.pop() if draw(st.booleans()) else Optimizer("SGD", "single", ())
+        group = ["alias"], draw(group_options(last.kind, weight_decay != 0.1))
+        specs.append(replace(last, implementation="single", groups=(*last.groups, group)))
     return Recipe(
         mode=mode,
-        optimizers=tuple(draw(optimizers(share, weight_decay != 0.1)) for share in shares),
+        optimizers=tuple(specs),
         accumulation_steps=draw(one_of(2, 1, 1, 2, 3, 4, None)),
         clip=draw(one_of(*CLIPS)),
         weight_decay=weight_decay,
@@ -145,7 +155,9 @@ def recipes(draw, mode):
         hooks=draw(one_of(*HOOKS)),
         on_nonfinite=draw(one_of("skip", "skip", "skip", "raise")),
         max_consecutive_skips=draw(one_of(100, None, 3)),
-        frozen=draw(one_of((), (), ("matrix",), ("bias", "norm"))),
+        frozen=draw(one_of((), (), () if alias else ("matrix",), ("bias", "norm"))),
+        alias=alias,
+        second_step=draw(one_of(None, "auto", "torch")),
         weight_unit=draw(one_of(1.0, 1.0, 4096.0, 1e30, 1e-30, 1e200)),
         watch_masters=draw(one_of(False, False, True)),
         seed=draw(one_of(*range(64))),

@@ -29,6 +29,27 @@ class Weight:
         self.edited = True
 
 
+class Alias(Weight):
+    """Another view of a weight's memory, with optimizer state of its own."""
+
+    def __init__(self, original, transposed):
+        self.original, self.transposed = original, transposed
+        self.storage, self.exempt, self.state = original.storage, original.exempt, {}
+
+    def _turned(self, x):
+        if not self.transposed:
+            return x
+        return Interval(x.low.T, x.high.T) if isinstance(x, Interval) else x.T
+
+    value = property(
+        lambda self: self._turned(self.original.value), lambda self, x: setattr(self.original, "value", self._turned(x))
+    )
+    edited = property(lambda self: self.original.edited, lambda self, x: setattr(self.original, "edited", x))
+
+    def on_its_own(self):
+        return Weight(self.value, self.storage, self.exempt, self.state, self.edited)
+
+
 @dataclass
 class Group:
     optimizer: str
@@ -191,16 +212,16 @@ class Reference:
         return clipped, {surely, perhaps}
 
     def _update(self, gradients):
-        for group in self.groups:
-            options, decay = group.options, self.recipe.weight_decay
-            if decay == "decouple":
-                options, decay = {**options, "weight_decay": 0.0}, options["weight_decay"]
-            for name in gradients.keys() & group.names:
-                weight = self.weights[name]
-                p, weight.edited = interval(weight.value), False
-                if decay and not (self.recipe.no_decay and weight.exempt):
-                    p = p * (1 - options["lr"] * decay)
-                weight.value = FORMULAS[group.optimizer](p, gradients[name], weight.state, options)
+        decay = self.recipe.weight_decay
+        used = [(group, name, self.weights[name]) for group in self.groups for name in group.names if name in gradients]
+        for group, _, weight in used:  # All decay comes before any optimizer, which shows where memory is shared.
+            rate = group.options["weight_decay"] if decay == "decouple" else decay
+            weight.value, weight.edited = interval(weight.value), False
+            if rate and not (self.recipe.no_decay and weight.exempt):
+                weight.value = weight.value * (1 - group.options["lr"] * rate)
+        for group, name, weight in used:
+            options = {**group.options, "weight_decay": 0.0} if decay == "decouple" else group.options
+            weight.value = FORMULAS[group.optimizer](weight.value, gradients[name], weight.state, options)
         self.updates += 1
         self.skips_in_a_row = 0
         self.scale.after_update()

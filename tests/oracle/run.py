@@ -11,12 +11,13 @@ import torch
 
 from ampstep import NonFiniteError, StalledError
 from tests.oracle import comparison
-from tests.oracle.intervals import Interval, rounded, spacing
-from tests.oracle.recipes import SPARES
-from tests.oracle.reference import Group, Reference, Weight
-from tests.oracle.subject import EMA_DECAY, InjectedError, Subject, set_option, shapes
+from tests.oracle.intervals import Interval, interval, rounded, spacing
+from tests.oracle.recipes import SECOND_STEPS, SPARES
+from tests.oracle.reference import Alias, Group, Reference, Weight
+from tests.oracle.subject import EMA_DECAY, SECOND_RATE, InjectedError, Subject, set_option, shapes
 from tests.support import through_a_file
 
+LAYOUTS = ["same_strides", "other_strides", "gaps"]
 UPDATE_HOOKS = ("watch", "edit", "norms")
 
 
@@ -46,6 +47,8 @@ class Run:
         self.reference = Reference(recipe)
         for name, value in self._initial_values().items():
             self.reference.weights[name] = Weight(value, recipe.storage(name), exempt=value.ndim < 2)
+        if recipe.alias:
+            self.reference.weights["alias"] = Alias(self.reference.weights["matrix"], recipe.alias == "transposed")
         for spec in recipe.optimizers:
             for names, options in spec.groups:
                 self.reference.groups.append(Group(spec.kind, dict(options), names))
@@ -55,6 +58,10 @@ class Run:
         values = {name: weight.value for name, weight in self.reference.weights.items()}
         self.subject = Subject(recipe, self._serving(engine), values, self.frozen)
         self.compare(updated=False)
+
+    @property
+    def aliased(self):
+        return isinstance(self.reference.weights.get("alias"), Alias)
 
     def compare(self, updated):
         # Asking for the masters makes the step look for edits and new tensors, which would hide an update that does
@@ -113,6 +120,18 @@ class Run:
     def discard(self):
         self.subject.step.discard()
         self.reference.discard()
+
+    @action
+    def second_steps_update(self):
+        if self.recipe.second_step is None:
+            return
+        gradients = {name: g for name, g in self._gradients((), 1.0).items() if name in SECOND_STEPS}
+        assert self.subject.second_step(self.subject.loss_terms(gradients)).updated
+        for name, g in gradients.items():
+            weight = self.reference.weights[name]
+            weight.value, weight.edited = interval(weight.value) - SECOND_RATE * Interval(g), False
+        self.counts["updates of a second step"] += 1
+        self.compare(updated=True)
 
     def _call(self, call, closes, fault, has_backward):
         reference, probe = self.reference, self.subject.probe
@@ -191,6 +210,8 @@ class Run:
         old = weight.in_model()
         raised = old + (spacing(old, weight.storage) if amount == "one_bit" else amount)
         new = np.where(self.random.random(old.shape) < 0.5, rounded(raised, weight.storage), old)
+        if name == "matrix" and how in LAYOUTS and self.aliased:  # New `.data` parts the two.
+            self.reference.weights["alias"] = self.reference.weights["alias"].on_its_own()
         weight.edit(new)
         if how == "gaps" and self.subject.engine not in ("auto", "torch"):
             how = "other_strides"
@@ -205,13 +226,15 @@ class Run:
                 p.copy_(torch.tensor(weight.value))
         elif how == "load_state_dict":
             changes = dict.fromkeys([name, "tied"] if name == "matrix" else [name], tensor)
-            self.subject.model.load_state_dict({**self.subject.model.state_dict(), **changes})
+            self.subject.model.load_state_dict(changes, strict=False)
         else:
             self.replaced.append(p.data)
             p.data = _laid_out(tensor, how, like=p)
 
     @action
     def toggle_frozen(self, name):
+        if name == "matrix" and self.recipe.alias:
+            return  # `fp32_weights()` would leave it in 16 bits after a resume, beside its alias in fp32.
         self.frozen ^= {name}
         self.subject.parameters[name].requires_grad_(name not in self.frozen)
 
@@ -289,21 +312,59 @@ class Run:
                     comparison.check(f"the gradient of {name} so far", real, expected[name])
 
     @action
-    def resume(self, engine, model_first, add_before_step):
-        """Saves, and goes on with new objects that start from other weights."""
+    def resume(self, engine, model_first, add_before_step, between, saved_in_fp32):
+        """Saves, and goes on with new objects that start from other weights. `between` the loads, it makes calls."""
         old = self.subject
-        saved = through_a_file({"model": old.model.state_dict(), "step": old.step.state_dict()})
+        saved = through_a_file({"model": old.model.state_dict(), "step": None})
+        with old.step.fp32_weights() if saved_in_fp32 else contextlib.nullcontext():
+            saved["step"] = through_a_file(old.step.state_dict())
         engine, values = self._serving(engine), self._initial_values()
-        self.subject = Subject(self.recipe, engine, values, self.frozen, self.added_groups, add_before_step)
-        for part in ("model", "step") if model_first else ("step", "model"):
-            getattr(self.subject, part).load_state_dict(saved[part])
+        new = Subject(self.recipe, engine, values, self.frozen, self.added_groups, add_before_step, self.aliased)
+        first, second = ("model", "step") if model_first else ("step", "model")
+        self.subject = new
+        getattr(new, first).load_state_dict(saved[first])
+        for call in between:
+            self._call_between_loads(call)
+        inside = second == "model" and "load_in_fp32" in between
+        with new.step.fp32_weights() if inside else contextlib.nullcontext():
+            getattr(new, second).load_state_dict(saved[second])
+
+    def _call_between_loads(self, call):
+        subject, step = self.subject, self.subject.step
+        if call.startswith("second_"):
+            if self.recipe.second_step is None:
+                return
+            step, call = subject.second_step, call.removeprefix("second_")
+        if call in ("fp32_weights", "autocast", "average"):
+            with (
+                getattr(step, call)()
+                if call != "average"
+                else subject.ema.applied()
+                if subject.ema
+                else step.autocast()
+            ):
+                list(step.named_parameters())
+        elif call in ("named_parameters", "state_dict") or (call in ("flush", "discard") and not step.pending):
+            getattr(step, call)()
+        elif call == "reload":
+            step.load_state_dict(step.state_dict())
+        elif call == "gradient":
+            step.gradient(subject.parameters["row"])
+        elif call in ("diagnose", "grad"):
+            loss = sum(subject.loss_terms(self._gradients((), 1.0)))
+            step.diagnose(loss) if call == "diagnose" else step.grad(loss, subject.parameters["row"])
 
     # Data.
 
     def _serving(self, engine):
         """A named engine refuses what it does not cover, while "auto" moves between numba and torch as needed."""
         covered = all(spec.kind != "Adamax" for spec in self.recipe.optimizers)
-        named = covered and "optimizer" not in self.recipe.hooks and (engine == "triton" or self.recipe.seed % 2)
+        named = (
+            covered
+            and not self.recipe.alias
+            and "optimizer" not in self.recipe.hooks
+            and (engine == "triton" or self.recipe.seed % 2)
+        )
         return engine if named or engine == "torch" else "auto"
 
     def _initial_values(self):

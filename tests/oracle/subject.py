@@ -1,14 +1,17 @@
 """The real model, optimizers and step of a recipe, built through the public interface only."""
 
+import functools
+
 import torch
 from torch import nn
 
 from ampstep import EMA, ClipNorm, ClipValue, Hook, LossScale, OptimizerStep, biases_and_norms
-from tests.oracle.recipes import SHAPES, SPARES
+from tests.oracle.recipes import SECOND_STEPS, SHAPES, SPARES
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 FLAGS = {"single": {"foreach": False}, "foreach": {"foreach": True}, "fused": {"fused": True}}
 EMA_DECAY = 0.75
+SECOND_RATE = 0.003
 
 
 class InjectedError(Exception):
@@ -72,7 +75,7 @@ HOOKS = {"backward": BackwardInHalves, "watch": Watch, "edit": Edit, "norms": No
 
 
 class Subject:
-    def __init__(self, recipe, engine, values, frozen, added_groups=(), add_before_step=False):
+    def __init__(self, recipe, engine, values, frozen, added_groups=(), add_before_step=False, aliased=True):
         self.recipe, self.engine = recipe, engine
         self.probe = Probe()
         self.model = nn.Module()
@@ -80,6 +83,8 @@ class Subject:
             tensor = torch.tensor(value, dtype=DTYPES[recipe.storage(name)])
             if name == "kernel":
                 tensor = tensor.contiguous(memory_format=torch.channels_last)
+            if name == "alias" and aliased:
+                tensor = self.model.matrix.detach().t() if recipe.alias == "transposed" else self.model.matrix.detach()
             self.model.register_parameter(name, nn.Parameter(tensor, requires_grad=name not in frozen))
         self.parameters = dict(self.model.named_parameters())
         self.model.register_parameter("tied", self.model.matrix)
@@ -119,6 +124,12 @@ class Subject:
         )
         for group in () if add_before_step else added_groups:
             self.add_group(*group)
+
+    @functools.cached_property
+    def second_step(self):
+        """It has no state but its masters, and is built when it is first used."""
+        optimizer = torch.optim.SGD([self.parameters[name] for name in SECOND_STEPS], lr=SECOND_RATE)
+        return OptimizerStep(optimizer, precision=self.recipe.mode, loss_scale=1.0, engine=self.recipe.second_step)
 
     def param_groups(self):
         """In the order in which they were made. Loading a state replaces the dicts."""
@@ -186,4 +197,5 @@ def set_option(group, key, value):
 
 def shapes(recipe):
     names = {name for spec in recipe.optimizers for names, _ in spec.groups for name in names}
-    return {**{name: shape for name, shape in SHAPES.items() if name in names}, **SPARES}
+    alias = {"alias": SHAPES["matrix"][:: -1 if recipe.alias == "transposed" else 1]} if recipe.alias else {}
+    return {**{name: shape for name, shape in SHAPES.items() if name in names}, **alias, **SPARES}

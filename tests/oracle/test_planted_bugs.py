@@ -7,7 +7,7 @@ from tests.oracle.planted_bugs import BUGS
 from tests.support import MODES
 
 pytestmark = [
-    pytest.mark.long,
+    pytest.mark.full,
     pytest.mark.cpu_only,
     pytest.mark.filterwarnings("ignore:grad and param do not obey the gradient layout contract"),
 ]
