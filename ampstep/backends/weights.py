@@ -247,8 +247,9 @@ class ModelWeights:
     def begin_update(self) -> None:
         """Whatever the model holds now is the run's weights."""
         self._before_change()
-        for each in self._with_peers():
-            each.finish_loading()
+        if self._at_rest is Holding.LOADING or self._peers:
+            for each in self._with_peers():
+                each.finish_loading()
         self.publish_edits()
 
     # MASTERS.

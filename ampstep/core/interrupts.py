@@ -22,7 +22,8 @@ Handler = Callable[[int, FrameType | None], Any]
 
 
 _sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else None
-_Action = ctypes.c_char * 512  # More than any platform's `struct sigaction`.
+# Room for any platform's `struct sigaction`. Only the main thread sets handlers, so one for each signal will do.
+_ACTIONS = {number: ctypes.byref(ctypes.create_string_buffer(512)) for number in _SIGNALS}
 
 
 def _set_handler(number: int, handler: Handler) -> None:
@@ -30,7 +31,7 @@ def _set_handler(number: int, handler: Handler) -> None:
 
     `signal.signal` also resets the process's own handler and its flags, which are faulthandler's or asyncio's to set.
     """
-    action = _Action()
+    action = _ACTIONS[number]
     known = _sigaction is not None and _sigaction(number, None, action) == 0
     try:
         _signal.signal(number, handler)

@@ -198,10 +198,13 @@ class ParameterSet:
                 "gives a model new parameters: call it before building the optimizer and the step."
             )
 
+    def groups_of(self, optimizers: Sequence[Optimizer]) -> set[int]:
+        return {index for optimizer in optimizers for index in self.group_indices[optimizer]}
+
     def slots_of(self, optimizers: Sequence[Optimizer]) -> list[Slot]:
         if len(optimizers) == len(self.optimizers):
             return self.slots
-        groups = {index for optimizer in optimizers for index in self.group_indices[optimizer]}
+        groups = self.groups_of(optimizers)
         return [slot for slot in self.slots if slot.group in groups]
 
     def any_master(self) -> bool:

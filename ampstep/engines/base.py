@@ -31,7 +31,7 @@ class Update:
         """The part that concerns some of the optimizers."""
         if len(optimizers) == len(self.optimizers):
             return self
-        groups = {index for optimizer in optimizers for index in self.parameters.group_indices[optimizer]}
+        groups = self.parameters.groups_of(optimizers)
         gradients = self.gradients.select([slot.group in groups for slot in self.gradients.slots])
         return replace(self, optimizers=optimizers, gradients=gradients)
 

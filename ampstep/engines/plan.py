@@ -59,6 +59,11 @@ class Plan:
         self.rule = RULE_OF[type(self.optimizer)]
         self._generation, self._gradient_guard = parameters.generation, gradient_guard
         self._formulas = formulas_of(update)
+        self._switches = [
+            (parameters.groups[index], option, is_on)
+            for index, formula in self._formulas.items()
+            for option, is_on in zip(self.rule.switches, formula.switches, strict=True)
+        ]
         self._sharded = parameters.any_sharded
         self.weights = [slot.parameter for slot in self.slots]
         self.device = update.gradients.tensors[0].device
@@ -114,9 +119,11 @@ class Plan:
             update.parameters.generation != self._generation
             or gradients.slots != self.slots
             or not (gradient_guard is self._gradient_guard or self._gradient_guard.holds_for(gradients.tensors))
-            or formulas_of(update) != self._formulas
         ):
             return False
+        for group, option, is_on in self._switches:
+            if bool(group[option]) is not is_on:
+                return False
         try:
             written, steps = self._written()
             return self._written_guard.holds_for(written) and layout.pointers(written + steps) == self._addresses

@@ -75,8 +75,7 @@ class Engines:
 
         `refresh_masters` returns whether it has replaced one.
         """
-        parts, vetoed = self._split(update)
-        pending = [part for part in parts if not self._is_ready(part)]
+        parts, pending, vetoed = self._split(update)
         if not (pending or vetoed):
             return parts, None
         # A master may serve several parameters, so a new one can spoil another optimizer's plan.
@@ -92,27 +91,25 @@ class Engines:
         """`update` by optimizer, if the fused engine can run all of it on plans that it already has."""
         if any(map(self._why_own_step, update.optimizers)):
             return None
-        parts, _ = self._split(update)
-        return parts if parts and all(map(self._is_ready, parts)) else None
+        parts, pending, _ = self._split(update)
+        return parts if parts and not pending else None
 
-    def _split(self, update: Update) -> tuple[list[Update], list[Optimizer]]:
-        """A part for each optimizer that has a rule and gradients, and the optimizers that must run their own step."""
-        parts, vetoed = [], []
+    def _split(self, update: Update) -> tuple[list[Update], list[Update], list[Optimizer]]:
+        """A part per optimizer with a rule and gradients, those that need a new plan, and optimizers with no rule."""
+        parts, pending, vetoed = [], [], []
         for optimizer in update.optimizers:
             if why := self._why_own_step(optimizer):
                 self._record(optimizer, why)
                 vetoed.append(optimizer)
             elif (part := update.only([optimizer])).gradients.slots:
                 parts.append(part)
+                if self.fused is not None and self.fused.is_ready(part):
+                    self._reasons[optimizer] = None
+                else:
+                    pending.append(part)
             else:
                 torch_internals.mark_stepped(optimizer)
-        return parts, vetoed
-
-    def _is_ready(self, part: Update) -> bool:
-        ready = self.fused is not None and self.fused.is_ready(part)
-        if ready:
-            self._reasons[part.optimizers[0]] = None
-        return ready
+        return parts, pending, vetoed
 
     def _record(self, optimizer: Optimizer, why: str | None) -> None:
         if why and self._requested not in ("auto", "torch"):

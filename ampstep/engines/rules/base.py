@@ -74,7 +74,7 @@ class Rule:
     """Whether `weight_decay` shrinks the weight, rather than adding to the gradient."""
 
     def formula(self, group: Group) -> "Formula":
-        return Formula(self, tuple([bool(group[option]) for option in self.switches]))
+        return Formula(self, tuple(bool(group[option]) for option in self.switches))
 
 
 class Formula(NamedTuple):
