@@ -320,7 +320,7 @@ class OptimizerStep:
 
     @property
     def engine(self) -> str:
-        """The engine that made the last update, or is set to make the first."""
+        """The engine that made the last update, or is set to make the first. Of two, the faster."""
         return self._inner.engines.name
 
     @property
