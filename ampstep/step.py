@@ -357,13 +357,13 @@ class OptimizerStep:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        self._check_free("Copying or pickling the step")
         self._inner.weights.publish_edits()
         return vars(self)
 
     def __del__(self) -> None:
         if hasattr(self, "_inner"):
             self._inner.mistakes.check_dropped(self.pending)
+            self._inner.weights.retire()
 
 
 def _as_closure(loss: Loss | Callable[[], Loss]) -> Callable[[], Loss]:

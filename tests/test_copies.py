@@ -12,10 +12,10 @@ from torch.optim import SGD, AdamW
 
 from ampstep import (
     EMA,
-    AmpStepError,
     AssertTrained,
     ClipNorm,
     History,
+    Hook,
     LossScale,
     OptimizerStep,
     RestoreBuffers,
@@ -89,11 +89,21 @@ def test_an_edited_master_is_in_the_copy(way):
     assert step(gradient(p, 1)) and p.item() == 4
 
 
-def test_a_copy_is_refused_while_the_model_holds_other_weights():
-    run = Run("bf16-master").train(0, 3)
-    for block in (run.step.fp32_weights, run.ema.applied):
-        with block(), pytest.raises(AmpStepError, match="pickling.*Leave that block"):
-            pickle.dumps(run.step)
+@pytest.mark.parametrize("place", ["fp32_weights", "applied", "on_backward", "before_update"])
+def test_a_copy_that_is_made_inside_a_block_or_a_call_trains_on_from_what_its_model_holds(place):
+    def copying(self, step, *_):
+        if not copies:
+            copies.append(copy.deepcopy(model))
+
+    model, ema, copies = nn.ParameterList([parameter([0.0], "bf16-master")]), EMA(0.5), []
+    hooks = [ema, type("Copying", (Hook,), {place: copying})()]
+    model.step = OptimizerStep(SGD(model.parameters(), lr=1), model, hooks=hooks)
+    for _ in range(2):
+        model.step(gradient(model[0], 1))
+    with ema.applied() if place == "applied" else model.step.fp32_weights():
+        copying(None, None)
+    assert copies[0].step(gradient(copies[0][0], 8)).updated
+    assert (copies[0][0].item(), model[0].item()) == ({"fp32_weights": -10, "applied": -9.5}.get(place, -8), -2)
 
 
 @pytest.mark.cpu_only

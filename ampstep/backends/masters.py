@@ -43,15 +43,17 @@ def _share(slots: list[Slot]) -> None:
     if len(set(map(place_of, weights))) == 1:
         master = _fitting_master(slots[-1])
         for slot in slots:
-            # A tensor of its own for each slot, since hooks find a gradient on each.
-            _assign(slot, master if slot is slots[-1] else master.detach(), shared=True)
+            # A tensor of its own for each slot: hooks find a gradient on each, and its version tells of their edits.
+            own = slot.master
+            has_it = own is not None and place_of(local(own)) == place_of(local(master))
+            _assign(slot, own if own is not None and has_it else master.data, shared=True)
         return
     spans = [span for span in map(span_of, weights) if span is not None]
     start, end, width = min(span[1] for span in spans), max(span[2] for span in spans), weights[0].element_size()
     block = torch.zeros((end - start) // width, dtype=torch.float32, device=weights[0].device)
     for slot, weight in zip(slots, weights, strict=True):
         view = block.as_strided(weight.shape, weight.stride(), (weight.data_ptr() - start) // width)
-        _assign(slot, slot.distributed(view.copy_(local(_values(slot)))), shared=True)
+        _assign(slot, slot.distributed(view.copy_(local(_values(slot))).data), shared=True)
 
 
 def _fitting_master(slot: Slot) -> Tensor:
@@ -71,3 +73,14 @@ def _values(slot: Slot) -> Tensor:
 
 def _assign(slot: Slot, master: Tensor, shared: bool) -> None:
     slot.master, slot.place, slot.shares_master = master, place_of(local(slot.parameter)), shared
+
+
+def write_masters(slots: Sequence[Slot], values: Sequence[Tensor]) -> None:
+    """Where masters overlap, the changes to them add up, as they would have if they had been made in place."""
+    masters, new = [local(slot.target).detach() for slot in slots], [local(each).detach() for each in values]
+    changes = {index: new[index] - masters[index] for indices in overlapping(masters) for index in indices}
+    for index, master in enumerate(masters):
+        if index in changes:
+            master.add_(changes[index])
+        else:
+            master.copy_(new[index])

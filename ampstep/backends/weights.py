@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from ampstep.backends.fp32_state import Fp32State
+from ampstep.backends.loaded_masters import LoadedMasters, SavedMaster, restore_precision
 from ampstep.backends.master_edits import MasterWatcher
-from ampstep.backends.masters import give_masters
+from ampstep.backends.masters import give_masters, write_masters
 from ampstep.core.gradients import dtypes_of
 from ampstep.core.inference import outside_inference_mode
 from ampstep.core.interrupts import Uninterrupted
@@ -28,9 +29,6 @@ from ampstep.core.weak_hook import Registration
 from ampstep.engines.base import Merge
 from ampstep.engines.selection import Engines
 from ampstep.errors import AmpStepError
-
-SavedMaster = tuple[Tensor, torch.dtype]
-"""A checkpoint's master, and the 16-bit dtype that the model of that run had."""
 
 
 class Holding(Enum):
@@ -68,9 +66,11 @@ class ModelWeights:
         self._blocks: tuple[Holding, ...] = ()
         self._lent: dict[Slot, Tensor] = {}
         """With MASTERS: the 16-bit weights that were set aside."""
-        self._converting: dict[Slot, SavedMaster] = {}
-        """With LOADING: masters from a run in another precision, which the model can only load rounded."""
-        self._model_hook: Registration | None = None
+        self._loaded = LoadedMasters()
+        """With LOADING."""
+        self._model_hooks: list[Registration] = []
+        self._masters_aside: dict[Slot, Tensor] = {}
+        """With AVERAGE, once another step trains the averaged weights: what the shared masters go back to."""
         self._peers: list[weakref.ref[ModelWeights]] = []
         self._watcher = MasterWatcher()
         self.refresh()
@@ -88,8 +88,8 @@ class ModelWeights:
         """Refuses `action` while the model holds weights that will be exchanged again."""
         if self._blocks and self.holding in (Holding.MASTERS, Holding.AVERAGE):
             raise error(f"{action} was called inside {self.holding.value}. Leave that block first.")
-        if self._peers and any(peer.holding is Holding.AVERAGE for peer in self._with_peers()):
-            raise error(f"{action} was called inside ema.applied() of a step on the same weights. Leave that first.")
+        for peer in self._with_peers()[1:] if self._peers else ():
+            peer.set_masters_aside()
 
     # The masters.
 
@@ -108,9 +108,12 @@ class ModelWeights:
         master, weight = self.master_of(slot), self.weight_of(slot)
         if master is None:
             return None
-        if self.holding is Holding.MASTERS and slot in self._lent:
-            return weight, self._lent[slot].dtype  # Not the master: `.data` may have been assigned to.
-        return master, weight.dtype if slot.place is None else slot.place.dtype
+        if self.holding is not Holding.MASTERS or slot not in self._lent or self._peer_holds(Holding.AVERAGE):
+            return master, weight.dtype if slot.place is None else slot.place.dtype
+        # The parameter and not the master, since `.data` may have been assigned to.
+        if slot in self._loaded.displaced:
+            weight = slot.distributed(self._loaded.undisplaced(slot, local(weight).detach(), self._lent[slot]))
+        return weight, self._lent[slot].dtype
 
     @outside_inference_mode
     def refresh(self, slots: Sequence[Slot] | None = None) -> bool:
@@ -146,6 +149,9 @@ class ModelWeights:
             if not sharing.isdisjoint(candidates[each]):
                 self.add_peer(each)
                 each.add_peer(self)
+        if self.is_loading:
+            self._at_rest = Holding.LOADING  # Also if the step that loaded is dropped.
+        self.publish_edits()
         self.note_own_writes()
 
     # Edits. The model is the truth, but user code that was given the masters may edit those too.
@@ -206,43 +212,54 @@ class ModelWeights:
         self._before_change()
         # A parameter that is frozen now keeps the low bits that it had.
         self.refresh([slot for slot in saved if slot.source.dtype is self._precision.compute_dtype])
-        self._converting, self._model_hook = {}, None
+        self._loaded = LoadedMasters()
         for slot, (values, dtype) in saved.items():
             master = self.master_of(slot)
             if master is not None and dtype is self.weight_of(slot).dtype:
                 local(master).copy_(values)
             else:
-                self._converting[slot] = values.to("cpu", copy=True), dtype
-        for slot in (*without_low_bits, *self._converting):
+                self._loaded.converting[slot] = values.to("cpu", copy=True), dtype
+        for slot in (*without_low_bits, *self._loaded.converting):
             master = self.master_of(slot)
             if master is not None and not (slot.shares_master and self._peer_holds(Holding.LOADING)):
                 master.copy_(self.weight_of(slot))
         self.note_own_writes()
         self._at_rest = Holding.LOADING if saved else Holding.OWN
-        if self._converting and (model := self._parameters.model) is not None:
-            self._model_hook = Registration(model.register_load_state_dict_post_hook, self._convert)
+        self._model_hooks = []
+        if saved and (model := self._parameters.model) is not None:
+            self._model_hooks = [
+                Registration(model.register_load_state_dict_pre_hook, self._before_model_loads),
+                Registration(model.register_load_state_dict_post_hook, self._after_model_loads),
+            ]
         self._convert()
 
-    def _convert(self, *_: object) -> None:
-        """Gives each weight that is a rounding of its saved master that master's precision. Others were edited."""
-        if not self._converting or self.holding is Holding.AVERAGE:
+    def _before_model_loads(self, *_: object) -> None:
+        if self.holding is Holding.MASTERS:
+            self._loaded.displace(self._lent.items(), only_if_different=False)
+
+    def _after_model_loads(self, *_: object) -> None:
+        for slot, saved in self._loaded.displaced.items() if self.holding is Holding.MASTERS else ():
+            restore_precision(local(self.weight_of(slot)).data, saved, saved[1])
+        self._convert()
+
+    def _convert(self) -> None:
+        converting = self._loaded.converting
+        if not converting or self.holding is Holding.AVERAGE:
             return
         self.publish_edits()
-        self._adopt_edits(_in_16_bits([slot for slot in self._converting if slot.master is not None]))
-        for slot, (saved, saved_dtype) in self._converting.items():
+        self._adopt_edits(_in_16_bits([slot for slot in converting if slot.master is not None]))
+        for slot, saved in converting.items():
             # Through .data: the last call comes after a backward pass that may have kept its graph.
             weight = local(slot.parameter).data
             target = weight if slot in self._lent else local(slot.target).data
-            saved, dtype = saved.to(weight.device), self._lent.get(slot, weight).dtype
-            rounded = saved.to(saved_dtype)
-            is_rounding = (target == rounded) | (target == rounded.to(dtype)) | (target == saved.to(dtype))
-            weight.copy_(target.copy_(torch.where(is_rounding, saved, target)))
+            restore_precision(target, saved, self._lent.get(slot, weight).dtype)
+            weight.copy_(target)
         self.forget_casts()
 
     def finish_loading(self) -> None:
         if self._at_rest is Holding.LOADING:
             self._convert()
-            self._at_rest, self._converting, self._model_hook = Holding.OWN, {}, None
+            self._at_rest, self._loaded, self._model_hooks = Holding.OWN, LoadedMasters(), []
 
     def begin_update(self) -> None:
         """Whatever the model holds now is the run's weights."""
@@ -273,16 +290,23 @@ class ModelWeights:
         self.refresh()
         self._convert()
         slots = [s for s in self._parameters.slots if self.master_of(s) is not None and not self._stands_in(s)]
-        loaded = {slot: local(slot.target).detach().to("cpu", copy=True) for slot in slots} if self.is_loading else {}
+        if self.is_loading:
+            self._loaded.displace(((slot, self.weight_of(slot)) for slot in slots), only_if_different=True)
+        waiting: dict[Slot, Tensor] = {}
         try:
             self._adopt_edits([slot for slot in slots if slot.master is not None])
             with self._lending(slots):
-                yield
+                try:
+                    yield
+                finally:
+                    for slot in self._loaded.displaced:
+                        current = local(self.weight_of(slot)).detach()
+                        waiting[slot] = self._loaded.undisplaced(slot, current, self._lent[slot]).cpu()
         finally:
-            # Where a weight says all that its master does, the checkpoint's low bits can go on waiting for the model.
-            for slot, values in loaded.items():
-                master = local(slot.target).data
-                master.copy_(torch.where(master == local(self.weight_of(slot)), values.to(master.device), master))
+            # The model gets back what it held, and the checkpoint's masters go on waiting for it to be loaded.
+            self._loaded.displaced = {}
+            for slot, values in waiting.items():
+                local(slot.target).data.copy_(values)
 
     @contextmanager
     def rounded_for_evaluation(self) -> Iterator[None]:
@@ -319,11 +343,11 @@ class ModelWeights:
 
     def _take_back(self) -> None:
         slots = list(self._lent)
+        if assigned := list(filter(self._was_assigned, slots)):
+            write_masters(assigned, list(map(self.weight_of, assigned)))
         for slot in slots:
             weight = self.weight_of(slot)
             weight.grad = None
-            if self._was_assigned(slot):
-                slot.target.detach().copy_(weight.detach())
             set_data(weight, self._lent.pop(slot))
         self._copy_back(slots)
 
@@ -354,8 +378,17 @@ class ModelWeights:
                     edited = _in_16_bits(self._watcher.edited())
                     for slot, master in swapped.items():
                         set_data(slot.source, master)
+                    while self._masters_aside and self._blocks.count(Holding.AVERAGE) == 1:
+                        slot, master = self._masters_aside.popitem()
+                        slot.target.data.copy_(master)
                     self._write(kept)
                     self._copy_back(edited)
+
+    def set_masters_aside(self) -> None:
+        """Another step is about to work on the weights, which takes the shared masters along."""
+        if Holding.AVERAGE in self._blocks and not self._masters_aside:
+            shared = [slot for slot in self.slots_with_masters() if slot.shares_master]
+            self._masters_aside = {slot: slot.target.clone() for slot in shared}
 
     def _write(self, values: Mapping[Slot, Tensor]) -> None:
         self._before_change()
@@ -390,10 +423,16 @@ class ModelWeights:
 
     def is_within(self, holdings: Sequence[Holding]) -> bool:
         """Whether one of these is the state, or will be again when an inner block ends."""
-        return any(holding in holdings for holding in (self._at_rest, *self._blocks))
+        blocks = [each for each in self._blocks if each is not Holding.AVERAGE or not self._masters_aside]
+        return any(holding in holdings for holding in (self._at_rest, *blocks))
+
+    def retire(self) -> None:
+        """The step is gone, though a hook may keep this. A new step is not to inherit from it."""
+        _living.pop(id(self), None)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_peers": []}
+        # No block ends in a copy, so what its model holds is its own.
+        return vars(self) | {"_peers": [], "_blocks": (), "_lent": {}, "_masters_aside": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from ampstep.backends.weights import ModelWeights, SavedMaster
+from ampstep.backends.loaded_masters import SavedMaster
+from ampstep.backends.weights import ModelWeights
 from ampstep.checkpoint import tensors
 from ampstep.checkpoint.outline import damaged, mismatch, section, snapshot
 from ampstep.checkpoint.section import Draft, Saved, Section

@@ -192,7 +192,9 @@ class ParameterSet:
         if not self._placeholders:
             return
         self._placeholders = [slot for slot in self._placeholders if slot.is_placeholder]
-        if meta := [slot.name for slot in self._placeholders if slot.parameter.is_meta and slot.source.requires_grad]:
+        meta = [slot.name for slot in self._placeholders if slot.parameter.is_meta and slot.source.requires_grad]
+        # A part of the model that is never used may stay there.
+        if meta and len(meta) == sum(source.requires_grad for source in self.sources):
             raise error(
                 f"{action} cannot work while the optimizer's {list_names(meta)} are on the meta device. to_empty() "
                 "gives a model new parameters: call it before building the optimizer and the step."

@@ -55,7 +55,8 @@ def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 def memory_users(tensor: Tensor) -> tuple[int, int]:
     """Which piece of memory a dense tensor lies in, and how many tensors and arrays hold that."""
     storage = tensor.untyped_storage()
-    return storage._cdata, torch._C._storage_Use_Count(storage._cdata) - 1  # One is `storage` itself.
+    # One is `storage` itself. Memory that cannot be resized is on loan, as from numpy.
+    return storage._cdata, torch._C._storage_Use_Count(storage._cdata) - 1 + (not storage.resizable())
 
 
 def sparse_values(tensor: Tensor) -> Tensor:

@@ -74,6 +74,9 @@ class HookList:
             self.backward = None
         return taken
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"backward": None}
+
     def _overriding(self, name: str) -> list[Callable[..., Any]]:
         methods = [getattr(hook, name) for hook in self.all]
         return [method for method in methods if getattr(method, "__func__", None) is not getattr(Hook, name)]

@@ -30,12 +30,13 @@ class EMA(Hook, Attachable):
     the masters where there are any. Buffers are not averaged. Each step needs an `EMA` of its own.
     """
 
+    _context: HookContext | None = None
+
     def __init__(self, decay: float) -> None:
         self._decay = nonnegative_number("decay", decay)
         if self._decay >= 1:
             raise ValueError(f"decay must be below 1, such as 0.999, got {decay}.")
         self._averages: dict[str, Tensor] = {}
-        self._context: HookContext | None = None
 
     def __check__(self, parameters: ParameterSet) -> None:
         _slots_for(self._averages, parameters.slots)
@@ -43,13 +44,13 @@ class EMA(Hook, Attachable):
     def __attach__(self, context: HookContext) -> None:
         self._averages, self._context = _fitted(self._averages, context.parameters.slots), context
 
-    def _attached(self) -> HookContext:
+    def _step_context(self) -> HookContext:
         if self._context is None:
             raise AmpStepError("This EMA belongs to no step yet. Pass it in OptimizerStep(..., hooks=[ema]).")
         return self._context
 
     def _slots(self) -> list[Slot]:
-        slots = [slot for slot in self._attached().parameters.slots if not slot.is_placeholder]
+        slots = [slot for slot in self._step_context().parameters.slots if not slot.is_placeholder]
         return [slot for slot in slots if slot.source.requires_grad or slot.name in self._averages]
 
     def _started(self) -> list[Slot]:
@@ -58,9 +59,9 @@ class EMA(Hook, Attachable):
         return [slot for slot in self._slots() if slot.name in known and known[slot.name].shape == slot.source.shape]
 
     def after_update(self, step: OptimizerStep, result: StepResult) -> None:
-        self._attached().check_owner(step, "EMA")
+        self._step_context().check_owner(step, "EMA")
         with Uninterrupted(), torch.no_grad():
-            self._attached().weights.reconcile()
+            self._step_context().weights.reconcile()
             averages, weights = [], []
             for slot in self._slots():
                 average, weight = self._averages.get(slot.name), slot.target
@@ -76,7 +77,7 @@ class EMA(Hook, Attachable):
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Inside, the model has the averaged weights, to evaluate or save. The training weights come back exactly."""
-        context, slots = self._attached(), self._started()
+        context, slots = self._step_context(), self._started()
         context.state.check_not_busy("ema.applied()")
         with context.weights.averaged({slot: self._averages[slot.name] for slot in slots}):
             yield

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import SGD, AdamW
 
-from ampstep import EMA, AmpStepError, Hook
+from ampstep import EMA, Hook
 from tests.support import (
     MASTER_MODES,
     assert_same,
@@ -38,6 +38,20 @@ def test_tied_weights_that_were_loaded_with_assign(mode, engine):
     for _ in range(4):
         step(gradient(a, 8) + gradient(b, 1))
     assert [each.item() for each in (a, b, *weights(step))] == [-36] * 4
+
+
+def test_tied_weights_under_an_optimizer_that_assigns_to_data(mode):
+    class Assigning(SGD):
+        def step(self):
+            for p in self.param_groups[0]["params"]:
+                p.data = p.data - p.grad
+
+    a = parameter([0.0], mode)
+    b = nn.Parameter(a.detach())
+    step = make_step(Assigning([a, b]), mode=mode)
+    for _ in range(4):
+        step(gradient(a, 8) + gradient(b, 1))
+    assert a.item() == b.item() == -36
 
 
 VIEWS = {
@@ -170,6 +184,36 @@ def test_one_steps_average_does_not_reach_the_others_masters(mode, engine):
     first(gradient(p, 2**-3) * 2**10)
     with ema.applied():
         weights(second), second.state_dict()
-        with pytest.raises(AmpStepError, match=r"inside ema.applied\(\) of a step on the same weights"):
-            second(gradient(p, 1))
+        with second.fp32_weights():
+            averaged = p.item()
+        second(gradient(p, 8))
+        assert weights(second)[0].item() == averaged - 8 * LOW_BIT and averaged > 1 - 100 * LOW_BIT
     assert low_bits(first) == low_bits(second) == 129
+    with second.fp32_weights(), ema.applied():
+        saved = second.state_dict()
+    assert saved["masters"]["group0.param0"].item() == 1 - 129 * LOW_BIT
+
+
+def test_building_a_second_step_keeps_an_edit_of_the_firsts_master(mode, engine):
+    p, first, _ = two_steps(mode, engine)
+    next(first.named_parameters())[1].fill_(5)
+    make_step(SGD([p]), mode=mode, engine=engine)
+    first(gradient(p, 0))
+    assert p.item() == 5
+
+
+def test_a_step_that_is_gone_passes_nothing_on_through_its_hook(mode, engine):
+    ema = EMA(0.5)
+    p = two_steps(mode, engine, hooks=[ema])[0]
+    gc.collect()
+    assert low_bits(make_step(SGD([p]), mode=mode, engine=engine)) == 0
+
+
+def test_an_edit_of_one_views_master_leaves_an_edit_of_the_other_view(mode):
+    flat = torch.ones(2, 2, dtype=weight_dtype(mode))
+    a, b = nn.Parameter(flat[:, 0]), nn.Parameter(flat[:, 1])
+    step = make_step(SGD([a, b]), mode=mode)
+    next(step.named_parameters())[1].mul_(2)
+    b.data.fill_(7)
+    step(gradient(a, 0))
+    assert flat.tolist() == [[2, 7], [2, 7]]

@@ -19,10 +19,18 @@ def nested(run):
         run.step.state_dict()
 
 
+def saved_inside_and_loaded(run):
+    with run.step.fp32_weights():
+        state = run.step.state_dict()
+    if run.step.precision == "bf16-master":  # A state in another mode has no place for masters that are waiting.
+        run.step.load_state_dict(state)
+
+
 CALLS = {
     "fp32_weights": lambda run: entered(run.step.fp32_weights),
     "ema.applied": lambda run: entered(run.ema.applied),
     "both": nested,
+    "saved inside": saved_inside_and_loaded,
     "autocast": lambda run: entered(run.step.autocast),
     "flush": lambda run: run.step.flush(),
     "discard": lambda run: run.step.discard(),
@@ -86,3 +94,15 @@ def test_saving_inside_fp32_weights(mode, engine, order, with_average):
                 saved["step"] = through_a_file(run.step.state_dict())
     assert_same(saved["step"], outside)
     assert_same(Run(mode, engine, seed=1).load(saved, order).train(7, 12).observed(), run.train(7, 12).observed())
+
+
+@pytest.mark.parametrize("mode", MASTER_MODES)
+@pytest.mark.parametrize("edit", [lambda x: x.fill_(0), lambda x: x.clamp_(min=1)], ids=["pruned", "clamped"])
+def test_an_edit_in_fp32_to_a_16_bit_value_just_after_loading_is_kept(mode, edit):
+    model = torch.nn.ParameterList([parameter([1.0], mode)])
+    step = make_step(torch.optim.SGD(model.parameters(), lr=2**-16), model, mode=mode)
+    step(gradient(model[0], 1))
+    step.load_state_dict(step.state_dict())
+    with step.fp32_weights():
+        expected = edit(model[0].data).item()
+    assert weights(step)[0].item() == step.state_dict()["masters"]["0"].item() == expected

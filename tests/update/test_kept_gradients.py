@@ -46,9 +46,11 @@ def test_clipping_does_not_reach_a_gradient_that_a_hook_kept(mode, engine, fused
     assert kept[0].item() == 8 and weights(step)[0].item() == pytest.approx(-1)
 
 
-def test_a_tensor_that_a_hook_puts_in_is_not_written(mode, engine):
-    p, own = parameter([0.0], mode), torch.tensor([8.0])
-    hook = before_update(lambda tensor: setattr(tensor, "grad", own))
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("kind", ["tensor", "array"])
+def test_a_tensor_that_a_hook_puts_in_is_not_written(mode, engine, kind):
+    p, own = parameter([0.0], mode), torch.tensor([8.0]) if kind == "tensor" else torch.tensor([8.0]).numpy()
+    hook = before_update(lambda tensor: setattr(tensor, "grad", torch.as_tensor(own)))
     step = make_step(SGD([p], lr=1), mode=mode, engine=engine, hooks=[hook], max_grad_norm=1)
     for _ in range(2):
         step(gradient(p, 3))
