@@ -41,11 +41,15 @@ def test_a_second_process_compiles_nothing(warm_cache):
 
 
 @pytest.mark.parametrize("suffix", ["nbi", "nbc"], ids=["index", "code"])
-def test_a_damaged_cache_is_survived_and_mended(warm_cache, tmp_path, suffix):
+@pytest.mark.parametrize("damage", ["cut short", "a block zeroed"])
+def test_a_damaged_cache_is_survived_and_mended(warm_cache, tmp_path, suffix, damage):
     files = list(shutil.copytree(warm_cache, tmp_path / "cache").rglob(f"*.{suffix}"))
     assert files
     for file in files:
-        file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+        data = file.read_bytes()
+        # The machine code comes first in its file, and stays a valid pickle with a block of zeros in it.
+        zeroed = data[:512] + bytes(len(data[512:4608])) + data[4608:]
+        file.write_bytes(data[: len(data) // 2] if damage == "cut short" else zeroed)
     assert compiles_when_training(tmp_path / "cache")
     assert not compiles_when_training(tmp_path / "cache")
 

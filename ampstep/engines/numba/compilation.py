@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numba
@@ -12,6 +12,7 @@ from numpy import float32
 
 from ampstep.engines import options, plan, tables
 from ampstep.engines.numba import memory
+from ampstep.engines.numba.cache import CachedFiles
 from ampstep.engines.rules.binding import Compiler, source_stamp
 
 # numpy's error model divides by zero without a branch, which would keep a loop from being vectorised.
@@ -33,14 +34,17 @@ def compile_kernel(function: Callable[[int], None], variant: Sequence[object], *
     """A C function of one address."""
     # A name of its own gives each variant its own cache file; processes that share one can overwrite each other's.
     function.__qualname__ = "_".join([function.__name__, *map(str, variant), _stamp(inspect.getfile(function))])
-    signature = numba.void(numba.int64)
+    compile_now = partial(numba.cfunc, numba.void(numba.int64), error_model="numpy", **flags)
     try:
-        return numba.cfunc(signature, cache=True, error_model="numpy", **flags)(function)
-    except Exception:  # No cache directory is writable, or a cache file is damaged. A real fault is raised again.
-        with contextlib.suppress(Exception):
-            numba.core.caching.FunctionCache(function).flush()
-            return numba.cfunc(signature, cache=True, error_model="numpy", **flags)(function)
-        return numba.cfunc(signature, error_model="numpy", **flags)(function)
+        files = CachedFiles(function)
+        if not files.are_intact():
+            files.delete()
+        kernel = compile_now(cache=True)(function)
+    except Exception:  # No cache directory is writable. A real fault is raised again.
+        return compile_now()(function)
+    with contextlib.suppress(OSError):
+        files.record()
+    return kernel
 
 
 @cache
