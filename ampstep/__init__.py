@@ -1,7 +1,7 @@
 """One call for the mixed-precision optimizer step. The names in `__all__` are the whole public interface."""
 
 from ampstep import _moved  # noqa: F401
-from ampstep.core.precision import cast_model
+from ampstep.casting.cast import cast_model
 from ampstep.diagnostics.diagnosis import Diagnosis, ParameterDiagnosis
 from ampstep.errors import (
     AmpStepError,

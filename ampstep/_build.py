@@ -28,7 +28,7 @@ from ampstep.core.precision import Precision, parse_precision, resolve_precision
 from ampstep.core.state import StepState
 from ampstep.core.validation import one_of
 from ampstep.diagnostics.diagnosis import Diagnoser
-from ampstep.diagnostics.mistakes import Mistakes
+from ampstep.diagnostics.watchdog import Watchdog
 from ampstep.distributed.base import Ranks
 from ampstep.distributed.detect import Wrappers
 from ampstep.distributed.totals import TotalsTable
@@ -40,8 +40,9 @@ from ampstep.hooks.calling import HookList
 from ampstep.policies.clipping import make_clipper
 from ampstep.policies.decay import Decay
 from ampstep.policies.loss_scale import LossScale, Scale, make_scale
-from ampstep.policies.schedulers import checked_schedulers
+from ampstep.policies.schedulers import Schedulers
 from ampstep.policies.skipping import SkipPolicy
+from ampstep.policies.stray_gradients import StrayGradients
 from ampstep.update.closures import checked_reevaluation
 from ampstep.update.micro_batches import MicroBatches
 from ampstep.update.pipeline import Pipeline
@@ -65,7 +66,8 @@ class Components:
     pipeline: Pipeline
     checkpointer: Checkpointer
     diagnoser: Diagnoser
-    mistakes: Mistakes
+    has_other_precision: Callable[[], bool]
+    """Whether `precision="auto"` would now resolve to another mode."""
 
 
 def build(
@@ -88,6 +90,7 @@ def build(
     reevaluate: bool | None,
     cuda_sync: bool,
     engine: str,
+    on_stray_grad: str,
 ) -> Components:
     # First everything that can be refused.
     optimizers = checked_optimizers(optimizer)
@@ -98,7 +101,8 @@ def build(
     one_of("engine", engine, ENGINES)
     clipper = make_clipper(clip, max_grad_norm)
     decay = Decay(weight_decay, no_decay, [group for each in optimizers for group in each.param_groups])
-    schedulers, hook_list, log = checked_schedulers(scheduler), HookList(hooks), Log()
+    hook_list, log = HookList(hooks), Log()
+    schedulers = Schedulers(scheduler, optimizers, log)
     clips = clip is not None or max_grad_norm is not None
     reevaluates = checked_reevaluation(optimizers, reevaluate, clips=clips, shared=shared_model is not None)
     state, wrappers = StepState(accumulation_steps, reevaluates), Wrappers(model)
@@ -106,6 +110,7 @@ def build(
         raise UnsupportedError("shared_model cannot be combined with a DDP or FSDP model. Use one or the other.")
     pairs = {} if shared_model is None else hogwild.pair_up(shared_model, model)
     veto = "the optimizer re-evaluates the loss" if reevaluates else None
+    expects_fp16 = wrappers.computes_in_fp16 or (isinstance(loss_scale, GradScaler) and loss_scale.is_enabled())
     scale: Scale
     if apex.uses_apex(optimizers, requested):
         apex.check_options(optimizers, loss_scale, engine, shared=shared_model is not None)
@@ -116,14 +121,14 @@ def build(
         parameters = ParameterSet(optimizers, model, no_decay, pairs.copy)
         if shared_model is not None:
             hogwild.check_pairs(parameters, pairs)
-        has_scaler = isinstance(loss_scale, GradScaler) and loss_scale.is_enabled()
-        mode = _resolve(requested, parameters, expects_fp16=has_scaler or wrappers.computes_in_fp16)
+        mode = _resolve(requested, parameters, expects_fp16=expects_fp16)
         scale = make_scale(
             loss_scale, computes_in_fp16=mode.compute_dtype is torch.float16 or wrappers.computes_in_fp16
         )
     wrappers.check(parameters)
     skips = SkipPolicy(on_nonfinite, max_consecutive_skips, scale, log)
     engines = Engines(engine, parameters, veto)
+    strays = StrayGradients(parameters, on_stray_grad, log)
     hook_list.check(parameters)
 
     # From here on the user's objects are touched.
@@ -133,7 +138,6 @@ def build(
         NormMeter(engines.measure, clipper.norm_type, clipper.complex_as_pairs),
         TotalsTable(scale, skips),
         log,
-        computes_in_fp16=mode.compute_dtype is torch.float16,
         accumulator=accumulator if scale.in_gradients else None,
     )
     owner = apex.ApexWeights if mode is Precision.APEX else ModelWeights
@@ -141,16 +145,16 @@ def build(
     backend = _backend(mode, parameters, accumulator, pairs)
     hook_list.attach(HookContext(parameters, weights, ranks, state, weakref.ref(step)))
 
-    mistakes = Mistakes(parameters, log, is_scaled=scale.in_use, ranks=ranks.size)
-    micro_batches = MicroBatches(state, backend, ranks, scale, hook_list, mistakes.check_first_loss)
+    watchdog = Watchdog(parameters, log, is_scaled=scale.in_use, ranks=ranks.size)
+    micro_batches = MicroBatches(state, backend, ranks, scale, hook_list, strays, watchdog)
     updater = Updater(parameters, engines, weights, backend, decay)
     sections = [
         MasterSection(parameters, weights, mode),
-        OptimizerSection(parameters, log),
+        OptimizerSection(parameters, weights, log),
         ProgressSection(state, skips, scale),
         WindowSection(parameters, micro_batches, ranks, mode, log),
     ]
-    stateful = StatefulSection(parameters, {"scheduler": schedulers, "clip": [clip], "hook": hook_list.all})
+    stateful = StatefulSection(parameters, schedulers, clip, hook_list.all, log)
     return Components(
         precision=mode,
         state=state,
@@ -165,7 +169,7 @@ def build(
         pipeline=Pipeline(micro_batches, ranks, skips, hook_list, clipper, updater, schedulers, cuda_sync),
         checkpointer=Checkpointer(parameters, sections, stateful, log),
         diagnoser=Diagnoser(parameters, backend, scale, mode),
-        mistakes=mistakes,
+        has_other_precision=partial(_has_other_precision, parameters, mode, expects_fp16),
     )
 
 
@@ -174,6 +178,10 @@ def _resolve(requested: Precision | None, parameters: ParameterSet, *, expects_f
     trainable = [(name, parameter) for name, parameter in ours if parameter.requires_grad]
     frozen = [(name, parameter) for name, parameter in ours + parameters.outsiders() if not parameter.requires_grad]
     return resolve_precision(requested, trainable, frozen, expects_fp16=expects_fp16)
+
+
+def _has_other_precision(parameters: ParameterSet, mode: Precision, expects_fp16: bool) -> bool:
+    return mode is not Precision.APEX and _resolve(None, parameters, expects_fp16=expects_fp16) is not mode
 
 
 def _backend(

@@ -8,7 +8,11 @@ class AmpStepError(RuntimeError):
 
 
 class BackwardError(AmpStepError):
-    """An `on_backward` hook contradicted itself or another hook, or `step.backward` was called outside one."""
+    """A backward pass was not where it belongs.
+
+    An `on_backward` hook contradicted itself or another hook, `step.backward` was called outside one, or there was a
+    stray gradient under `on_stray_grad="raise"`.
+    """
 
 
 class CheckpointError(AmpStepError):
@@ -42,7 +46,7 @@ class TrainingCheckError(AmpStepError, AssertionError):
 
 
 class UnsupportedError(AmpStepError, ValueError):
-    """An engine, apex or a distributed wrapper cannot serve this set-up. The message names the cause and the fix."""
+    """An engine, an optimizer, apex or a wrapper cannot serve this set-up. The message names the cause and the fix."""
 
 
 def list_names(names: Sequence[str], most: int = 8) -> str:

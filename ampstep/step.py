@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from ampstep._build import build
+from ampstep._build import Components, build
 from ampstep.core.inference import outside_inference_mode
 from ampstep.core.interrupts import Uninterrupted
 from ampstep.core.validation import Loss, checked_loss, checked_weight
@@ -28,6 +28,8 @@ from ampstep.update.decision import Decision
 from ampstep.update.scaled_grad import scaled_grad
 
 T = TypeVar("T")
+_Add = Callable[[bool], None]
+"""Adds a micro-batch to the window, given whether that closes it."""
 
 
 class OptimizerStep:
@@ -57,7 +59,8 @@ class OptimizerStep:
         weight_decay: A number for decoupled decay, `p *= 1 - lr * weight_decay`. `"decouple"` does the same with each
             group's own value, in place of the optimizer. `None` leaves decay to the optimizer.
         no_decay: `fn(name, parameter)`, true for those exempt from that decay, such as `biases_and_norms`.
-        scheduler: `LRScheduler`s or functions of the number of updates, advanced once per applied update.
+        scheduler: `LRScheduler`s, objects with the same methods, or functions of the number of updates. Each is
+            advanced once per applied update.
         hooks: `Hook` objects, called in order.
         on_nonfinite: `"raise"` for a `NonFiniteError` at a NaN or infinity that a dynamic scale cannot cure.
         max_consecutive_skips: That many skips in a row raise `StalledError`. `None`: never.
@@ -65,6 +68,8 @@ class OptimizerStep:
         reevaluate: Whether the optimizer calls the closure itself, as SAM does. By default: if its `step` needs one.
         cuda_sync: Wait for the GPU after each update, for readers on other streams or in other processes.
         engine: `"torch"`, `"numba"` or `"triton"`. `"auto"` takes the fastest that is installed, verified and fits.
+        on_stray_grad: A gradient that another backward pass has left on the parameters is dropped. `"warn"` says so
+            once, `"drop"` is silent, as a GAN wants, and `"raise"` is a `BackwardError`.
     """
 
     @outside_inference_mode
@@ -88,11 +93,12 @@ class OptimizerStep:
         reevaluate: bool | None = None,
         cuda_sync: bool = False,
         engine: str = "auto",
+        on_stray_grad: Literal["warn", "drop", "raise"] = "warn",
     ) -> None:
-        self._inner = build(
-            self,
-            optimizer,
-            model,
+        builder = partial(
+            build,
+            optimizer=optimizer,
+            model=model,
             precision=precision,
             loss_scale=loss_scale,
             accumulation_steps=accumulation_steps,
@@ -101,14 +107,17 @@ class OptimizerStep:
             weight_decay=weight_decay,
             no_decay=no_decay,
             scheduler=scheduler,
-            hooks=hooks,
             on_nonfinite=on_nonfinite,
             max_consecutive_skips=max_consecutive_skips,
             shared_model=shared_model,
             reevaluate=reevaluate,
             cuda_sync=bool(cuda_sync),
             engine=engine,
+            on_stray_grad=on_stray_grad,
         )
+        self._inner = builder(self, hooks=hooks)
+        # Until the run begins the model may still be cast, and "auto" then means another mode.
+        self._rebuild = builder if isinstance(precision, str) and precision == "auto" else None
 
     @outside_inference_mode
     def step(
@@ -120,16 +129,16 @@ class OptimizerStep:
             loss: A one-element tensor; a list, tuple or dict of them, which are summed; or a closure that only
                 computes one of these, and is run under `autocast()`.
             weight: What this loss counts for in the window, such as the number of tokens that it is a mean over.
-                With 0 it adds nothing, even if it is NaN.
+                With 0 it adds nothing, even if it is NaN or a constant.
             retain_graph: As for `Tensor.backward`.
         """
-        inner = self._inner
         weight = checked_weight(weight)
-        self._begin("step(loss)")
+        inner = self._begin("step(loss)")
         if inner.state.reevaluates:
-            return self._protected(self._reevaluating_step, _as_closure(loss), weight, retain_graph)
-        total = checked_loss(self._protected(self._evaluate, loss) if callable(loss) else loss)
-        return self._protected(self._ordinary_step, total, weight, retain_graph, inner.state.next_closes)
+            closure = _as_closure(loss)
+            return self._reevaluating(lambda: self._admitted(self._evaluate(closure), weight, retain_graph))
+        loss = self._protected(self._evaluate, loss) if callable(loss) else loss
+        return self._protected(self._micro_batch, self._admitted(loss, weight, retain_graph))
 
     if TYPE_CHECKING:
         __call__ = step
@@ -140,12 +149,34 @@ class OptimizerStep:
             return self.step(*args, **kwargs)  # A subclass's own, if it has one.
 
     @outside_inference_mode
+    def custom_backward(self, fn: Callable[[float], Loss | float], *, weight: float | Tensor = 1.0) -> StepResult:
+        """One micro-batch whose backward pass is yours, as for a loss that is computed chunk by chunk.
+
+        Args:
+            fn: `fn(scale)` computes the loss, backpropagates `scale * loss` in any number of pieces, and returns the
+                unscaled loss. All that reaches `.grad` meanwhile counts. It is not run under `autocast()`.
+            weight: As for `step`. It is part of `scale`.
+        """
+        if not callable(fn):
+            raise TypeError(f"custom_backward needs a function of the scale, got {type(fn).__name__}.")
+        weight = checked_weight(weight)
+        inner = self._begin("custom_backward()")
+        inner.weights.publish_edits()
+
+        def admitted() -> _Add:
+            return partial(inner.micro_batches.add_custom, self, inner.micro_batches.admit(None, weight), fn)
+
+        return (
+            self._reevaluating(admitted) if inner.state.reevaluates else self._protected(self._micro_batch, admitted())
+        )
+
+    @outside_inference_mode
     def flush(self) -> StepResult:
         """Closes the window now, as after the last batch of an epoch. With none open it does nothing."""
         self._begin("flush()")
         if not self.pending:
             return StepResult(loss_scale=self.loss_scale)
-        self._inner.parameters.clear_model_grads()
+        self._inner.micro_batches.strays.drop()
         return self._protected(self._inner.pipeline.close, self)
 
     @outside_inference_mode
@@ -154,26 +185,33 @@ class OptimizerStep:
         self._check_free("discard()")
         self._inner.micro_batches.drop()
 
-    def _ordinary_step(self, loss: Tensor, weight: float, retain_graph: bool, closes: bool) -> StepResult:
-        self._inner.micro_batches.add(self, loss, weight, retain_graph, closes)
-        return (
-            self._inner.pipeline.close(self) if closes else StepResult(loss_scale=self._inner.state.window.loss_scale)
-        )
+    def _admitted(self, loss: object, weight: float, retain_graph: bool) -> _Add:
+        total, micro_batches = checked_loss(loss, may_be_constant=weight == 0), self._inner.micro_batches
+        return partial(micro_batches.add, self, micro_batches.admit(total, weight), total, retain_graph)
 
-    def _reevaluating_step(self, closure: Callable[[], Loss], weight: float, retain_graph: bool) -> StepResult:
-        inner = self._inner
+    def _micro_batch(self, add: _Add) -> StepResult:
+        inner, self._rebuild = self._inner, None
+        closes = inner.state.next_closes
+        add(closes)
+        return inner.pipeline.close(self) if closes else StepResult(loss_scale=inner.state.window.loss_scale)
+
+    def _reevaluating(self, admit: Callable[[], _Add]) -> StepResult:
+        inner, self._rebuild = self._inner, None
 
         def evaluate(logs: bool = False) -> Decision:
             inner.micro_batches.start_again()
-            inner.micro_batches.add(self, checked_loss(self._evaluate(closure)), weight, retain_graph, closes=True)
+            admit()(True)
             return inner.pipeline.decide(self, logs)
 
-        inner.pipeline.updater.check()
-        decision = evaluate(logs=True)
-        with Uninterrupted():
-            if decision.reason is None:
-                decision = Reevaluation(decision, evaluate, inner.weights, inner.ranks).run()
-            return inner.pipeline.conclude(self, decision)
+        def update() -> StepResult:
+            inner.pipeline.updater.check()
+            decision = evaluate(logs=True)
+            with Uninterrupted():
+                if decision.reason is None:
+                    decision = Reevaluation(decision, evaluate, inner.weights, inner.ranks).run()
+                return inner.pipeline.conclude(self, decision)
+
+        return self._protected(update)
 
     def _evaluate(self, closure: Callable[[], Loss]) -> Loss:
         with torch.enable_grad(), self.autocast():
@@ -183,11 +221,23 @@ class OptimizerStep:
         self._inner.state.check_not_busy(action, error)
         self._inner.weights.check_trainable(action, error)
 
-    def _begin(self, action: str) -> None:
+    def _begin(self, action: str) -> Components:
         self._check_free(action)
-        self._inner.parameters.refresh()
-        self._inner.parameters.refuse_meta(action, UnsupportedError)
-        self._inner.micro_batches.check()
+        inner = self._current()
+        inner.parameters.refresh()
+        inner.parameters.refuse_meta(action, UnsupportedError)
+        inner.parameters.refuse_resized(inner.state.window.sums)
+        inner.micro_batches.check()
+        return inner
+
+    def _current(self) -> Components:
+        """The components, built anew if the model was cast since and the run has not begun."""
+        inner = self._inner
+        if self._rebuild is not None and not inner.state.busy and inner.weights.is_own and inner.has_other_precision():
+            inner.weights.retire()
+            self._inner = self._rebuild(self, hooks=inner.hooks.all)
+            self._inner.state.accumulation_steps = inner.state.accumulation_steps
+        return self._inner
 
     def _protected(self, action: Callable[..., T], *args: object) -> T:
         """Runs `action` outside the user's autocast. If it fails, the window goes and the next call starts clean."""
@@ -212,7 +262,7 @@ class OptimizerStep:
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The context for the forward pass: `torch.autocast` with this mode's dtype, on the parameters' device type."""
-        if self._inner.state.busy:
+        if self._current().state.busy:
             # A hook may have edited weights that an enclosing autocast has cached.
             torch.clear_autocast_cache()
         else:
@@ -250,8 +300,8 @@ class OptimizerStep:
 
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
         """`(name, tensor)` for all that the optimizers update: the fp32 master where there is one."""
-        inner = self._inner
-        if not self._inner.state.busy:
+        inner = self._current()
+        if not inner.state.busy:
             inner.parameters.refresh()
         inner.weights.hand_out_masters()
         return iter([(slot.name, slot.target) for slot in inner.parameters.slots])
@@ -263,7 +313,7 @@ class OptimizerStep:
         Use it to save or load full-precision weights, and for optimizer methods that write weights, such as a
         schedule-free optimizer's `eval()`. Without masters it changes nothing.
         """
-        inner = self._inner
+        inner = self._current()
         self._check_free("fp32_weights()")
         inner.parameters.refresh()
         with inner.weights.fp32_weights():
@@ -290,18 +340,23 @@ class OptimizerStep:
         which a checkpoint with an open window is loaded.
         """
         self._inner.state.check_not_busy("state_dict()", CheckpointError)
-        self._inner.parameters.refresh()
+        self._current().parameters.refresh()
         self._inner.parameters.refuse_lazy("state_dict()", CheckpointError)
         return self._inner.checkpointer.save(mid_window)
 
     @outside_inference_mode
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continues from `state`, before or after the model is loaded. `CheckpointError` if it does not fit."""
+    def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
+        """Continues from `state`, before or after the model is loaded. `CheckpointError` if it does not fit.
+
+        With `strict=False`, schedulers, the clipper and hooks may have been added or removed. New ones start fresh,
+        and the differences are logged.
+        """
         self._check_free("load_state_dict()", CheckpointError)
-        self._inner.parameters.refresh()
+        self._current().parameters.refresh()
         self._inner.parameters.refuse_lazy("load_state_dict()", CheckpointError)
         self._inner.parameters.refuse_meta("load_state_dict()", CheckpointError)
-        self._inner.checkpointer.load(state)
+        self._inner.checkpointer.load(state, strict)
+        self._rebuild = None
 
     @property
     def accumulation_steps(self) -> int | None:
@@ -313,9 +368,14 @@ class OptimizerStep:
         self._inner.state.accumulation_steps = self._inner.state.checked_length(steps)
 
     @property
+    def will_update(self) -> bool:
+        """Whether the next micro-batch closes the window. That may still end in a skip."""
+        return self._inner.state.next_closes
+
+    @property
     def precision(self) -> str:
         """The resolved mode, never `"auto"`."""
-        mode = self._inner.precision
+        mode = self._current().precision
         return (mode.with_masters if self._inner.parameters.any_master() else mode).value
 
     @property
@@ -326,7 +386,7 @@ class OptimizerStep:
     @property
     def loss_scale(self) -> float:
         """The current loss scale; 1.0 if there is none."""
-        return self._inner.scale.value
+        return self._current().scale.value
 
     @property
     def updates(self) -> int:
@@ -362,7 +422,7 @@ class OptimizerStep:
 
     def __del__(self) -> None:
         if hasattr(self, "_inner"):
-            self._inner.mistakes.check_dropped(self.pending)
+            self._inner.micro_batches.watchdog.after_drop(self.pending)
             self._inner.weights.retire()
 
 

@@ -65,11 +65,11 @@ def snapshot(step, optimizer):
     return {"masters": weights(step), "weights": parameters, "optimizer": copy.deepcopy(optimizer.state_dict())}
 
 
-def through_a_file(state):
+def through_a_file(state, weights_only=True):
     file = io.BytesIO()
     torch.save(state, file)
     file.seek(0)
-    return torch.load(file, weights_only=True)
+    return torch.load(file, weights_only=weights_only)
 
 
 def assert_same(actual, expected, path=""):

@@ -1,4 +1,4 @@
-"""The public interface is kept for good. Lines may be added to public_api.txt, but none may change or go."""
+"""The public interface is kept for good. A line of public_api.txt may gain optional arguments, and none may go."""
 
 import dataclasses
 import inspect

@@ -254,3 +254,23 @@ def test_repr_says_why_no_faster_engine_was_taken():
     p = parameter([0.0], "bf16-master")
     text = repr(OptimizerStep(torch.optim.Adamax([p]), precision="bf16"))
     assert "precision='bf16-master'" in text and "engine='torch'" in text and "not Adamax" in text
+
+
+def test_will_update_tells_whether_the_next_micro_batch_closes_the_window():
+    p, told = parameter([0.0]), []
+    step = OptimizerStep(torch.optim.SGD([p]), accumulation_steps=3)
+    for steps in (3, 3, 3, None, None, 2, 1):
+        step.accumulation_steps = steps
+        told.append(step.will_update)
+        assert step(gradient(p, 1)).updated == told[-1]
+    assert told == [False, False, True, False, False, True, True]
+
+
+@pytest.mark.parametrize("constant", [lambda: torch.zeros(()), lambda: [torch.tensor(torch.nan)], lambda: 0.0])
+def test_a_constant_of_weight_0_adds_nothing(mode, engine, constant):
+    p = parameter([0.0], mode)
+    step = make_step(torch.optim.SGD([p], lr=1), mode=mode, engine=engine, accumulation_steps=3)
+    step(constant(), weight=0)
+    step(gradient(p, 4) + 2)
+    result = step(constant, weight=0)
+    assert (result.updated, result.loss, result.weight, p.item()) == (True, 2, 1, -4)

@@ -1,15 +1,17 @@
 """Summing the gradients of a window's micro-batches, in at least fp32."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ampstep.core import torch_internals
-from ampstep.core.gradients import unshare, widened
+from ampstep.core.gradients import owned, take_grad, unshare, widened
 from ampstep.core.parameters import ParameterSet, Slot
-from ampstep.core.precision import HALF_DTYPES
+from ampstep.core.precision import HALF_DTYPES, at_least_fp32
 from ampstep.core.window import Window
 from ampstep.engines.base import Merge
 from ampstep.engines.selection import Engines
@@ -22,16 +24,17 @@ class Accumulator:
         self._parameters, self._engines = parameters, engines
 
     def lend_sums(self, window: Window) -> None:
-        """Puts sums on `.grad` where autograd can add to them in place, so that no second set of gradients is alive."""
+        """Puts sums on `.grad` where autograd can add to them in place, so that no second set of gradients is alive.
+
+        No parameter may have a `.grad`.
+        """
         sums = window.sums
         self.make_editable(window)
         if not sums or self._parameters.any_sharded:
-            self._parameters.clear_model_grads()
             return
         for slot in self._parameters.slots:
             source, total = slot.source, sums.get(slot)
             if total is None or total.dtype is not source.dtype:
-                source.grad = None
                 continue
             try:
                 source.grad = total
@@ -39,7 +42,6 @@ class Accumulator:
             except RuntimeError:
                 if getattr(source, "grad_dtype", total.dtype) is total.dtype:
                     raise
-                source.grad = None
 
     def collect(self, window: Window, slots: Sequence[Slot]) -> list[Slot]:
         """Moves `.grad` of `slots` into the window, and returns those that had one."""
@@ -67,6 +69,41 @@ class Accumulator:
         self._engines.merge(Merge.ADD, totals, additions)
         return reached
 
+    @contextmanager
+    def summing_pieces(self, window: Window, reached: list[Slot]) -> Iterator[None]:
+        """Inside, any number of backward passes may run. Autograd would add up their 16-bit gradients in 16 bits."""
+
+        def fold(slot: Slot, _: object) -> None:
+            if (grad := slot.source.grad) is not None:
+                slot.source.grad = None
+                grad = (_local_shard(grad, slot.source) if slot.sharded else grad).detach()
+                total = window.sums.get(slot)
+                if total is None:
+                    window.sums[slot] = grad.to(at_least_fp32(grad.dtype), copy=True)
+                else:
+                    window.sums[slot] = (
+                        grad.to(total.dtype) + total if total.is_sparse else total.add_(grad.to(total.dtype))
+                    )
+                window.editable.add(slot)
+                reached.append(slot)
+
+        handles = []
+        try:
+            for slot in self._parameters.slots:
+                source = slot.source
+                if source.requires_grad and not slot.is_placeholder and _may_be_16_bit(source):
+                    # A piece stays on `.grad` until the next comes. FSDP calls only the hooks that come after one.
+                    register: Any = source.register_post_accumulate_grad_hook if slot.sharded else source.register_hook
+                    handles.append(register(partial(fold, slot)))
+            yield
+        finally:
+            for handle in handles:
+                handle.remove()
+        for slot in self._parameters.slots:
+            if not slot.sharded and slot.source.grad is not None:
+                (slot.source.grad,) = owned([take_grad(slot.source)])
+        reached += self.collect(window, self._parameters.slots)
+
     def make_editable(self, window: Window) -> None:
         """Widens 16-bit sums to fp32. That waits until a second gradient comes: a lone one is used as it is."""
         sums = window.sums
@@ -83,6 +120,10 @@ class Accumulator:
         unshare(tensors)
         sums.update(zip(narrow + others, buffers + tensors, strict=True))
         window.editable = set(sums)
+
+
+def _may_be_16_bit(parameter: Tensor) -> bool:
+    return (getattr(parameter, "grad_dtype", None) or parameter.dtype) in HALF_DTYPES
 
 
 def _buffer(slot: Slot, like: Tensor) -> Tensor:

@@ -173,6 +173,12 @@ class ApexBackend(Backend):
                     "Keep it out of the optimizer while it is frozen, and add it with add_param_group."
                 )
 
+    def check_custom_backward(self) -> None:
+        raise UnsupportedError(
+            "custom_backward cannot work with apex, which must scale each backward pass itself. Use an on_backward "
+            "hook, or precision='fp16'."
+        )
+
     def backward(self, loss: Tensor, factor: float, window: Window, retain_graph: bool) -> None:
         self._accumulator.make_editable(window)
         self._parameters.clear_grads()

@@ -1,12 +1,16 @@
 """The interface between the step and a way of running backward passes."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TypeVar
 
 from torch import Tensor
 
 from ampstep.backends.accumulator import Accumulator
 from ampstep.core.parameters import ParameterSet
 from ampstep.core.window import Window
+
+T = TypeVar("T")
 
 
 class Backend(ABC):
@@ -26,7 +30,14 @@ class Backend(ABC):
 
     @abstractmethod
     def backward(self, loss: Tensor, factor: float, window: Window, retain_graph: bool) -> None:
-        """Adds `factor · ∇loss` to the window's sums. No `.grad` counts from before, and none is left behind."""
+        """Adds `factor · ∇loss` to the window's sums. There is no `.grad` before, and none after."""
+
+    def custom_backward(self, function: Callable[[float], T], factor: float, window: Window) -> T:
+        """The same for whatever reaches `.grad` during `function(factor)`."""
+        raise NotImplementedError
+
+    def check_custom_backward(self) -> None:
+        """Refuses it if the backend has none."""
 
     def deliver(self, window: Window) -> None:
         """Moves a complete window's sums to where the optimizer's parameters are."""

@@ -1,6 +1,5 @@
 """Keeping an optimizer's state in fp32, although the parameters that it is filed under are 16-bit."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,20 +9,23 @@ from torch.optim import Adagrad, Optimizer
 from ampstep.core.inference import outside_inference_mode
 from ampstep.core.log import Log
 from ampstep.core.optimizers import state_holders
-from ampstep.core.parameters import Slot
+from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.precision import HALF_DTYPES
+from ampstep.core.state_probe import StateProbe
+from ampstep.core.torch_internals import takes_hooks
 from ampstep.core.weak_hook import Registration
 
 
 class Fp32State:
     """Widens 16-bit state that it finds, and undoes the rounding in `Optimizer.load_state_dict`."""
 
-    def __init__(self, optimizers: Sequence[Optimizer], log: Log, follows_loads: bool) -> None:
-        self._optimizers, self._log, self._follows_loads = optimizers, log, follows_loads
-        self._holders = [holder for optimizer in optimizers for holder in state_holders(optimizer)]
+    def __init__(self, parameters: ParameterSet, log: Log, follows_loads: bool) -> None:
+        self._parameters, self._log, self._follows_loads = parameters, log, follows_loads
+        self._holders = [holder for optimizer in parameters.optimizers for holder in state_holders(optimizer)]
         self._incoming: dict[str, Any] = {}
+        self._probe = StateProbe()
         self._hooks: list[Registration] = []
-        for holder in self._holders if follows_loads else ():
+        for holder in filter(takes_hooks, self._holders) if follows_loads else ():
             self._hooks += [
                 Registration(holder.register_load_state_dict_pre_hook, self._before_load),
                 Registration(holder.register_load_state_dict_post_hook, self._after_load, prepend=True),
@@ -31,13 +33,15 @@ class Fp32State:
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         # A copy of an optimizer has lost its hooks.
-        return Fp32State, (self._optimizers, self._log, self._follows_loads)
+        return Fp32State, (self._parameters, self._log, self._follows_loads)
 
     def widen(self, slot: Slot) -> None:
         for holder in self._holders:
             state = holder.state.get(slot.parameter, {})
             for key, value in state.items():
                 if not (isinstance(value, Tensor) and value.dtype is slot.parameter.dtype):
+                    continue
+                if self._is_16_bit_by_choice(holder, slot, key):
                     continue
                 state[key] = value.float()
                 if float(state.get("step", 1)) != 0:
@@ -50,15 +54,29 @@ class Fp32State:
                 elif isinstance(holder, Adagrad):  # Its constructor made the sums, and rounded their first value.
                     state[key].fill_(holder.defaults["initial_accumulator_value"])
 
+    def _is_16_bit_by_choice(self, holder: Optimizer, slot: Slot, key: str) -> bool:
+        """Some optimizers keep their momentum in bf16 beside fp32 weights too, and fail on anything else."""
+        group = self._parameters.groups[slot.group]
+        return self._probe.dtypes(holder, group, slot, torch.float32).get(key) is slot.parameter.dtype
+
     def _before_load(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         self._incoming = state_dict
 
     def _after_load(self, optimizer: Optimizer) -> None:
         saved, self._incoming = self._incoming, {}
         keys = (key for group in saved["param_groups"] for key in group["params"])
+        slots = {slot.parameter: slot for slot in self._parameters.slots}
         for key, parameter in zip(keys, (p for group in optimizer.param_groups for p in group["params"]), strict=False):
             if parameter.dtype in HALF_DTYPES and parameter in optimizer.state:
-                _unround(optimizer.state[parameter], saved["state"].get(key, {}), parameter.dtype)
+                loaded, slot = optimizer.state[parameter], slots.get(parameter)
+                incoming = {
+                    name: value
+                    for name, value in saved["state"].get(key, {}).items()
+                    if getattr(value, "dtype", None) is not parameter.dtype
+                    or slot is None
+                    or not self._is_16_bit_by_choice(optimizer, slot, name)
+                }
+                _unround(loaded, incoming, parameter.dtype)
 
 
 @outside_inference_mode

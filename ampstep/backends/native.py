@@ -1,9 +1,12 @@
 """The backend for plain torch: fp32 parameters, and 16-bit ones with masters."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from ampstep.backends.base import Backend
+from ampstep.backends.base import Backend, T
+from ampstep.core.parameters import Slot
 from ampstep.core.precision import at_least_fp32
 from ampstep.core.window import Window
 
@@ -18,8 +21,21 @@ class NativeBackend(Backend):
         dtype = at_least_fp32(loss.dtype)
         seed = None if factor == 1 else torch.full((), factor, dtype=dtype, device=loss.device)
         loss.backward(seed, retain_graph=retain_graph)
-        reached = self._accumulator.collect(window, self._parameters.slots)
-        if earlier is not None:
-            window.weightless.update(slot for slot in reached if slot not in earlier)
-        elif window.weightless:
-            window.weightless.difference_update(reached)
+        _note_weightless(window, earlier, self._accumulator.collect(window, self._parameters.slots))
+
+    def custom_backward(self, function: Callable[[float], T], factor: float, window: Window) -> T:
+        # The sums stay off `.grad`, where a `zero_grad()` in the user's code would wipe them.
+        earlier = set(window.sums) if factor == 0 else None
+        reached: list[Slot] = []
+        with self._accumulator.summing_pieces(window, reached):
+            result = function(factor)
+        _note_weightless(window, earlier, reached)
+        return result
+
+
+def _note_weightless(window: Window, earlier: set[Slot] | None, reached: list[Slot]) -> None:
+    """`earlier`: for a micro-batch of weight 0, the slots that had a sum before it."""
+    if earlier is not None:
+        window.weightless.update(slot for slot in reached if slot not in earlier)
+    elif window.weightless:
+        window.weightless.difference_update(reached)

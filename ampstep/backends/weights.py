@@ -21,7 +21,7 @@ from ampstep.core.gradients import dtypes_of
 from ampstep.core.inference import outside_inference_mode
 from ampstep.core.interrupts import Uninterrupted
 from ampstep.core.layout import place_of
-from ampstep.core.log import Log
+from ampstep.core.log import Log, add_note
 from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.precision import HALF_DTYPES, Precision
 from ampstep.core.torch_internals import foreach_copy_, get_data, local, set_data
@@ -61,7 +61,7 @@ class ModelWeights:
     ) -> None:
         self._parameters, self._engines, self._precision = parameters, engines, precision
         self._before_change = before_change
-        self._state = Fp32State(parameters.optimizers, log, follows_loads=precision.compute_dtype is not None)
+        self._state = Fp32State(parameters, log, follows_loads=precision.compute_dtype is not None)
         self._at_rest = Holding.OWN
         self._blocks: tuple[Holding, ...] = ()
         self._lent: dict[Slot, Tensor] = {}
@@ -83,6 +83,11 @@ class ModelWeights:
     @property
     def is_loading(self) -> bool:
         return self._at_rest is Holding.LOADING or self._peer_holds(Holding.LOADING)
+
+    @property
+    def is_own(self) -> bool:
+        """Whether the parameters have their lasting dtypes and values."""
+        return not self._blocks and not self._peer_holds(Holding.MASTERS)
 
     def check_trainable(self, action: str, error: type[AmpStepError] = AmpStepError) -> None:
         """Refuses `action` while the model holds weights that will be exchanged again."""
@@ -186,6 +191,30 @@ class ModelWeights:
     def restart_watching(self) -> None:
         if self._watcher.active:
             self._watcher.watch(self.slots_with_masters())
+
+    @contextmanager
+    def gradients_on_model(self, slots: Sequence[Slot]) -> Iterator[None]:
+        """Inside, a weight's `.grad` is the very tensor that its master has. What is put there instead counts."""
+        shown = {slot: slot.target.grad for slot in slots if slot.source is not slot.target}
+        shown = {slot: grad for slot, grad in shown.items() if slot.source.device == slot.target.device}
+        for slot, grad in shown.items():
+            # torch checks a gradient's dtype only when it is assigned.
+            weight = get_data(slot.source)
+            set_data(slot.source, slot.target)
+            try:
+                self._parameters.set_grad(slot.source, grad)
+            finally:
+                set_data(slot.source, weight)
+        try:
+            yield
+        except RuntimeError as error:
+            if shown and "assign a gradient" in str(error):
+                add_note(error, "A 16-bit weight's .grad is fp32 here. Edit it in place, or assign to its master's.")
+            raise
+        for slot, grad in shown.items():
+            if (now := slot.source.grad) is not grad:
+                slot.target.grad = None if now is None else now.to(slot.target.dtype)
+            slot.source.grad = None
 
     def _adopt_edits(self, slots: list[Slot]) -> None:
         if self._peer_holds(Holding.MASTERS, Holding.AVERAGE, Holding.PERTURBED):
@@ -394,7 +423,7 @@ class ModelWeights:
         self._before_change()
         with torch.no_grad():
             for slot, value in values.items():
-                slot.source.copy_(value)
+                local(slot.source).copy_(local(value))
         self.note_own_writes()
         self.forget_casts()
 

@@ -27,13 +27,13 @@ class Checkpointer:
             section.save(draft)
         return without_empty({"version": VERSION, "run": seal(draft.run, "run", self._log), **draft.state})
 
-    def load(self, state: Mapping[str, Any]) -> None:
+    def load(self, state: Mapping[str, Any], strict: bool) -> None:
         _check_version(state)
         run = unseal(field(state, "run"), "run")
         if run["precision"] not in [mode.value for mode in Precision]:
             raise damaged(f"run.precision is {run['precision']!r}")
         check_optimizers(self._parameters, run["optimizers"])
-        saved = Saved(state, run, _match_parameters(self._parameters, run))
+        saved = Saved(state, run, _match_parameters(self._parameters, run), strict)
         loads = [section.prepare_load(saved) for section in self._sections]
         load_stateful = self._stateful.prepare_load(saved)
 

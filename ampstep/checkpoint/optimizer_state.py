@@ -12,36 +12,41 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ampstep.backends.weights import ModelWeights
 from ampstep.checkpoint import tensors
 from ampstep.checkpoint.outline import damaged, field, mismatch, seal, section, snapshot, unseal, without_empty
 from ampstep.checkpoint.section import Draft, Saved, Section
-from ampstep.checkpoint.template import StateProbe, has_shape_of
 from ampstep.core import torch_internals
 from ampstep.core.log import Log
 from ampstep.core.optimizers import needs_closure, state_holders
 from ampstep.core.parameters import Group, ParameterSet, Slot
 from ampstep.core.precision import at_least_fp32
+from ampstep.core.state_probe import StateProbe, has_shape_of
 
 # How an optimizer runs on this machine, rather than what it computes. The loading run keeps its own.
 _LOCAL_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable")
+_PARAMETER_KEY = "parameter"
 
 
 class OptimizerSection(Section):
     """`optimizer_state`, and what `run` says about the optimizers."""
 
-    def __init__(self, parameters: ParameterSet, log: Log) -> None:
-        self._parameters, self._log = parameters, log
+    def __init__(self, parameters: ParameterSet, weights: ModelWeights, log: Log) -> None:
+        self._parameters, self._weights, self._log = parameters, weights, log
 
     def save(self, draft: Draft) -> None:
         draft.run["optimizers"] = _describe_optimizers(self._parameters)
         draft.state["optimizer_state"] = _save_states(self._parameters, self._log)
 
     def prepare_load(self, saved: Saved) -> Callable[[], None]:
-        return _prepare_load(self._parameters, saved.run, section(saved.state, "optimizer_state"), saved.names)
+        return _prepare_load(
+            self._parameters, self._weights, saved.run, section(saved.state, "optimizer_state"), saved.names
+        )
 
 
 def _describe_optimizers(parameters: ParameterSet) -> list[dict[str, Any]]:
     """All but the state per parameter."""
+    keys = {slot.parameter: (_PARAMETER_KEY, slot.name) for slot in parameters.slots}
     return [
         {
             "classes": [type(holder).__name__ for holder in _holders(optimizer)],
@@ -50,13 +55,20 @@ def _describe_optimizers(parameters: ParameterSet) -> list[dict[str, Any]]:
                 for group in optimizer.param_groups
             ],
             "shared_state": [
-                {key: value for key, value in holder.state.items() if not isinstance(key, Tensor)}
+                _rekeyed({key: value for key, value in holder.state.items() if not isinstance(key, Tensor)}, keys)
                 for holder in _holders(optimizer)
             ],
-            "extras": _extras(optimizer),
+            "extras": _rekeyed(_extras(optimizer), keys),
         }
         for optimizer in parameters.optimizers
     ]
+
+
+def _rekeyed(value: Any, keys: Mapping[Any, Any]) -> Any:
+    """A parameter cannot be saved as the key of a dict: loaded, it would be another tensor."""
+    if type(value) is not dict:
+        return value
+    return {keys.get(key, key): _rekeyed(item, keys) for key, item in value.items()}
 
 
 def _holders(optimizer: Optimizer) -> list[Optimizer]:
@@ -66,7 +78,9 @@ def _holders(optimizer: Optimizer) -> list[Optimizer]:
 
 def _extras(optimizer: Optimizer) -> dict[str, Any]:
     """What a subclass or a hook adds to `optimizer.state_dict()`."""
-    if torch_internals.is_zero_redundancy(optimizer):
+    # A wrapper that never called the base class's constructor cannot use its method.
+    has_none = type(optimizer).state_dict is Optimizer.state_dict and not torch_internals.takes_hooks(optimizer)
+    if has_none or torch_internals.is_zero_redundancy(optimizer):
         return {}
     return {key: value for key, value in optimizer.state_dict().items() if key not in ("state", "param_groups")}
 
@@ -117,7 +131,11 @@ def _cuts(tensor: Any) -> list[int]:
 
 
 def _prepare_load(
-    parameters: ParameterSet, run: Mapping[str, Any], states: Mapping[str, Any], names: Mapping[Slot, str]
+    parameters: ParameterSet,
+    weights: ModelWeights,
+    run: Mapping[str, Any],
+    states: Mapping[str, Any],
+    names: Mapping[Slot, str],
 ) -> Callable[[], None]:
     described, entries = run["optimizers"], []
     dtypes = {saved["name"]: saved["dtype"] for saved in run["parameters"]}
@@ -131,6 +149,8 @@ def _prepare_load(
             )
         entries.append((slot, holder, group, *_checked_entry(field(states, key, "optimizer_state"), slot, key)))
 
+    keys = {(_PARAMETER_KEY, name): slot.parameter for slot, name in names.items()}
+
     def load() -> None:
         for optimizer, saved in zip(parameters.optimizers, described, strict=True):
             options = [group["options"] for group in saved["groups"]]
@@ -138,12 +158,13 @@ def _prepare_load(
             for holder, shared in zip(_holders(optimizer), saved["shared_state"], strict=True):
                 for key in [key for key in holder.state if not isinstance(key, Tensor)]:
                     del holder.state[key]
-                holder.state.update(copy.deepcopy(shared))
+                holder.state.update(_rekeyed(copy.deepcopy(shared), keys))
         for slot, holder, group, shaped, rest in entries:
             _load_entry(slot, holder, group, shaped, rest, dtypes[names[slot]])
         for optimizer, saved in zip(parameters.optimizers, described, strict=True):
             if saved["extras"]:
-                optimizer.load_state_dict(optimizer.state_dict() | copy.deepcopy(saved["extras"]))
+                with weights.fp32_weights():  # Or it would round its state to the weights' dtype.
+                    optimizer.load_state_dict(optimizer.state_dict() | _rekeyed(copy.deepcopy(saved["extras"]), keys))
         parameters.refresh()
 
     return load
@@ -208,7 +229,9 @@ def _load_entry(
         casts[saved_dtype] = at_least_fp32(slot.target.dtype)
     new = {}
     for key in rest["order"]:
-        if key in shaped:
+        if key in shaped and type(torch_internals.local(shaped[key])) is not Tensor:
+            value = tensors.moved_with_class(shaped[key], slot)
+        elif key in shaped:
             value = tensors.placed_like(shaped[key], slot, casts.get(str(shaped[key].dtype), shaped[key].dtype))
         elif key in rest["cuts"]:
             value = _distributed(rest["values"][key], rest["cuts"][key], slot)
@@ -225,6 +248,8 @@ def _load_entry(
 
 
 def _moved(value: Any, device: torch.device, casts: Mapping[str, torch.dtype]) -> Any:
+    if isinstance(value, Tensor) and type(value) is not Tensor:
+        return torch_internals.copy_to(value, device)
     if isinstance(value, Tensor):
         return value.to(device, casts.get(str(value.dtype), value.dtype), copy=True)
     if type(value) is dict:

@@ -25,7 +25,7 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.
 
 def snapshot(tensor: Tensor) -> Tensor:
     """A copy on the CPU: saving takes no device memory, and training may go on while the copy is written."""
-    return tensor.detach().to("cpu", copy=True)
+    return torch_internals.copy_to(tensor.detach(), torch.device("cpu"))
 
 
 def seal(value: Any, path: str, log: Log) -> Sealed:
@@ -54,6 +54,15 @@ def _plain(value: Any, path: str, log: Log) -> Any:
         "it is allowed with torch.serialization.add_safe_globals. Tensors, numbers, strings, lists and dicts load.",
     )
     return copy.deepcopy(value)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it can be sealed without a warning."""
+    if isinstance(value, Mapping):
+        return all(map(is_plain, (*value, *value.values())))
+    if type(value) in (list, tuple, set):
+        return all(map(is_plain, value))
+    return type(value) in _PLAIN or isinstance(value, Tensor | np.generic)
 
 
 def _outline(value: Any, path: str) -> Iterator[tuple[str, str]]:

@@ -27,6 +27,7 @@ class Saved:
     run: Mapping[str, Any]
     names: Mapping[Slot, str]
     """What it calls each slot."""
+    strict: bool
 
 
 class Section(ABC):

@@ -3,30 +3,65 @@
 import contextlib
 import copy
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
 from ampstep.checkpoint import tensors
-from ampstep.checkpoint.outline import damaged, field, mismatch, section, snapshot
+from ampstep.checkpoint.outline import damaged, field, is_plain, mismatch, section, snapshot
 from ampstep.checkpoint.section import Draft, Saved, Section
-from ampstep.checkpoint.template import has_shape_of
+from ampstep.core.log import Log
 from ampstep.core.parameters import ParameterSet, Slot
+from ampstep.core.state_probe import has_shape_of
+from ampstep.hooks.attached import Attachable
+from ampstep.policies.schedulers import Schedulers
 
 
 class StatefulSection(Section):
     """The user's objects that have state. The format calls them companions."""
 
-    def __init__(self, parameters: ParameterSet, objects: Mapping[str, Sequence[object]]) -> None:
-        self._parameters, self._objects = parameters, objects
+    def __init__(
+        self, parameters: ParameterSet, schedulers: Schedulers, clip: object, hooks: Sequence[object], log: Log
+    ) -> None:
+        self._parameters, self._schedulers, self._log = parameters, schedulers, log
+        self._objects = {"scheduler": schedulers.all, "clip": [clip], "hook": hooks}
 
     def save(self, draft: Draft) -> None:
         draft.run["companions"], draft.state["companion_tensors"] = _save(self._by_key(), self._parameters)
+        # Nobody asked for these to be saved, so they must not keep a checkpoint from loading with `weights_only`.
+        wrapped = {key: entry for key, entry in _save(self._wrapped(), self._parameters)[0].items() if is_plain(entry)}
+        if wrapped:
+            draft.run["wrapped_schedulers"] = wrapped
 
     def prepare_load(self, saved: Saved) -> Callable[[], None]:
+        own, entries = self._by_key(), saved.run["companions"]
+        if saved.strict and own.keys() != entries.keys():
+            raise mismatch(
+                f"it has the state of {list(entries) or 'no scheduler, clip or hook'}, and the step has {list(own)}",
+                "Build the step as it was built for that run, or pass strict=False to start new ones fresh.",
+            )
+        matched, new = _match(own, entries)
+        gone = [key for key in entries if key not in matched]
+        wrapped = saved.run.get("wrapped_schedulers", {})
+        matched |= _match(self._wrapped(), wrapped)[0]
         shaped = section(saved.state, "companion_tensors")
-        return _prepare_load(self._by_key(), saved.run["companions"], shaped, saved.names)
+        load_matched = _prepare_load(matched, {**entries, **wrapped}, shaped, saved.names)
+
+        def load() -> None:
+            load_matched()
+            if new or gone:
+                self._log.warn(
+                    "not strict",
+                    f"Loaded with strict=False. New, and so starting fresh: {', '.join(new) or 'nothing'}. "
+                    f"Only in the checkpoint, and so left out: {', '.join(gone) or 'nothing'}.",
+                )
+
+        return load
+
+    def _wrapped(self) -> dict[str, Any]:
+        return {f"wrapped{index}:{type(each).__name__}": each for index, each in enumerate(self._schedulers.wrapped())}
 
     def _by_key(self) -> dict[str, Any]:
         """By a key such as `hook0:EMA`. Those without state are not counted, so they may come and go between runs."""
@@ -39,6 +74,22 @@ class StatefulSection(Section):
 
 def _has_state(each: object) -> bool:
     return hasattr(each, "state_dict") and hasattr(each, "load_state_dict")
+
+
+def _match(own: Mapping[str, Any], saved: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The objects by their keys in the checkpoint, and the keys of the rest. Those of one class match in order."""
+    matched, new = {}, []
+    for key, each in own.items():
+        found = next((other for other in saved if other not in matched and _kind(other) == _kind(key)), None)
+        if found is None:
+            new.append(key)
+        else:
+            matched[found] = each
+    return matched, new
+
+
+def _kind(key: str) -> str:
+    return re.sub(r"\d+:", ":", key, count=1)
 
 
 def _save(objects: Mapping[str, Any], parameters: ParameterSet) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -75,13 +126,12 @@ def _prepare_load(
     own: Mapping[str, Any], saved: Mapping[str, Any], shaped: object, names: Mapping[Slot, str]
 ) -> Callable[[], None]:
     """Returns an action that loads all of them or, by going back, none."""
-    if own.keys() != saved.keys():
-        raise mismatch(
-            f"it has the state of {list(saved) or 'no scheduler, clip or hook'}, and the step has {list(own)}"
-        )
     slots = {name: slot for slot, name in names.items()}
     states = {}
-    for key, entry in saved.items():
+    for key, each in own.items():
+        entry = saved[key]
+        # The ready-made hooks place their tensors themselves, and some keep them off the GPU.
+        device = "cpu" if isinstance(each, Attachable) else None
         states[key] = copy.deepcopy(entry["state"])
         if entry["parameters"] is not None:
             offered, path = field(shaped, key, "companion_tensors"), f"companion_tensors.{key}"
@@ -90,7 +140,9 @@ def _prepare_load(
                 if name not in slots:
                     raise damaged(f"run.companions.{key} has a tensor for {name}, which is not in run.parameters")
                 value = tensors.checked(field(offered, name, path), slots[name], f"{path}.{name}", dtype)
-                states[key]["parameters"][slots[name].name] = tensors.placed_like(value, slots[name], value.dtype)
+                states[key]["parameters"][slots[name].name] = tensors.placed_like(
+                    value, slots[name], value.dtype, device
+                )
 
     def load() -> None:
         before = {}

@@ -36,11 +36,17 @@ def _spread(tensor: Any) -> object:
     return tensor.placements, tuple(tensor.device_mesh.shape), local(tensor).shape, own
 
 
-def placed_like(value: Tensor, slot: Slot, dtype: torch.dtype) -> Tensor:
-    """A copy of `value` with the parameter's device, memory format and sharding."""
-    placed = torch.empty_like(slot.parameter, dtype=dtype, requires_grad=False)
+def placed_like(value: Tensor, slot: Slot, dtype: torch.dtype, device: str | None = None) -> Tensor:
+    """A copy of `value` with the parameter's memory format and sharding, and by default on its device."""
+    placed = slot.empty(dtype, device)
     local(placed).copy_(shard_of(value, slot).detach())
     return placed
+
+
+def moved_with_class(value: Tensor, slot: Slot) -> Tensor:
+    """For a tensor subclass, such as 8-bit state, which a copy into a plain tensor would convert."""
+    shard, device = shard_of(value, slot).detach(), local(slot.parameter).device
+    return slot.distributed(torch_internals.copy_to(shard, device))
 
 
 def shard_of(value: Tensor, slot: Slot) -> Tensor:

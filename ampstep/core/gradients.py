@@ -57,18 +57,22 @@ class Gradients:
     def detach(slots: Sequence[Slot]) -> "Gradients":
         """Takes back the true gradients that user code has seen, and may have edited, replaced, added or removed."""
         used = [slot for slot in slots if slot.target.grad is not None]
-        tensors = [_taken_from(slot.target) for slot in used]
-        # What user code still holds is not the step's to edit, and may change under it.
-        buffers = [slot.buffer for slot in used if slot.buffer is not None]
-        ours = Counter(torch_internals.memory_users(each)[0] for each in tensors + buffers if _is_plain(each))
-        borrowed = [not _is_plain(each) or _has_other_users(each, ours) for each in tensors]
-        return Gradients(used, [each.clone() if copy else each for each, copy in zip(tensors, borrowed, strict=True)])
+        tensors = [measurable(torch_internals.local(take_grad(slot.target))) for slot in used]
+        return Gradients(used, owned(tensors, [slot.buffer for slot in used if slot.buffer is not None]))
 
 
-def _taken_from(holder: Tensor) -> Tensor:
+def take_grad(holder: Tensor) -> Tensor:
+    """As another tensor, so that whoever has kept the `.grad` counts as a user of its memory."""
     grad, holder.grad = holder.grad, None
     assert grad is not None
-    return measurable(torch_internals.local(grad).detach())
+    return grad.detach()
+
+
+def owned(tensors: list[Tensor], also_ours: Sequence[Tensor] = ()) -> list[Tensor]:
+    """With copies in place of those that user code holds too. Those are not the step's to edit, and may change."""
+    ours = Counter(torch_internals.memory_users(each)[0] for each in (*tensors, *also_ours) if _is_plain(each))
+    borrowed = [not _is_plain(each) or _has_other_users(each, ours) for each in tensors]
+    return [each.clone() if copy else each for each, copy in zip(tensors, borrowed, strict=True)]
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -13,8 +13,15 @@ class Log:
 
     def warn_once(self, kind: str, message: str) -> None:
         if kind not in self._said:
-            self._said.add(kind)
-            logger.warning(message)
+            self.warn(kind, message)
+
+    def warn(self, kind: str, message: str) -> None:
+        """For a caller that keeps from repeating itself."""
+        self._said.add(kind)
+        logger.warning(message)
+
+    def __contains__(self, kind: str) -> bool:
+        return kind in self._said
 
 
 def add_note(error: BaseException, note: str) -> None:

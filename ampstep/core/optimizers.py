@@ -9,6 +9,8 @@ from torch.optim import Optimizer
 from ampstep.core import torch_internals
 from ampstep.errors import UnsupportedError
 
+STEPS_IN_BACKWARD = "It would apply gradients that are still scaled, and before they are summed and checked."
+
 
 def checked_optimizers(optimizer: object) -> list[Optimizer]:
     optimizers: list[Any] = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
@@ -28,7 +30,33 @@ def checked_optimizers(optimizer: object) -> list[Optimizer]:
             raise UnsupportedError(
                 "optimizer has overlap_with_ddp=True and would update before the gradients are checked. Turn it off."
             )
+        if why := _why_unsupported(each):
+            raise UnsupportedError(f"{type(each).__name__} cannot work with the step: {why}")
     return optimizers
+
+
+def _why_unsupported(optimizer: Optimizer) -> str | None:
+    for each in with_inner(optimizer):
+        if hasattr(each, "fused_backward"):  # LOMO and AdaLomo.
+            return f"it steps inside the backward pass. {STEPS_IN_BACKWARD} Use another optimizer."
+        if type(each).__name__ == "CPUOffloadOptimizer":
+            return f"it takes the gradients inside the backward pass. {STEPS_IN_BACKWARD} Use one on the device."
+        if hasattr(each, "set_closure"):  # GSAM.
+            return "it runs backward passes of its own, without the loss scale. Use a SAM that takes a closure."
+        if getattr(each, "is_second_order", False) or "hessian" in inspect.signature(type(each).step).parameters:
+            return (
+                "it needs gradients from backward(create_graph=True), and the step sums plain ones. Use a plain loop."
+            )
+    if not hasattr(optimizer, "param_groups"):
+        return "it has no param_groups. Pass the optimizer that it wraps."
+    for group in optimizer.param_groups:
+        if type(optimizer).__name__ == "DeMo" and any(each.element_size() == 2 for each in group["params"]):
+            return "its constructor makes tables in the weights' 16-bit dtype, and masters are fp32. Use fp32 weights."
+        if group.get("gradient_release"):
+            return f"with gradient_release=True it steps inside the backward pass. {STEPS_IN_BACKWARD} Turn that off."
+        if any(map(torch_internals.has_optimizer_in_backward, group["params"])):
+            return f"a parameter has one that steps inside the backward pass. {STEPS_IN_BACKWARD} Leave that out."
+    return None
 
 
 def _has_own_scaler(optimizer: Optimizer) -> bool:

@@ -1,6 +1,6 @@
 """The parameters that a step updates, kept in line with optimizers that the user may change at any time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter, is_, itemgetter
 from typing import Any, cast
@@ -13,11 +13,12 @@ from torch.optim import Optimizer
 
 from ampstep.core import torch_internals
 from ampstep.core.layout import Place
+from ampstep.core.optimizers import state_holders
 from ampstep.errors import AmpStepError, list_names
 
 Group = dict[str, Any]
 
-_members_of, _place = itemgetter("params"), attrgetter("place")
+_members_of, _place, _shape = itemgetter("params"), attrgetter("place"), attrgetter("shape")
 
 
 @dataclass(eq=False, slots=True)
@@ -53,6 +54,13 @@ class Slot:
         """What the optimizer's arithmetic is done on."""
         return self.parameter if self.master is None else self.master
 
+    def empty(self, dtype: torch.dtype, device: torch.device | str | None = None) -> Tensor:
+        """A new tensor that is laid out and sharded like the parameter."""
+        shard = torch_internals.local(self.parameter)
+        return self.distributed(
+            torch.empty_like(shard, dtype=dtype, device=device or shard.device, requires_grad=False)
+        )
+
     def distributed(self, shard: Tensor) -> Tensor:
         """A local gradient as the kind of tensor that the parameter is."""
         if not self.sharded:
@@ -66,17 +74,19 @@ class Slot:
 
 
 def model_names(model: nn.Module | None) -> dict[Tensor, str]:
+    return {} if model is None else stable_names(model, model.named_parameters())
+
+
+def stable_names(model: nn.Module, named: Iterable[tuple[str, Tensor]]) -> dict[Tensor, str]:
     """Names that are the same with and without DDP and torch.compile, so that checkpoints move between them."""
-    if model is None:
-        return {}
     wrappers = [name for name, module in model.named_modules() if isinstance(module, DistributedDataParallel)]
     prefixes = [f"{name}." if name else "" for name in wrappers]
     names: dict[Tensor, str] = {}
-    for name, parameter in model.named_parameters():
+    for name, tensor in named:
         for prefix in prefixes:
             if name.startswith(f"{prefix}module."):
                 name = prefix + name.removeprefix(f"{prefix}module.")
-        names[parameter] = torch_internals.without_wrappers(name)
+        names[tensor] = torch_internals.without_wrappers(name)
     return names
 
 
@@ -164,7 +174,31 @@ class ParameterSet:
         self.any_sharded = any(slot.sharded for slot in self.slots)
         self._members = [list(group["params"]) for group in groups]
         self._placeholders = [slot for slot in self.slots if slot.is_placeholder]
+        self._remember_shapes()
         self.generation += 1
+
+    def _remember_shapes(self) -> None:
+        self._shaped = [slot for slot in self.slots if not is_lazy(slot.parameter)]
+        self._shaped_tensors = [slot.parameter for slot in self._shaped]
+        self._shapes = list(map(_shape, self._shaped_tensors))
+
+    def refuse_resized(self, sums: Mapping[Slot, Tensor]) -> None:
+        """A new shape is fine once nothing of the old one is left. torch's fused kernels would write out of bounds."""
+        if list(map(_shape, self._shaped_tensors)) == self._shapes:
+            return
+        for slot, old in zip(self._shaped, self._shapes, strict=True):
+            if slot.parameter.shape == old:
+                continue
+            what = f"{slot.name} was resized from {tuple(old)} to {tuple(slot.parameter.shape)}"
+            if slot in sums:
+                raise AmpStepError(f"{what} while a window was open. Call discard(), and next time flush() first.")
+            states = [holder.state.get(slot.parameter, {}) for holder in state_holders(self.owners[slot.group])]
+            if any(getattr(value, "shape", None) == old != () for state in states for value in state.values()):
+                raise AmpStepError(
+                    f"{what}, and the optimizer's state for it still has the old shape. Resize that too, or let it "
+                    "start anew: del optimizer.state[parameter]."
+                )
+        self._remember_shapes()
 
     def _names(self) -> dict[Tensor, str]:
         names = model_names(self.model)
@@ -191,7 +225,9 @@ class ParameterSet:
     def refuse_meta(self, action: str, error: type[AmpStepError]) -> None:
         if not self._placeholders:
             return
-        self._placeholders = [slot for slot in self._placeholders if slot.is_placeholder]
+        if not all(slot.is_placeholder for slot in self._placeholders):
+            self._placeholders = [slot for slot in self._placeholders if slot.is_placeholder]
+            self._remember_shapes()
         meta = [slot.name for slot in self._placeholders if slot.parameter.is_meta and slot.source.requires_grad]
         # A part of the model that is never used may stay there.
         if meta and len(meta) == sum(source.requires_grad for source in self.sources):
@@ -240,15 +276,18 @@ class ParameterSet:
                 tensor = tensor.to(holder.dtype)
             if slot.sharded:
                 tensor = slot.distributed(tensor)
-            try:
-                holder.grad = tensor
-            except RuntimeError:
-                if (wanted := getattr(holder, "grad_dtype", None)) in (None, tensor.dtype):
-                    raise
-                # `grad_dtype` is for the backward pass. The optimizer must get the sum as it is.
-                self._grad_dtypes[holder] = wanted
-                holder.grad_dtype = None
-                holder.grad = tensor
+            self.set_grad(holder, tensor)
+
+    def set_grad(self, holder: Tensor, grad: Tensor | None) -> None:
+        try:
+            holder.grad = grad
+        except RuntimeError:
+            if (wanted := getattr(holder, "grad_dtype", None)) in (None, holder.dtype):
+                raise
+            # `grad_dtype` is for the backward pass. The optimizer must get the sum as it is.
+            self._grad_dtypes[holder] = wanted
+            holder.grad_dtype = None
+            holder.grad = grad
 
     def restore_grad_dtypes(self) -> None:
         while self._grad_dtypes:

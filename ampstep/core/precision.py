@@ -1,12 +1,10 @@
-"""Precision modes: their names, which one a set of parameters calls for, and casting a model for the master modes."""
+"""Precision modes: their names, and which one a set of parameters calls for."""
 
-import re
 from collections.abc import Sequence
 from enum import Enum
-from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 HALF_DTYPES = frozenset({torch.float16, torch.bfloat16})
 
@@ -54,10 +52,7 @@ _ALIASES: dict[object, Precision | None] = {
     torch.bfloat16: Precision.BF16,
 }
 
-# torch's normalisation layers and most hand-written ones: LayerNorm, BatchNorm2d, LlamaRMSNorm.
-_NORM_CLASS = re.compile(r"Norm(\dd)?$")
 
-ModuleT = TypeVar("ModuleT", bound=nn.Module)
 NamedTensors = Sequence[tuple[str, Tensor]]
 
 
@@ -91,27 +86,3 @@ def resolve_precision(
             f"ampstep.cast_model(model, {dtype}) first, or use precision={_AUTOCAST_MODES[dtype].value!r}."
         )
     return mode.with_masters if half else mode
-
-
-def cast_model(model: ModuleT, dtype: torch.dtype) -> ModuleT:
-    """Casts a model in place to `torch.float16` or `torch.bfloat16`, for the master modes, and returns it.
-
-    Normalisation layers (classes named `...Norm` or `...Norm2d`, and their subclasses) and their buffers stay fp32.
-    Parameters keep their identity, so tied weights and an existing optimizer stay valid. Call it before building
-    the step, and before wrapping the model in DDP or FSDP. `torch.float32` casts a model back.
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"cast_model needs a torch.nn.Module, got {type(model).__name__}.")
-    if dtype not in (torch.float16, torch.bfloat16, torch.float32):
-        raise ValueError(f"cast_model's dtype must be torch.float16, torch.bfloat16 or torch.float32, got {dtype!r}.")
-    for module in model.modules():
-        is_norm = any(_NORM_CLASS.search(base.__name__) for base in type(module).__mro__)
-        target = torch.float32 if is_norm else dtype
-        for parameter in module.parameters(recurse=False):
-            if parameter.is_floating_point():
-                parameter.grad = None
-                parameter.data = parameter.data.to(target)
-        for name, buffer in list(module.named_buffers(recurse=False)):
-            if buffer.is_floating_point():
-                setattr(module, name, buffer.to(target))
-    return model

@@ -59,9 +59,25 @@ def memory_users(tensor: Tensor) -> tuple[int, int]:
     return storage._cdata, torch._C._storage_Use_Count(storage._cdata) - 1 + (not storage.resizable())
 
 
+def copy_to(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy of the same class. A subclass that wraps other tensors may share those even with `copy=True`."""
+    wrapper: Any = tensor
+    if not hasattr(local(tensor), "__tensor_flatten__"):
+        return tensor.to(device, copy=True)
+    names, context = wrapper.__tensor_flatten__()
+    parts = {name: getattr(wrapper, name) for name in names}
+    parts |= {name: copy_to(part, device) for name, part in parts.items() if isinstance(part, Tensor)}
+    return cast(Tensor, type(wrapper).__tensor_unflatten__(parts, context, tensor.size(), tensor.stride()))
+
+
 def sparse_values(tensor: Tensor) -> Tensor:
     """The values of a sparse tensor, to edit in place; `values()` refuses an uncoalesced one."""
     return tensor._values()
+
+
+def function_of(node_class: type) -> Any:
+    """The `autograd.Function` behind a class of nodes, or `None` for one of torch's operators."""
+    return getattr(node_class, "_forward_cls", None)
 
 
 def output_dtypes(node: object) -> list[torch.dtype]:
@@ -80,6 +96,17 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
         or module._global_optimizer_pre_hooks
         or module._global_optimizer_post_hooks
     )
+
+
+def takes_hooks(optimizer: Optimizer) -> bool:
+    """A wrapper that never calls `Optimizer.__init__` has nowhere to keep them."""
+    kinds = "step_pre", "load_state_dict_pre", "load_state_dict_post"
+    return all(f"_optimizer_{kind}_hooks" in vars(optimizer) for kind in kinds)
+
+
+def has_optimizer_in_backward(parameter: Tensor) -> bool:
+    """After `torch.distributed.optim._apply_optimizer_in_backward`."""
+    return hasattr(parameter, "_in_backward_optimizers")
 
 
 def step_is_replaced(optimizer: Optimizer) -> bool:
@@ -136,6 +163,15 @@ def persistent_buffers(model: nn.Module) -> list[tuple[nn.Module, str]]:
         for name, _ in module.named_buffers(recurse=False)
         if name not in module._non_persistent_buffers_set
     ]
+
+
+REPLICATE = "_replicate_for_data_parallel"
+"""The method with which `nn.DataParallel` copies a module."""
+
+
+def member_views(module: nn.Module) -> list[Any]:
+    """Live views of a module's own children and parameters."""
+    return [members.values() for members in (module._modules, module._parameters) if isinstance(members, dict)]
 
 
 def is_dtensor(tensor: object) -> bool:

@@ -61,10 +61,12 @@ def checked_weight(weight: float | Tensor) -> float:
     return nonnegative_number("weight", int(weight) if isinstance(weight, bool) else weight)
 
 
-def checked_loss(loss: object) -> Tensor:
+def checked_loss(loss: object, *, may_be_constant: bool = False) -> Tensor:
     """One scalar tensor from a loss, or from a list, tuple or dict of losses."""
     if isinstance(loss, Tensor):
         total = _scalar("loss", loss)
+    elif may_be_constant and isinstance(loss, numbers.Real) and not isinstance(loss, bool):
+        total = torch.tensor(float(loss), dtype=torch.float64, device="cpu")
     elif isinstance(loss, Mapping | list | tuple):
         items = loss.items() if isinstance(loss, Mapping) else enumerate(loss)
         terms = [_scalar(f"loss[{key!r}]", term) for key, term in items]
@@ -79,10 +81,10 @@ def checked_loss(loss: object) -> Tensor:
             f"loss must be a tensor, a list, tuple or dict of tensors, or a closure, got {type(loss).__name__}. "
             "Pass the tensor itself, not loss.item()."
         )
-    if not total.requires_grad:
+    if not (total.requires_grad or may_be_constant):
         raise ValueError(
             "loss does not require grad. Compute it from the model's output outside torch.no_grad(), "
-            "and do not detach it."
+            "and do not detach it. For a batch that is to add nothing, pass weight=0."
         )
     return total
 

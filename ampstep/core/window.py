@@ -65,7 +65,7 @@ class Window:
         """The one number that makes sums true, if they carry the weight `share`."""
         return 1 / (self.scale * share) if share else 1.0
 
-    def add(self, loss: Tensor, weight: float, reference: float) -> float:
+    def add(self, weight: float, reference: float) -> float:
         """Counts a micro-batch, and returns `weight / reference`. Sums that exist must be editable."""
         self.pending += 1
         if reference != self.reference:
@@ -80,6 +80,9 @@ class Window:
         self.weight += weight
         self.lightest, self.heaviest = min(self.lightest, weight), max(self.heaviest, weight)
         self.share += share
+        return share
+
+    def add_loss(self, loss: Tensor, share: float) -> None:
         term = loss.detach()
         if self.loss_sum is None:
             self.loss_sum = term.to(widest_float(term.device), copy=True).unsqueeze_(0)
@@ -87,7 +90,6 @@ class Window:
                 self.loss_sum.mul_(share)
         else:
             self.loss_sum.add_(term.to(self.loss_sum.device), alpha=share)
-        return share
 
     def rescale(self, factor: float) -> None:
         torch_internals.foreach_mul_([values_of(total) for total in self.sums.values()], factor)

@@ -99,7 +99,9 @@ class Diagnoser:
     def _backward_aside(self, loss: Tensor, factor: float) -> dict[Slot, Tensor]:
         """Keeps the graph, so that the same loss can still go to the step."""
         scratch, drift = Window(), self._scale.drift()
-        kept = [(parameter, parameter.grad) for _, parameter in self._parameters.outsiders()]
+        # Stray gradients are kept too, for the next micro-batch to report.
+        everything = [*self._parameters.sources, *(parameter for _, parameter in self._parameters.outsiders())]
+        kept = [(parameter, parameter.grad) for parameter in everything]
         try:
             for parameter, _ in kept:
                 parameter.grad = None

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -15,14 +16,24 @@ from ampstep.core.window import Totals, Window
 _NOTHING = nullcontext()
 
 
+@dataclass(slots=True)
+class BackwardPlan:
+    """How one micro-batch's backward pass is to run on this rank."""
+
+    weight: float
+    reference: float
+    """What the weight is divided by."""
+    runs: bool
+    """With weight 0 it runs only if other ranks wait for this one inside it."""
+    loss: Tensor | None
+
+
 class Ranks(ABC):
     """Turns each rank's window into one gradient, one norm and one loss. The other methods do nothing by default."""
 
     rank, size = 0, 1
     is_alone = False
     """There is no process group, not even of one rank."""
-    never_skips_backward = False
-    """Other ranks wait for this one inside the backward pass, so it runs even for weight 0."""
     device_type: str | None = None
     """Where the forward pass runs, if that can differ from where the parameters are."""
 
@@ -65,14 +76,14 @@ class Ranks(ABC):
     def check(self) -> None:
         """Refuses what the user has changed on a wrapper since the last call, if it cannot be right."""
 
-    def reference(self, weight: float, window: Window) -> float:
-        """What this micro-batch's weight is divided by."""
-        return max(window.reference, weight)
+    def plan_backward(self, window: Window, loss: Tensor | None, weight: float) -> BackwardPlan:
+        """Comes before the micro-batch changes anything. `loss` is `None` if the backward pass is the user's."""
+        return BackwardPlan(weight, max(window.reference, weight), weight > 0, loss)
 
     def during_backward(
-        self, window: Window, weight: float, closes: bool, one_pass: bool
+        self, window: Window, plan: BackwardPlan, closes: bool, one_pass: bool
     ) -> AbstractContextManager[None]:
-        """Surrounds a micro-batch's backward passes. `one_pass`: no hook can add a second."""
+        """Surrounds a micro-batch's backward passes. `one_pass`: no user code can add a second."""
         return _NOTHING
 
     def gradient_so_far(self, window: Window, slot: Slot) -> Tensor | None:

@@ -26,9 +26,11 @@ from ampstep.core.log import Log
 from ampstep.core.norms import Measured, NormMeter, ScaledNorms, read
 from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.window import Totals, Window
+from ampstep.distributed.base import BackwardPlan
 from ampstep.distributed.buckets import BucketPlan, Reduction
+from ampstep.distributed.exchanges import adding_nothing, has_exchange
 from ampstep.distributed.multi_rank import MultiRank
-from ampstep.distributed.totals import REFERENCE, Spread, TotalsTable
+from ampstep.distributed.totals import REFERENCE, TotalsTable
 from ampstep.errors import AmpStepError, UnsupportedError
 
 
@@ -97,15 +99,18 @@ class DataParallel(MultiRank):
         table: TotalsTable,
         log: Log,
         *,
-        computes_in_fp16: bool,
         wrappers: Sequence[DistributedDataParallel],
         accumulator: Accumulator | None,
     ) -> None:
         group, device = wrappers[0].process_group, parameters.slots[0].source.device
-        super().__init__(parameters, meter, table, log, computes_in_fp16=computes_in_fp16, group=group, device=device)
+        super().__init__(parameters, meter, table, log, group=group, device=device)
         self._wrappers, self._accumulator = wrappers, accumulator
+        self._review_outsiders(self._inside)
         self._takeovers = [_take_over(ddp) for ddp in wrappers]
-        self.never_skips_backward = any(isinstance(m, nn.SyncBatchNorm) for ddp in wrappers for m in ddp.modules())
+        self._mixes = any(isinstance(m, nn.SyncBatchNorm) for ddp in wrappers for m in ddp.modules())
+        """Whether backward passes send gradients between ranks."""
+        self._harmless_counts: set[int] = set()
+        self._collectives_at_last_call = 0
         self._backward_communicated = False
         self._overlaps = accumulator is not None
         self._trainable: set[Slot] = set()
@@ -120,25 +125,41 @@ class DataParallel(MultiRank):
                     "DDP's require_backward_grad_sync was turned back on, so gradients would be reduced twice. Leave "
                     "it alone, and do not build the step inside no_sync()."
                 )
+        self._review_outsiders(self._inside)
+
+    def _inside(self) -> set[Tensor]:
+        return {parameter for ddp in self._wrappers for parameter in ddp.module.parameters()}
+
+    def plan_backward(self, window: Window, loss: Tensor | None, weight: float) -> BackwardPlan:
+        if not self._mixes and loss is not None and loss.requires_grad:
+            # Walking the graph is slow, so that waits for a new number of collectives between two calls.
+            between = torch_internals.collectives_so_far(self._group) - self._collectives_at_last_call
+            if between not in self._harmless_counts:
+                self._mixes = has_exchange(loss)
+                self._harmless_counts.add(between)
+        if self._mixes or loss is None:
+            return self._agreed_plan(window, loss, weight)
+        return super().plan_backward(window, loss, weight)
 
     @contextlib.contextmanager
-    def during_backward(self, window: Window, weight: float, closes: bool, one_pass: bool) -> Iterator[None]:
+    def during_backward(self, window: Window, plan: BackwardPlan, closes: bool, one_pass: bool) -> Iterator[None]:
         self._trainable.update(slot for slot in self._parameters.slots if slot.source.requires_grad)
-        handles = []
         try:
-            if closes and one_pass and self._overlaps and not self.never_skips_backward:
-                handles = self._watch_gradients(window, self._begin(window))
-            before = self._other_collectives()
-            yield
-            # A hook may have collectives that have nothing to do with gradients.
-            self._backward_communicated |= one_pass and self._other_collectives() > before
+            with contextlib.ExitStack() as stack:
+                if plan.runs and plan.weight == 0:
+                    stack.enter_context(adding_nothing(plan.loss, self._parameters.sources))
+                if closes and one_pass and self._overlaps and not self._mixes:
+                    for handle in self._watch_gradients(window, self._begin(window)):
+                        stack.enter_context(handle)
+                before = self._other_collectives()
+                yield
+                # User code may have collectives that have nothing to do with gradients.
+                self._backward_communicated |= one_pass and self._other_collectives() > before
         except Exception:
             if closes:
                 self._tell_of_failure(window)
             raise
-        finally:
-            for handle in handles:
-                handle.remove()
+        self._collectives_at_last_call = torch_internals.collectives_so_far(self._group)
 
     def _other_collectives(self) -> int:
         return torch_internals.collectives_so_far(self._group) - (self._round.reduction.started if self._round else 0)
@@ -231,36 +252,36 @@ class DataParallel(MultiRank):
             gradients.tensors = [a + b for a, b in zip(gradients.tensors, rest, strict=True)]
             gradients.described = None
             measured = read(self.measure(gradients))
-        totals, spread = self._add_up(values[table_start:], window)
-        if communicated and not self.never_skips_backward:
-            self._expect_mixing(spread)
+        totals, ranks_alike = self._table.add_up(values[table_start:])
+        if communicated and not self._mixes:
+            self._expect_mixing(ranks_alike)
         gradients = gradients.select(used)
         kept = [value for index, value in enumerate(measured) if used[index % len(used)]]
         return gradients, ScaledNorms.of(kept, gradients), totals
 
-    def _expect_mixing(self, spread: Spread) -> None:
-        """A loss that gathers from all ranks sends gradient to them, so they need a common reference from now on."""
-        self.never_skips_backward = True
-        if not spread.ranks_alike:
+    def _expect_mixing(self, ranks_alike: bool) -> None:
+        """The backward pass communicated, and its graph did not show that beforehand."""
+        self._mixes = True
+        if not ranks_alike:
             self._log.warn_once(
                 "mixing",
-                "The backward pass exchanges gradients between ranks, which the step could not know beforehand. The "
-                "ranks had different weights, so this one window weighted the exchanged part wrongly. Later ones are "
-                "right. To avoid it, give all ranks the same weights in the first window.",
+                "The backward pass exchanges gradients between ranks in code that the step cannot look into, such as a "
+                "compiled graph. The ranks had different weights, so this one window weighted the exchanged part "
+                "wrongly. Later ones are right. To avoid it, run the backward pass inside step.custom_backward.",
             )
 
     def after_window(self) -> None:
         self._trainable = set()
         for ddp in self._wrappers:
             torch_internals.ddp_broadcast_buffers(ddp)
+        self._collectives_at_last_call = torch_internals.collectives_so_far(self._group)
 
     def forget_window(self) -> None:
         self._trainable, self._round = set(), None
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"overlaps": self._overlaps, "mixes": self.never_skips_backward}
+        return {"overlaps": self._overlaps, "mixes": self._mixes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
         self._overlaps = self._overlaps and state.get("overlaps", True)
-        self.never_skips_backward |= state.get("mixes", False)
+        self._mixes |= state.get("mixes", False)

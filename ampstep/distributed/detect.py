@@ -86,7 +86,6 @@ class Wrappers:
         table: TotalsTable,
         log: Log,
         *,
-        computes_in_fp16: bool,
         accumulator: Accumulator | None,
     ) -> Ranks:
         """`accumulator` is `None` if gradients are not final as autograd leaves them."""
@@ -102,7 +101,7 @@ class Wrappers:
         from ampstep.distributed.ddp import DataParallel
         from ampstep.distributed.fsdp import Sharded
 
-        common, fp16 = (parameters, meter, table, log), computes_in_fp16 or self.computes_in_fp16
+        common = parameters, meter, table, log
         if self._ddp:
-            return DataParallel(*common, computes_in_fp16=fp16, wrappers=self._ddp, accumulator=accumulator)
-        return Sharded(*common, computes_in_fp16=fp16, modules=self._fsdp)
+            return DataParallel(*common, wrappers=self._ddp, accumulator=accumulator)
+        return Sharded(*common, modules=self._fsdp)

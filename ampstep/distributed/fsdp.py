@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from ampstep.core import torch_internals
 from ampstep.core.gradients import Gradients
@@ -15,7 +15,9 @@ from ampstep.core.log import Log
 from ampstep.core.norms import Measured, NormMeter, ScaledNorms
 from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.window import Totals, Window
+from ampstep.distributed.base import BackwardPlan
 from ampstep.distributed.buckets import DEFAULT_BUCKET_BYTES, BucketPlan, Reduction
+from ampstep.distributed.exchanges import adding_nothing
 from ampstep.distributed.multi_rank import MultiRank
 from ampstep.distributed.totals import TotalsTable
 from ampstep.errors import UnsupportedError
@@ -65,8 +67,6 @@ def mesh_group(parameters: ParameterSet) -> tuple[Any, str]:
 class Sharded(MultiRank):
     """Takes the shards that FSDP or tensor parallelism have reduced, and itself reduces only plain parameters."""
 
-    never_skips_backward = True
-
     def __init__(
         self,
         parameters: ParameterSet,
@@ -74,7 +74,6 @@ class Sharded(MultiRank):
         table: TotalsTable,
         log: Log,
         *,
-        computes_in_fp16: bool,
         modules: Sequence[Any],
     ) -> None:
         if parameters.any_sharded:
@@ -82,7 +81,7 @@ class Sharded(MultiRank):
         else:  # Only parameters that FSDP leaves alone are trained.
             group, self.device_type = dist.group.WORLD, parameters.slots[0].source.device.type
         device = torch.device(self.device_type)
-        super().__init__(parameters, meter, table, log, computes_in_fp16=computes_in_fp16, group=group, device=device)
+        super().__init__(parameters, meter, table, log, group=group, device=device)
         self._modules = modules
         # Tensor-parallel ranks see the same batch, whose weight counts once.
         self._data_ranks = max(torch_internals.fsdp_data_ranks(modules), default=1)
@@ -90,6 +89,7 @@ class Sharded(MultiRank):
         self._used: list[bool] = []
         """From `reduce` to `read`: for each slot, whether this rank gave it a gradient."""
         self._checked_generation = parameters.generation
+        self._review_outsiders(self._inside)
         if self.size < dist.get_world_size():
             log.warn_once(
                 "unknown ranks",
@@ -97,26 +97,36 @@ class Sharded(MultiRank):
                 "those alone. For data parallelism over the others, apply fully_shard on a 2-D mesh.",
             )
 
+    def _inside(self) -> set[Tensor]:
+        return set() if self._parameters.model is None else set(self._parameters.model.parameters())
+
     def check(self) -> None:
         check_fsdp(self._modules)
+        self._review_outsiders(self._inside)
         if self._checked_generation != self._parameters.generation:
             check_averaging(self._modules, self._parameters)
             self._checked_generation = self._parameters.generation
 
+    def plan_backward(self, window: Window, loss: Tensor | None, weight: float) -> BackwardPlan:
+        return self._agreed_plan(window, loss, weight)
+
     @contextmanager
-    def during_backward(self, window: Window, weight: float, closes: bool, one_pass: bool) -> Iterator[None]:
+    def during_backward(self, window: Window, plan: BackwardPlan, closes: bool, one_pass: bool) -> Iterator[None]:
         self._plain.update(slot for slot in self._parameters.slots if not slot.sharded and slot.source.requires_grad)
-        handles = []
-        if weight == 0:
-            # The other ranks need this backward pass, and a factor of 0 would leave NaN as it is.
-            leaves = torch_internals.fsdp_unsharded_parameters(self._modules)
-            leaves += [slot.source for slot in self._parameters.slots]
-            handles = [leaf.register_hook(torch.zeros_like) for leaf in leaves if leaf.requires_grad]
-        try:
+        with ExitStack() as stack:
+            if not plan.runs:
+                torch_internals.fsdp_forget_pass(self._modules)
+            elif plan.weight == 0:
+                leaves = torch_internals.fsdp_unsharded_parameters(self._modules) + self._parameters.sources
+                add_leaves = stack.enter_context(adding_nothing(plan.loss, leaves))
+
+                def hook_new_leaves(module: nn.Module, _: object) -> None:
+                    add_leaves(torch_internals.fsdp_unsharded_parameters([module]))
+
+                # FSDP makes the leaves in a module's first forward pass, which `custom_backward` has yet to run.
+                for module in self._modules if plan.loss is None else ():
+                    stack.enter_context(module.register_forward_pre_hook(hook_new_leaves))
             yield
-        finally:
-            for handle in handles:
-                handle.remove()
 
     def _copies(self, slot: Slot) -> int:
         if not slot.sharded:
@@ -141,7 +151,7 @@ class Sharded(MultiRank):
         everything = torch.cat([table, flags, self._contribution(gradients, measured)])
         dist.all_reduce(everything, group=self._group)
         values = everything.tolist()
-        totals, _ = self._add_up(values[: len(table)], window)
+        totals, _ = self._table.add_up(values[: len(table)])
         totals.share /= self.size  # The sums are means over the ranks.
         totals.weight /= self.size // self._data_ranks
         used_anywhere = dict(zip(slots, values[len(table) :], strict=False))

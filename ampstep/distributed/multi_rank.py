@@ -1,6 +1,8 @@
 """What DDP and sharded models have in common."""
 
 import math
+import zlib
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -11,12 +13,11 @@ from ampstep.core.gradients import Gradients
 from ampstep.core.log import Log
 from ampstep.core.norms import Measured, NormMeter, ScaledNorms, as_tensor
 from ampstep.core.parameters import ParameterSet, Slot
-from ampstep.core.window import Totals, Window
-from ampstep.distributed.base import Ranks
-from ampstep.distributed.totals import Spread, TotalsTable
-
-# In fp16, weights this far from the reference cost gradients their range.
-_SAFE_RATIO = 2.0**8
+from ampstep.core.window import Window
+from ampstep.distributed import host
+from ampstep.distributed.base import BackwardPlan, Ranks
+from ampstep.distributed.totals import TotalsTable
+from ampstep.errors import UnsupportedError, list_names
 
 
 class MultiRank(Ranks):
@@ -29,50 +30,76 @@ class MultiRank(Ranks):
         table: TotalsTable,
         log: Log,
         *,
-        computes_in_fp16: bool,
         group: Any,
         device: torch.device,
     ) -> None:
         super().__init__(parameters, meter)
-        self._table, self._log, self._computes_in_fp16 = table, log, computes_in_fp16
+        self._table, self._log = table, log
         self._group, self._device = group, device
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
-        self._last_heaviest, self._weights_were_equal = 0.0, False
+        self._outsiders: list[Slot] = []
+        self._outsiders_of: int | None = None
+        self._compared: set[Slot] = set()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A step on several ranks cannot be copied or pickled. Save its state_dict() instead.")
 
-    def reference(self, weight: float, window: Window) -> float:
-        """Gradients that mix across ranks during the backward pass must all be relative to the same weight.
+    def _agreed_plan(self, window: Window, loss: Tensor | None, weight: float) -> BackwardPlan:
+        """For gradients that mix across ranks in the backward pass: all must be relative to the same weight."""
+        is_constant = loss is not None and not loss.requires_grad
+        heaviest, reference, any_constant = self._largest([weight, window.reference, is_constant])
+        if any_constant and heaviest:
+            raise UnsupportedError(
+                "A rank passed a loss that does not require grad, and the others would wait for it inside their "
+                "backward pass. Give that rank the loss of any batch, with weight=0."
+            )
+        return BackwardPlan(weight, max(heaviest, reference), not any_constant, loss)
 
-        The last window's largest serves, at no cost. Where there is none yet, or where weights vary and fp16 has no
-        range to spare, the ranks agree on it for each micro-batch.
-        """
-        if not self.never_skips_backward:
-            return super().reference(weight, window)
-        if self._last_heaviest and (self._weights_were_equal or not self._computes_in_fp16):
-            return self._last_heaviest
-        return max(window.reference, self._all_reduce([weight], dist.ReduceOp.MAX)[0])
+    def _largest(self, values: Sequence[float]) -> list[float]:
+        return host.largest(values, self._group, self._device)
+
+    def _check_outsiders(self, slots: list[Slot]) -> None:
+        """The step averages their gradients, so they must be one parameter with a copy on each rank."""
+        shapes = zlib.crc32(repr([(tuple(slot.source.shape), slot.source.dtype) for slot in slots]).encode())
+        values = 0
+        for slot in slots:
+            values = zlib.crc32(
+                slot.source.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data, values
+            )
+        most_shapes, least_shapes, most_values, least_values = self._largest([shapes, -shapes, values, -values])
+        names = list_names([slot.name for slot in slots])
+        if most_shapes != -least_shapes or most_values != -least_values:
+            raise UnsupportedError(
+                f"The optimizer has {names} outside the wrapped model, with other "
+                f"{'values' if most_shapes == -least_shapes else 'shapes'} on other ranks, and the step would average "
+                "their gradients. Put them into the model before wrapping it, or if each rank is to have its own, give "
+                "them a step of their own."
+            )
+        self._log.warn_once(
+            "outside the wrapper",
+            f"The optimizer has {names} outside the wrapped model. Their gradients are averaged over the ranks "
+            "like all others. If each rank is to have its own, give them a step of their own.",
+        )
+
+    def _review_outsiders(self, inside: Callable[[], set[Tensor]]) -> None:
+        """All ranks compare them when the step is built, and again when there are more."""
+        if self._outsiders_of != self._parameters.generation:
+            wrapped = inside()
+            self._outsiders = [
+                slot for slot in self._parameters.slots if not slot.sharded and slot.source not in wrapped
+            ]
+            self._outsiders_of = self._parameters.generation
+        trained = [slot for slot in self._outsiders if slot.source.requires_grad]
+        if self.size > 1 and (new := [slot for slot in trained if slot not in self._compared]):
+            self._check_outsiders(new)
+            self._compared.update(new)
 
     def _own_table(self, window: Window) -> Tensor:
         return self._table.write(window, self.rank, self.size, self._device)
 
-    def _add_up(self, table: list[float], window: Window) -> tuple[Totals, Spread]:
-        totals, spread = self._table.add_up(table)
-        if self.never_skips_backward and (heaviest := spread.heaviest):
-            if self._computes_in_fp16 and not 1 / _SAFE_RATIO < heaviest / window.reference < _SAFE_RATIO:
-                self._log.warn_once(
-                    "weight jump",
-                    f"Weights went from a steady {window.reference:g} to {heaviest:g}. With fp16 on a sharded "
-                    "model, that one window ran as if the loss scale had changed by as much.",
-                )
-            self._weights_were_equal = spread.lightest == heaviest and self._last_heaviest in (0, heaviest)
-            self._last_heaviest = heaviest
-        return totals, spread
-
-    def _all_reduce(self, values: list[float], operation: Any = dist.ReduceOp.SUM) -> list[float]:
+    def _all_reduce(self, values: list[float]) -> list[float]:
         tensor = torch.tensor(values, dtype=torch.float64, device=self._device)
-        dist.all_reduce(tensor, operation, self._group)
+        dist.all_reduce(tensor, group=self._group)
         return tensor.tolist()
 
     def on_any(self, condition: bool) -> bool:
@@ -120,10 +147,3 @@ class MultiRank(Ranks):
             return self._all_reduce([total / self._copies(slot) for total, slot in zip(sums, suspects, strict=True)])
 
         return ScaledNorms.of(squares + statistics, gradients, combine)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"last_heaviest": self._last_heaviest, "weights_were_equal": self._weights_were_equal}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._last_heaviest = state.get("last_heaviest", 0.0)
-        self._weights_were_equal = state.get("weights_were_equal", False)

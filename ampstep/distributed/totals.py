@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -14,16 +13,6 @@ from ampstep.policies.skipping import SkipPolicy
 
 REFERENCE, SHARE, WEIGHT, LIGHTEST, HEAVIEST, SCALE, UPDATES, OVERFLOWED, DRIFT, DRIFT_COUNT, LOSS, PENALTY = range(12)
 COLUMNS = 12
-
-
-@dataclass(slots=True)
-class Spread:
-    """How the weights of a window's micro-batches differed, over all ranks."""
-
-    lightest: float
-    heaviest: float
-    ranks_alike: bool
-    """All had the same weights, as far as the table shows."""
 
 
 class TotalsTable:
@@ -45,8 +34,11 @@ class TotalsTable:
             table[rank, PENALTY] = window.penalty_overflow
         return table
 
-    def add_up(self, values: Sequence[float]) -> tuple[Totals, Spread]:
-        """Also brings the scales in line. The share is relative to the largest of the ranks' references."""
+    def add_up(self, values: Sequence[float]) -> tuple[Totals, bool]:
+        """Brings the scales in line, and also returns whether all ranks had the same weights, as far as it shows.
+
+        The share is relative to the largest of the ranks' references.
+        """
         columns = [values[column::COLUMNS] for column in range(COLUMNS)]
         for name, column in (("number of updates", UPDATES), ("loss scale", SCALE)):
             if len(set(columns[column])) > 1:
@@ -60,8 +52,8 @@ class TotalsTable:
         share = sum(ratio * each for ratio, each in zip(ratios, columns[SHARE], strict=True))
         loss = sum(ratio * each for ratio, each in zip(ratios, columns[LOSS], strict=True))
         mean = loss / share if share else math.nan
-        alike = all(len(set(columns[column])) == 1 for column in (REFERENCE, WEIGHT, LIGHTEST))
+        alike = all(len(set(columns[column])) == 1 for column in (REFERENCE, WEIGHT, LIGHTEST, HEAVIEST))
         return (
             Totals(share, sum(columns[WEIGHT]), mean, any(columns[OVERFLOWED]), any(columns[PENALTY])),
-            Spread(min(columns[LIGHTEST]), max(columns[HEAVIEST]), alike),
+            alike,
         )

@@ -45,13 +45,17 @@ class HookList:
         for before_update in self.before_update:
             before_update(step)
 
-    def take_over_backward(self, step: object, loss: Tensor, backward: Callable[[Tensor, bool], None]) -> bool:
-        """Calls each `on_backward`, and returns whether one has done the backward pass."""
-        calls, taken = 0, False
+    def take_over_backward(self, step: object, loss: Tensor, backward: Callable[[Tensor, bool], None] | None) -> bool:
+        """Calls each `on_backward`, and returns whether one has done the backward pass. `None`: it is over."""
+        calls, taken = 0, backward is None
 
         def counted(part: Tensor, retain_graph: bool) -> None:
             nonlocal calls
             calls += 1
+            if backward is None:
+                raise BackwardError(
+                    "step.backward was called after custom_backward's pass. Check backward_called first."
+                )
             backward(part, retain_graph)
 
         self.backward = counted

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from ampstep.core import torch_internals
+from ampstep.core.buffers import named_buffers, preserved
 from ampstep.core.inference import outside_inference_mode
 from ampstep.core.interrupts import Uninterrupted
 from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.precision import at_least_fp32
 from ampstep.core.torch_internals import local
-from ampstep.core.validation import nonnegative_number
+from ampstep.core.validation import nonnegative_number, whole_number
 from ampstep.errors import AmpStepError
 from ampstep.hooks.attached import Attachable, HookContext
 from ampstep.hooks.base import Hook
@@ -22,27 +23,127 @@ if TYPE_CHECKING:
     from ampstep.result import StepResult
     from ampstep.step import OptimizerStep
 
+Decay = float | Callable[[int], float]
+
 
 class EMA(Hook, Attachable):
-    """Keeps `average = decay * average + (1 - decay) * weight` in fp32, once per applied update.
+    """Keeps `average = decay * average + (1 - decay) * weight` in fp32. Each step needs an `EMA` of its own.
 
-    The average starts as the weights after the first update, as in `torch.optim.swa_utils.AveragedModel`. It follows
-    the masters where there are any. Buffers are not averaged. Each step needs an `EMA` of its own.
+    The average starts as the weights of the first update that it sees, as in `torch.optim.swa_utils.AveragedModel`.
+    It follows the masters where there are any.
+
+    Args:
+        decay: A number, or a function of the number of updates so far.
+        every: It sees the updates number `every`, `2 * every` and so on, and applies `decay` once at each.
+        device: Where the averages are kept, such as `"cpu"`. By default with the weights.
+        buffers: Also average the model's floating-point buffers, and copy its others.
     """
 
+    # What one that an earlier release has pickled lacks.
     _context: HookContext | None = None
+    _every, _device, _averages_buffers = 1, None, False
+    _built_with: Decay | None = None
 
-    def __init__(self, decay: float) -> None:
-        self._decay = nonnegative_number("decay", decay)
-        if self._decay >= 1:
-            raise ValueError(f"decay must be below 1, such as 0.999, got {decay}.")
+    def __init__(
+        self, decay: Decay, *, every: int = 1, device: torch.device | str | None = None, buffers: bool = False
+    ) -> None:
+        self._decay = self._built_with = decay if callable(decay) else _checked(decay)
+        self._every, self._averages_buffers = whole_number("every", every), bool(buffers)
+        try:
+            self._device = None if device is None else torch.empty(0, device=device).device
+        except (AssertionError, RuntimeError, TypeError) as error:
+            raise ValueError(
+                f"device must be None or a device of this machine, such as 'cpu', got {device!r}."
+            ) from error
         self._averages: dict[str, Tensor] = {}
+        self._buffers: dict[str, Tensor] = {}
+
+    @property
+    def decay(self) -> Decay:
+        """As the argument. Writable."""
+        return self._decay
+
+    @decay.setter
+    def decay(self, decay: Decay) -> None:
+        self._decay = decay if callable(decay) else _checked(decay)
 
     def __check__(self, parameters: ParameterSet) -> None:
         _slots_for(self._averages, parameters.slots)
+        if self._averages_buffers and parameters.model is None:
+            raise ValueError("EMA(buffers=True) needs the model. Pass it to the step.")
 
     def __attach__(self, context: HookContext) -> None:
-        self._averages, self._context = _fitted(self._averages, context.parameters.slots), context
+        self._averages, self._context = self._fitted(self._averages, context.parameters.slots), context
+
+    def after_update(self, step: OptimizerStep, result: StepResult) -> None:
+        context = self._step_context()
+        context.check_owner(step, "EMA")
+        if step.updates % self._every:
+            return
+        decay = _checked(self._decay(step.updates)) if callable(self._decay) else self._decay
+        with Uninterrupted(), torch.no_grad():
+            context.weights.reconcile()
+            pairs = []
+            for slot in self._slots():
+                average = self._averages.get(slot.name)
+                if average is None or average.shape != slot.target.shape:
+                    self._averages[slot.name] = self._copy(slot.target, slot)
+                    continue
+                if local(average).device != (self._device or local(slot.target).device):
+                    average = self._averages[slot.name] = self._copy(average, slot)
+                pairs.append((local(average), local(slot.target)))
+            _move_towards(pairs, 1 - decay)
+            self._follow_buffers(1 - decay)
+
+    def _follow_buffers(self, share: float) -> None:
+        for name, buffer in self._model_buffers().items():
+            is_float = buffer.is_floating_point()
+            dtype = at_least_fp32(buffer.dtype) if is_float else buffer.dtype
+            now, average = buffer.detach().to(self._device or buffer.device, dtype, copy=True), self._buffers.get(name)
+            if is_float and average is not None and average.shape == now.shape:
+                # Interpolating would turn a mask's infinities into NaN.
+                moved = average.to(now).lerp(now, share)
+                now = torch.where(moved.isfinite(), moved, now)
+            self._buffers[name] = now
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Inside, the model has the averages, to evaluate or save. Its weights and buffers come back exactly."""
+        context, slots = self._step_context(), self._started()
+        context.state.check_not_busy("ema.applied()")
+        with preserved(context.parameters.model), context.weights.averaged({s: self._averages[s.name] for s in slots}):
+            for name, buffer in self._model_buffers().items():
+                average = self._buffers.get(name)
+                if (
+                    average is not None
+                    and average.shape == buffer.shape
+                    and not torch.equal(average.to(buffer), buffer)
+                ):
+                    buffer.detach().copy_(average)
+            yield
+
+    def state_dict(self) -> dict[str, Any]:
+        """The averages by name under `"parameters"`. Those not listed in `"started"` are only placeholders."""
+        started = {slot.name: self._averages[slot.name] for slot in self._started()}
+        placeholders = {slot.name: _wide(slot.target) for slot in self._slots() if slot.name not in started}
+        state: dict[str, Any] = {"parameters": placeholders | started, "started": list(started)}
+        if self._averages_buffers:
+            state["buffers"] = dict(self._buffers)
+        if self._decay != self._built_with and not callable(self._decay):
+            state["decay"], state["built_with"] = self._decay, self._built_with_number()
+        return state
+
+    @outside_inference_mode
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restores what `state_dict` returned. A `decay` that was assigned is restored, unless the argument differs."""
+        averages = {name: state["parameters"][name] for name in state["started"]}
+        self._averages = averages if self._context is None else self._fitted(averages, self._context.parameters.slots)
+        self._buffers = {name: average.clone() for name, average in state.get("buffers", {}).items()}
+        if "decay" in state and state["built_with"] == self._built_with_number():
+            self._decay = state["decay"]
+
+    def _built_with_number(self) -> float | None:
+        return None if callable(self._built_with) else self._built_with
 
     def _step_context(self) -> HookContext:
         if self._context is None:
@@ -58,40 +159,32 @@ class EMA(Hook, Attachable):
         known = self._averages
         return [slot for slot in self._slots() if slot.name in known and known[slot.name].shape == slot.source.shape]
 
-    def after_update(self, step: OptimizerStep, result: StepResult) -> None:
-        self._step_context().check_owner(step, "EMA")
-        with Uninterrupted(), torch.no_grad():
-            self._step_context().weights.reconcile()
-            averages, weights = [], []
-            for slot in self._slots():
-                average, weight = self._averages.get(slot.name), slot.target
-                if average is None or average.shape != weight.shape:
-                    self._averages[slot.name] = _wide_copy(weight, slot)
-                    continue
-                if average.device != weight.device:
-                    average = self._averages[slot.name] = _wide_copy(average, slot)
-                averages.append(local(average))
-                weights.append(local(weight).to(average.dtype))
-            torch_internals.foreach_lerp_(averages, weights, 1 - self._decay)
+    def _model_buffers(self) -> dict[str, Tensor]:
+        return named_buffers(self._step_context().parameters.model) if self._averages_buffers else {}
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        """Inside, the model has the averaged weights, to evaluate or save. The training weights come back exactly."""
-        context, slots = self._step_context(), self._started()
-        context.state.check_not_busy("ema.applied()")
-        with context.weights.averaged({slot: self._averages[slot.name] for slot in slots}):
-            yield
+    def _fitted(self, averages: dict[str, Tensor], slots: list[Slot]) -> dict[str, Tensor]:
+        by_name = _slots_for(averages, slots)
+        return {name: self._copy(average, by_name[name]) for name, average in averages.items()}
 
-    def state_dict(self) -> dict[str, Any]:
-        """The averages by name under `"parameters"`. Those not listed in `"started"` are only placeholders."""
-        started = {slot.name: self._averages[slot.name] for slot in self._started()}
-        placeholders = {slot.name: _wide(slot.target) for slot in self._slots() if slot.name not in started}
-        return {"parameters": placeholders | started, "started": list(started)}
+    @outside_inference_mode
+    def _copy(self, values: Tensor, slot: Slot) -> Tensor:
+        copy = slot.empty(at_least_fp32(slot.target.dtype), self._device)
+        local(copy).copy_(local(values).detach())
+        return copy
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restores what `state_dict` returned."""
-        averages = {name: state["parameters"][name] for name in state["started"]}
-        self._averages = averages if self._context is None else _fitted(averages, self._context.parameters.slots)
+
+def _checked(decay: object) -> float:
+    if (number := nonnegative_number("decay", decay)) >= 1:
+        raise ValueError(f"decay must be below 1, such as 0.999, got {decay}.")
+    return number
+
+
+def _move_towards(pairs: list[tuple[Tensor, Tensor]], share: float) -> None:
+    alike = [(average, end) for average, end in pairs if (average.device, average.dtype) == (end.device, end.dtype)]
+    torch_internals.foreach_lerp_([average for average, _ in alike], [end for _, end in alike], share)
+    for average, end in pairs if len(alike) < len(pairs) else ():
+        if (average.device, average.dtype) != (end.device, end.dtype):
+            average.lerp_(end.to(average), share)  # One at a time, so that there is never a second set of copies.
 
 
 def _slots_for(averages: dict[str, Tensor], slots: list[Slot]) -> dict[str, Slot]:
@@ -102,17 +195,5 @@ def _slots_for(averages: dict[str, Tensor], slots: list[Slot]) -> dict[str, Slot
     return by_name
 
 
-def _fitted(averages: dict[str, Tensor], slots: list[Slot]) -> dict[str, Tensor]:
-    by_name = _slots_for(averages, slots)
-    return {name: _wide_copy(average, by_name[name]) for name, average in averages.items()}
-
-
 def _wide(tensor: Tensor) -> Tensor:
     return tensor.detach().to(at_least_fp32(tensor.dtype))
-
-
-@outside_inference_mode
-def _wide_copy(values: Tensor, slot: Slot) -> Tensor:
-    copy = torch.empty_like(slot.target, dtype=at_least_fp32(slot.target.dtype))
-    local(copy).copy_(local(values).detach())
-    return copy

@@ -1,34 +1,133 @@
 """Schedulers, advanced once per applied update."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import inspect
+import math
+import numbers
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, Protocol
 
+from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-Scheduler = LRScheduler | Callable[[int], object]
+from ampstep.core.log import Log
 
 
-def checked_schedulers(scheduler: object) -> list[Scheduler]:
-    if scheduler is None:
-        return []
-    schedulers: list[Any] = list(scheduler) if isinstance(scheduler, Sequence) else [scheduler]
-    for each in schedulers:
-        if isinstance(each, ReduceLROnPlateau):
-            raise ValueError(
-                "scheduler is a ReduceLROnPlateau, which needs a metric. Leave it out, and call its step(metric) "
-                "after each validation."
+class SchedulerLike(Protocol):
+    """A scheduler of another make."""
+
+    def step(self) -> object: ...
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
+Scheduler = LRScheduler | SchedulerLike | Callable[[int], object]
+
+
+class Schedulers:
+    """The step's `scheduler` argument."""
+
+    def __init__(self, given: object, optimizers: Sequence[Optimizer], log: Log) -> None:
+        self.all: list[Any] = [] if given is None else list(given) if isinstance(given, Sequence) else [given]
+        self._optimizers, self._log = optimizers, log
+        for each in self.all:
+            _check(each)
+
+    def advance(self, updates: int) -> None:
+        for each in self.all:
+            if not _is_function(each):
+                each.step()
+            elif "returned rate" in self._log or self._has_device_rate():
+                each(updates)
+            else:
+                self._call_and_check(each, updates)
+
+    def _call_and_check(self, function: Callable[[int], Any], updates: int) -> None:
+        before, returned = self._rates(), function(updates)
+        is_number = returned.numel() == 1 if isinstance(returned, Tensor) else isinstance(returned, numbers.Real)
+        if not is_number or isinstance(returned, bool) or self._rates() != before or any(self.wrapped()):
+            return
+        if not any(math.isclose(returned, rate, rel_tol=1e-6) for rate in before):  # It may have set that again.
+            self._log.warn_once(
+                "returned rate",
+                f"The scheduler function returned {float(returned):g} and left the learning rate as it was. What it "
+                "returns is ignored. Set group['lr'] in it, or pass torch.optim.lr_scheduler.LambdaLR(optimizer, "
+                "function), which multiplies the first rate by the result.",
             )
-        if isinstance(each, type) or not (isinstance(each, LRScheduler) or callable(each)):
-            raise TypeError(
-                "scheduler must be an LRScheduler, a function of the number of updates, or a sequence of these, got "
-                f"{each!r}. Wrap any other kind: lambda updates: other.step()."
-            )
-    return schedulers
+
+    def _has_device_rate(self) -> bool:
+        """Reading one would wait for the device."""
+        rates = (group.get("lr") for optimizer in self._optimizers for group in optimizer.param_groups)
+        return any(isinstance(rate, Tensor) and not rate.is_cpu for rate in rates)
+
+    def _rates(self) -> list[float]:
+        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        return [float(group["lr"]) for group in groups if group.get("lr") is not None]
+
+    def wrapped(self) -> Iterator[Any]:
+        """The schedulers that functions drive, as in `lambda updates: other.step()`. A resume must not restart them."""
+        seen = {id(each) for each in self.all}
+        for function in filter(_is_function, self.all):
+            for value in _referred_to(function):
+                if _is_scheduler(value) and id(value) not in seen:
+                    seen.add(id(value))
+                    yield value
 
 
-def advance(schedulers: Sequence[Scheduler], updates: int) -> None:
-    for scheduler in schedulers:
-        if isinstance(scheduler, LRScheduler):
-            scheduler.step()
-        else:
-            scheduler(updates)
+def _is_function(scheduler: object) -> bool:
+    return callable(scheduler) and not isinstance(scheduler, LRScheduler)
+
+
+def _is_scheduler(value: object) -> bool:
+    has_methods = all(hasattr(type(value), name) for name in ("step", "state_dict", "load_state_dict"))
+    # A step has those methods too.
+    return (
+        has_methods and not isinstance(value, Optimizer | nn.Module) and not hasattr(type(value), "accumulation_steps")
+    )
+
+
+def _referred_to(function: Any) -> list[object]:
+    """What a function names: its variables and defaults, and attributes of those."""
+    found: list[object] = []
+    while isinstance(function, partial):
+        found += (*function.args, *function.keywords.values())
+        function = function.func
+    if inspect.ismethod(function):
+        found.append(function.__self__)
+        function = function.__func__
+    if not inspect.isfunction(function):
+        return found
+    names = function.__code__.co_names
+    found += (*(function.__defaults__ or ()), *(function.__globals__.get(name) for name in names))
+    for cell in function.__closure__ or ():
+        try:
+            found.append(cell.cell_contents)
+        except ValueError:  # Not assigned yet.
+            continue
+    return found + [getattr(owner, "__dict__", {}).get(name) for owner in found for name in names]
+
+
+def _check(scheduler: Any) -> None:
+    if isinstance(scheduler, ReduceLROnPlateau):
+        raise ValueError(
+            "scheduler is a ReduceLROnPlateau, which needs a metric. Leave it out, and call its step(metric) "
+            "after each validation."
+        )
+    if isinstance(scheduler, LRScheduler) or (callable(scheduler) and not isinstance(scheduler, type)):
+        return
+    has_methods = all(callable(getattr(scheduler, name, None)) for name in ("step", "state_dict", "load_state_dict"))
+    if not has_methods or isinstance(scheduler, type | Optimizer):
+        raise TypeError(
+            "scheduler must be an LRScheduler, an object with step(), state_dict() and load_state_dict(), a function "
+            f"of the number of updates, or a sequence of these, got {scheduler!r}."
+        )
+    try:
+        inspect.signature(scheduler.step).bind()
+    except TypeError:
+        raise TypeError(
+            f"scheduler is a {type(scheduler).__name__}, whose step() needs arguments. Pass a function that gives "
+            "them, such as timm's: lambda updates: scheduler.step_update(updates)."
+        ) from None

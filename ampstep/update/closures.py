@@ -118,6 +118,8 @@ class Reevaluation:
             decision = self._first
             self._attach(decision)
         else:
+            assert self._first.update is not None
+            self._first.update.parameters.clear_grads()
             with self._weights.rounded_for_evaluation(), torch.enable_grad():
                 decision = self._evaluate()
             if decision.reason is not None:

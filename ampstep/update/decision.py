@@ -1,9 +1,11 @@
 """What is to become of a closed window."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ampstep.core.norms import Measurement
+from ampstep.core.parameters import Slot
 from ampstep.core.window import Window
 from ampstep.engines.base import Update
 from ampstep.result import SkipReason, StepResult
@@ -20,6 +22,8 @@ class Decision:
     update: Update | None = None
     """What is left to apply. A device may have done that already."""
     clipped: bool = False
+    used: Sequence[Slot] = ()
+    """The slots that have a gradient."""
     reason: SkipReason | None = None
     culprits: tuple[str, ...] = ()
     peak_norm: float = 0.0

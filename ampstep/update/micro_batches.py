@@ -1,95 +1,127 @@
 """A window's life: it opens, takes micro-batches, and ends or is dropped."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from ampstep.backends.base import Backend
 from ampstep.core.interrupts import Uninterrupted
 from ampstep.core.state import StepState
+from ampstep.core.validation import checked_loss
 from ampstep.core.window import Window
-from ampstep.distributed.base import Ranks
+from ampstep.diagnostics.watchdog import Watchdog
+from ampstep.distributed.base import BackwardPlan, Ranks
 from ampstep.hooks.calling import HookList
 from ampstep.policies.loss_scale import Scale
+from ampstep.policies.stray_gradients import StrayGradients
 
 
+@dataclass(eq=False)
 class MicroBatches:
-    """Runs backward passes into the open window."""
+    """Runs backward passes into the open window. `step` is for the hooks."""
 
-    def __init__(
-        self,
-        state: StepState,
-        backend: Backend,
-        ranks: Ranks,
-        scale: Scale,
-        hooks: HookList,
-        on_first_loss: Callable[[Tensor], None],
-    ) -> None:
-        self._state, self._backend, self._ranks, self._scale, self._hooks = state, backend, ranks, scale, hooks
-        self._on_first_loss: Callable[[Tensor], None] | None = on_first_loss
+    state: StepState
+    backend: Backend
+    ranks: Ranks
+    scale: Scale
+    hooks: HookList
+    strays: StrayGradients
+    watchdog: Watchdog
 
     @property
     def window(self) -> Window:
-        return self._state.window
+        return self.state.window
 
     @property
     def can_accumulate(self) -> bool:
-        return not self._state.reevaluates
+        return not self.state.reevaluates
 
     def check(self) -> None:
         """Refuses what the user has changed since the last call, if it cannot be right."""
-        self._backend.check()
-        self._ranks.check()
+        self.backend.check()
+        self.ranks.check()
 
-    def add(self, step: object, loss: Tensor, weight: float, retain_graph: bool, closes: bool) -> None:
-        """`step` is for the hooks."""
-        window, ranks, hooks = self._state.window, self._ranks, self._hooks
-        if self._on_first_loss is not None:
-            check, self._on_first_loss = self._on_first_loss, None
-            check(loss)
-        if not window.pending:
-            window.open(self._scale.open_window(), self._scale.in_gradients)
-        self._backend.make_editable(window)
-        factor = window.scale * window.add(loss, weight, ranks.reference(weight, window))
+    def admit(self, loss: Tensor | None, weight: float) -> BackwardPlan:
+        """The last chance to refuse a micro-batch with the window intact. `loss` is `None` for a custom one."""
+        if loss is None:
+            self.backend.check_custom_backward()
+        self.strays.drop()
+        return self.ranks.plan_backward(self.state.window, loss, weight)
+
+    def add(self, step: object, plan: BackwardPlan, loss: Tensor, retain_graph: bool, closes: bool) -> None:
+        window, hooks = self.state.window, self.hooks
+        share = self._count(plan)
+        if plan.weight:
+            window.add_loss(loss, share)
+        has_hooks = bool(hooks.on_backward) and loss.requires_grad
 
         def backward(part: Tensor, retain: bool) -> None:
-            if weight or ranks.never_skips_backward:
-                self._backend.backward(part, factor, window, retain or retain_graph)
-            else:
-                self._backend.clear_grads()
+            if has_hooks:
+                self.strays.drop()
+            if plan.runs:
+                self.backend.backward(part, window.scale * share, window, retain or retain_graph)
 
-        with ranks.during_backward(window, weight, closes, one_pass=not hooks.on_backward):
-            if not (hooks.on_backward and hooks.take_over_backward(step, loss, backward)):
+        with self.watchdog.around_backward(loss), self.ranks.during_backward(window, plan, closes, not has_hooks):
+            if has_hooks and hooks.take_over_backward(step, loss, backward):
+                self.strays.drop()
+            else:
                 backward(loss, False)
+
+    def add_custom(self, step: object, plan: BackwardPlan, function: Callable[[float], object], closes: bool) -> None:
+        window = self.state.window
+        share = self._count(plan)
+        with self.watchdog.around_backward(None), self.ranks.during_backward(window, plan, closes, False):
+            with torch.enable_grad():
+                returned = self.backend.custom_backward(
+                    function, window.scale * share, window if plan.runs else Window()
+                )
+            if returned is None:
+                raise TypeError("custom_backward's function returned None. Return the unscaled loss.")
+            loss = checked_loss(returned, may_be_constant=True)
+            if plan.weight:
+                window.add_loss(loss, share)
+            if self.hooks.on_backward:
+                self.hooks.take_over_backward(step, loss.detach(), None)
+                self.strays.drop()
+
+    def _count(self, plan: BackwardPlan) -> float:
+        """Returns the micro-batch's weight, relative to the window's reference."""
+        window = self.state.window
+        if not window.pending:
+            window.open(self.scale.open_window(), self.scale.in_gradients)
+        self.backend.make_editable(window)
+        return window.add(plan.weight, plan.reference)
 
     def complete(self) -> Window:
         """The window, which takes no more micro-batches."""
-        self._backend.deliver(self._state.window)
-        return self._state.window
+        self.backend.deliver(self.state.window)
+        return self.state.window
 
     def start_again(self) -> None:
         """For another evaluation within one update."""
-        self._state.window = Window()
+        self.state.window = Window()
 
     def resume(self, window: Window, rescale: bool) -> None:
         """Goes on with a checkpoint's window. If that ran in another mode, its sums are brought to this one's scale."""
-        self._backend.clear_grads()
-        self._state.window = window
+        self.backend.clear_grads()
+        self.state.window = window
         if window.pending and rescale:
             old = window.scale
-            window.open(self._scale.open_window(), self._scale.in_gradients)
-            self._backend.make_editable(window)
+            window.open(self.scale.open_window(), self.scale.in_gradients)
+            self.backend.make_editable(window)
             window.rescale(window.scale / old)
 
     def end(self) -> None:
         """The window was applied or skipped. From here on, hooks may call the step."""
-        self._state.window, self._state.busy = Window(), False
-        self._ranks.after_window()
+        self.state.window, self.state.busy = Window(), False
+        self.ranks.after_window()
 
     def drop(self) -> None:
         with Uninterrupted():
-            self._state.window = Window()
-            self._backend.clear_grads()
-            self._scale.forget_window()
-            self._ranks.forget_window()
-            self._hooks.call_discarded()
+            self.state.window = Window()
+            self.backend.clear_grads()
+            self.scale.forget_window()
+            self.ranks.forget_window()
+            self.hooks.call_discarded()

@@ -1,7 +1,7 @@
 """Closing a window: reduce, measure, decide, apply. It is the same for the host and for a device."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -18,7 +18,7 @@ from ampstep.engines.base import DeviceCheck, Update
 from ampstep.hooks.base import named_norms
 from ampstep.hooks.calling import HookList
 from ampstep.policies.clipper import Clipper
-from ampstep.policies.schedulers import Scheduler, advance
+from ampstep.policies.schedulers import Schedulers
 from ampstep.policies.skipping import SkipPolicy
 from ampstep.result import StepResult
 from ampstep.update.decision import Decision
@@ -38,7 +38,7 @@ class Pipeline:
     hooks: HookList
     clipper: Clipper
     updater: Updater
-    schedulers: Sequence[Scheduler]
+    schedulers: Schedulers
     cuda_sync: bool
 
     def close(self, step: object) -> StepResult:
@@ -91,7 +91,7 @@ class Pipeline:
             update = None
         else:
             update = updater.update_for(measurement.gradients, clipping)
-        return Decision(totals.loss, norms.total, totals.weight, window.loss_scale, update, clipped)
+        return Decision(totals.loss, norms.total, totals.weight, window.loss_scale, update, clipped, slots)
 
     def conclude(self, step: object, decision: Decision) -> StepResult:
         """The window has been applied, or is to be skipped: counters, the loss scale, schedulers and hooks."""
@@ -110,10 +110,11 @@ class Pipeline:
         self.skips.count_update()
         self.updater.after_update()
         self.micro_batches.end()
+        self.micro_batches.watchdog.after_update(decision.used)
         if self.cuda_sync:
             self.updater.wait_for_devices()
         try:
-            advance(self.schedulers, self.skips.updates)
+            self.schedulers.advance(self.skips.updates)
             for after_update in self.hooks.after_update:
                 after_update(step, result)
         except Exception as failure:

@@ -47,7 +47,8 @@ class Updater:
         self.make_true(gradients)
         self._parameters.set_grads(gradients.slots, [slot.target for slot in gradients.slots], gradients.tensors)
         gradients.tensors.clear()
-        edit()
+        with self._weights.gradients_on_model(gradients.slots):
+            edit()
         edited = Gradients.detach(self._parameters.slots)
         self._parameters.restore_grad_dtypes()
         return edited

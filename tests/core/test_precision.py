@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.optim import SGD
 
-from ampstep import OptimizerStep, cast_model
+from ampstep import OptimizerStep
 from tests.support import gradient, mlp, parameter
 
 
@@ -49,31 +49,3 @@ def test_a_model_cast_after_the_step_was_built_is_refused(engine):
     with pytest.raises(ValueError, match="fp16-master"):
         step(gradient(p, 1))
     assert p.item() == 0
-
-
-class ScaleNorm(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.gain = nn.Parameter(torch.ones(2))
-
-
-class Subclassed(nn.BatchNorm1d):
-    pass
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_cast_model_keeps_norms_ties_and_integers(dtype):
-    norms = [nn.LayerNorm(2), nn.BatchNorm2d(2), nn.GroupNorm(1, 2), nn.RMSNorm(2), ScaleNorm(), Subclassed(2)]
-    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.Sequential(*norms))
-    tied = model[1].weight = model[0].weight
-    model.register_buffer("table", torch.ones(2))
-    model.register_buffer("index", torch.arange(2))
-    assert cast_model(model, dtype) is model
-    assert model[0].weight is model[1].weight is tied
-    assert {tied.dtype, model[1].bias.dtype, model.table.dtype} == {dtype} and model.index.dtype == torch.int64
-    assert {value.dtype for value in model[2].state_dict().values()} == {torch.float32, torch.int64}
-
-
-def test_cast_model_refuses_other_dtypes():
-    with pytest.raises(ValueError, match="torch.bfloat16"):
-        cast_model(nn.Linear(1, 1), "bf16")

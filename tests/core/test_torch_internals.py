@@ -114,3 +114,31 @@ def test_names_and_buffers_of_wrapped_modules():
     assert [torch_internals.without_wrappers(name) for name, _ in model.named_parameters()] == ["0.weight", "0.bias"]
     kept = ["running_mean", "running_var", "num_batches_tracked"]
     assert torch_internals.persistent_buffers(model) == [(norm, name) for name in kept]
+
+
+def test_views_of_a_modules_members_are_live():
+    model = nn.Module()
+    views = torch_internals.member_views(model)
+    model.child, model.weight = nn.Tanh(), parameter([0.0])
+    assert [list(view) for view in views] == [[model.child], [model.weight]]
+    assert callable(getattr(model, torch_internals.REPLICATE))
+
+
+def test_the_function_behind_a_node():
+    class Same(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.clone())
+
+    p = parameter([0.0])
+    assert [torch_internals.function_of(type(each.grad_fn)) for each in (Same.apply(p), p * 2)] == [Same, None]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_optimizers_without_hooks_and_in_backward():
+    from torch.distributed.optim import _apply_optimizer_in_backward
+
+    p = parameter([0.0])
+    assert torch_internals.takes_hooks(SGD([p])) and not torch_internals.takes_hooks(SGD.__new__(SGD))
+    assert not torch_internals.has_optimizer_in_backward(p)
+    _apply_optimizer_in_backward(SGD, [p], {})
+    with pytest.raises(ampstep.UnsupportedError, match="inside the backward pass"):
+        ampstep.OptimizerStep(SGD([p]))

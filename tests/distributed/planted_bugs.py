@@ -1,8 +1,11 @@
 """Bugs that only several ranks can show. The ranks plant the one that the variable PLANTED_BUG names."""
 
+import contextlib
+
 import torch
 
 from ampstep.core import torch_internals
+from ampstep.distributed import fsdp
 from ampstep.distributed.buckets import Reduction
 from ampstep.distributed.ddp import DataParallel
 from ampstep.distributed.fsdp import Sharded
@@ -57,9 +60,7 @@ def fsdp_updates_under_stale_unsharded_copies(patch):
 
 @planted("test_updates.py")
 def fsdp_lets_a_nan_of_weight_0_through(patch):
-    @around(patch, Sharded, "during_backward")
-    def _(during_backward, ranks, window, weight, *others, **options):
-        return during_backward(ranks, window, 1.0, *others, **options)
+    patch.setattr(fsdp, "adding_nothing", lambda loss, leaves: contextlib.nullcontext())
 
 
 @planted("test_decisions.py")

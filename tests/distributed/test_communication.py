@@ -59,7 +59,7 @@ def test_ddp_buckets_follow_bucket_cap_mb():
 
 @pytest.mark.parametrize(("wrapper", "size"), [on(2, "fsdp", 2), on(4, "hsdp", 4), on(4, "fsdp+tp", 4)])
 @pytest.mark.parametrize("mode", ["fp32", "bf16-master", "fp16"])
-def test_sharded_adds_one_small_collective_to_those_of_plain_fsdp(wrapper, size, mode):
+def test_sharded_adds_only_small_collectives_to_those_of_plain_fsdp(wrapper, size, mode):
     run = Run(wrapper, mode, accumulation_steps=2, max_grad_norm=1.0)
     plain = recorded(lambda: run.loss(0).backward())
 
@@ -69,17 +69,8 @@ def test_sharded_adds_one_small_collective_to_those_of_plain_fsdp(wrapper, size,
             seen.remove(each)
         return seen
 
-    scalars, agreement = ("allreduce", 96 * size + 16 * TENSORS), ("allreduce", 8)
-    assert [added(), added()] == [[agreement], [agreement, scalars]]
-    assert [added(), added()] == [[], [scalars]]
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize(("mode", "agreements"), [("bf16", 0), ("fp16", 1)])
-def test_only_fp16_with_varying_weights_keeps_agreeing_on_them(mode, agreements):
-    run = Run("fsdp", mode)
-    run.feed(0)
-    assert recorded(run.feed, 1).count(("allreduce", 8)) == agreements
+    scalars, agreement = ("allreduce", 96 * size + 16 * TENSORS), ("allreduce", 24)
+    assert [added() for _ in range(4)] == [[agreement], [agreement, scalars]] * 2
 
 
 @both_wrappers
@@ -210,8 +201,9 @@ def test_loss_that_exchanges_gradients_between_ranks(resumed):
 
 
 @pytest.mark.ranks(2)
-def test_such_a_loss_with_unequal_weights_in_the_first_window_is_not_silent():
-    with logged() as messages:
+def test_an_exchange_that_the_graph_does_not_show_is_not_silent():
+    with logged() as messages, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ampstep.distributed.ddp.has_exchange", lambda loss: False)
         centred_window(Run("ddp"), 0, (1, 5))
     assert len(messages) == 1 and "exchanges gradients" in messages[0]
 

@@ -68,16 +68,6 @@ def test_bf16_shards_accumulate_in_fp32(engine):
 
 
 @pytest.mark.ranks(2)
-def test_jump_in_the_weights_under_fp16_is_reported_and_right():
-    model, step = vector_step("fsdp", 2, "fp16")
-    with logged() as messages:
-        for weight in (1, 1, 1024, 1024):
-            assert step(model(1), weight=weight).updated
-    assert len(messages) == 1 and "from a steady 1 to 1024" in messages[0]
-    assert whole_weights(step)[0].tolist() == [-4, -4]
-
-
-@pytest.mark.ranks(2)
 @pytest.mark.parametrize("option", ["reshard_after_forward", "reshard_after_backward", "placement"])
 def test_fsdp_options(mode, engine, option):
     options = {

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import SGD, AdamW
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn, update_bn
 
 from ampstep import EMA, AmpStepError, Hook
 from tests.support import (
@@ -167,3 +167,96 @@ def test_refusals():
     make_step(SGD([parameter([0.0])]), mode="fp32", hooks=[ema])
     with pytest.raises(AmpStepError, match="Give each step its own"):
         train(model, step, [0])
+
+
+def falling(ema, updates, mode="fp32"):
+    """A weight that is -n after update n."""
+    p = parameter([0.0], mode)
+    step = make_step(SGD([p], lr=1), mode=mode, hooks=[ema])
+    for _ in range(updates):
+        step(gradient(p, 1))
+    return p, step
+
+
+def test_decay_is_writable_and_a_written_one_is_saved():
+    p, step = falling(ema := EMA(0.75), 1)
+    ema.decay = 0.5
+    step(gradient(p, 1))
+    assert (ema.decay, averages(ema)[0].item()) == (0.5, -1.5)
+    with pytest.raises(ValueError, match="below 1"):
+        ema.decay = 1
+    for built_with, expected in [(0.75, 0.5), (0.9, 0.9)]:
+        falling(other := EMA(built_with), 0)[1].load_state_dict(through_a_file(step.state_dict()))
+        assert other.decay == expected
+
+
+def test_decay_as_a_function_of_the_updates_can_give_the_plain_mean(mode):
+    falling(ema := EMA(lambda updates: 1 - 1 / updates), 5, mode)
+    assert averages(ema)[0].item() == pytest.approx(-3)
+    with pytest.raises(ValueError, match="below 1"):
+        falling(EMA(lambda updates: 1.5), 1)
+
+
+def test_every_third_update(mode):
+    falling(ema := EMA(0.5, every=3), 10, mode)
+    assert averages(ema)[0].item() == ((-3 - 6) / 2 - 9) / 2
+
+
+def test_averages_on_the_cpu(mode, engine):
+    def outcome(device):
+        model, ema = mlp(mode), EMA(0.75, device=device)
+        step = make_step(AdamW(model.parameters(), lr=0.01), model, mode=mode, engine=engine, hooks=[ema])
+        train(model, step, range(2))
+        step.load_state_dict(step.state_dict())
+        train(model, step, range(2, 4))
+        assert device is None or all(each.is_cpu for each in averages(ema))
+        with ema.applied():
+            return through_a_file(model.state_dict())
+
+    torch.testing.assert_close(outcome("cpu"), outcome(None))
+
+
+def normed(**options):
+    torch.manual_seed(0)
+    model, ema = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), EMA(0.75, **options)
+    model.register_buffer("mask", torch.tensor([0, -math.inf]))
+    model.register_buffer("positions", torch.arange(3).expand(2, -1))
+    return model, ema, make_step(SGD(model.parameters(), lr=0.1), model, mode="fp32", hooks=[ema])
+
+
+@pytest.mark.parametrize("buffers", [False, True])
+def test_buffers_come_back_after_update_bn(buffers):
+    model, ema, step = normed(buffers=buffers)
+    step(model(torch.randn(4, 2)).square().mean())
+    before = through_a_file(model.state_dict())
+    with pytest.raises(KeyError), ema.applied():
+        update_bn([torch.randn(8, 2) + 5], model)
+        model.mask = torch.zeros(5)
+        assert not torch.equal(model[1].running_mean, before["1.running_mean"])
+        raise KeyError
+    assert_same(model.state_dict(), before)
+
+
+def test_buffers_are_averaged_on_request_and_resumed():
+    model, ema, step = normed(buffers=True)
+    expected = None
+    for index, x in enumerate(torch.randn(4, 8, 2)):
+        if index == 2:
+            saved, (model, ema, resumed) = through_a_file([model.state_dict(), step.state_dict()]), normed(buffers=True)
+            step = resumed
+            model[1].load_state_dict({k[2:]: v for k, v in saved[0].items() if k.startswith("1.")})
+            step.load_state_dict(saved[1])
+        step(model(x).square().mean())
+        now = model[1].running_var.double()
+        expected = now if expected is None else 0.75 * expected + 0.25 * now
+    with ema.applied():
+        torch.testing.assert_close(model[1].running_var, expected.float())
+        assert (model[1].num_batches_tracked.item(), model.mask.tolist()) == (4, [0, -math.inf])
+
+
+def test_bad_options():
+    for options in ({"every": 0}, {"device": "abacus"}):
+        with pytest.raises(ValueError, match=next(iter(options))):
+            EMA(0.5, **options)
+    with pytest.raises(ValueError, match="needs the model"):
+        falling(EMA(0.5, buffers=True), 0)

@@ -28,7 +28,7 @@ batch_options = {
     "weight": one_of(1.0, 1.0, 1.0, 2.0, 4.0, 0.5, 3.0, 0.0, 1e9, 1e-9),
     "unused": one_of((), (), (), ("matrix",), ("bias", "norm"), ("kernel", "scalar", "head"), ("matrix", "kernel")),
     "size": one_of(1.0, 1.0, 1.0, 1.0, 0.125, 2.0**-10, 0.0, 2.0**66),
-    "form": one_of("tensor", "list", "closure", "in_autocast", "tensor_weight"),
+    "form": one_of("tensor", "list", "closure", "in_autocast", "tensor_weight", "custom", "custom_in_pieces"),
 }
 batches = st.fixed_dictionaries(batch_options)
 # Any other action can go wrong only through a later update, so most are followed by a few micro-batches. Or one comes

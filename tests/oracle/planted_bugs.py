@@ -9,7 +9,7 @@ import torch
 
 from ampstep import OptimizerStep
 from ampstep.backends import fp32_state, masters, weights
-from ampstep.backends.accumulator import Accumulator
+from ampstep.backends.native import NativeBackend
 from ampstep.backends.weights import ModelWeights
 from ampstep.core.window import Window
 from ampstep.engines import fused
@@ -18,9 +18,9 @@ from ampstep.engines.options import FACTOR, OPTION_COLUMNS, OWN
 from ampstep.engines.plan import Plan
 from ampstep.engines.selection import Engines
 from ampstep.engines.torch import engine as torch_engine
-from ampstep.policies import schedulers
 from ampstep.policies.loss_scale import DynamicScale
 from ampstep.policies.skipping import SkipPolicy
+from ampstep.policies.stray_gradients import StrayGradients
 from ampstep.update.micro_batches import MicroBatches
 from ampstep.update.pipeline import Pipeline
 from ampstep.update.updater import Updater
@@ -102,9 +102,9 @@ def sums_in_16_bits(patch):
 @planted("fp32", "torch")
 def mean_of_means(patch):
     @around(patch, Window, "add")
-    def _(add, window, loss, weight, reference):
+    def _(add, window, weight, reference):
         before = window.weight
-        share = add(window, loss, float(weight > 0), 1.0)
+        share = add(window, float(weight > 0), 1.0)
         window.weight = before + weight
         return share
 
@@ -119,7 +119,7 @@ def scheduler_moves_on_a_skip(patch):
     @around(patch, Pipeline, "conclude")
     def _(conclude, pipeline, step, decision):
         if decision.reason:
-            schedulers.advance(pipeline.schedulers, step.updates + 1)
+            pipeline.schedulers.advance(step.updates + 1)
         return conclude(pipeline, step, decision)
 
 
@@ -182,20 +182,20 @@ def discard_leaks_gradients(patch):
         discard(step)
 
     @around(patch, MicroBatches, "add")
-    def _(add, micro_batches, step, loss, weight, *others):
-        if weight and not step.pending:
+    def _(add, micro_batches, step, plan, *others):
+        if plan.weight and not step.pending:
             micro_batches.window.sums = vars(step).pop("leaked", {})
-        add(micro_batches, step, loss, weight, *others)
+        add(micro_batches, step, plan, *others)
 
 
 @planted("fp32", "torch")
 def failed_backward_leaves_the_window_open(patch):
     @around(patch, MicroBatches, "drop")
     def _(drop, micro_batches):
-        window, failed = micro_batches.window, micro_batches._state.busy
+        window, failed = micro_batches.window, micro_batches.state.busy
         drop(micro_batches)
         if failed:
-            micro_batches._state.window = window
+            micro_batches.state.window = window
 
 
 @planted("fp16", "torch")
@@ -209,10 +209,14 @@ def nan_loss_lowers_the_scale(patch):
 
 @planted("fp32", "numba")
 def stray_gradients_count(patch):
-    @around(patch, Accumulator, "lend_sums")
-    def _(lend_sums, accumulator, window):
-        if window.sums:
-            lend_sums(accumulator, window)
+    patch.setattr(StrayGradients, "drop", lambda strays: None)
+
+
+@planted("bf16-master", "torch")
+def custom_backward_misses_the_weight(patch):
+    @around(patch, NativeBackend, "custom_backward")
+    def _(custom_backward, backend, function, factor, window):
+        return custom_backward(backend, function, window.scale, window)
 
 
 @planted("bf16", "torch")

@@ -73,6 +73,7 @@ class Recipe:
     hooks: tuple
     on_nonfinite: str
     max_consecutive_skips: int | None
+    on_stray_grad: str
     frozen: tuple
     weight_unit: float  # Multiplies every micro-batch's weight, which must change nothing.
     watch_masters: bool
@@ -156,6 +157,7 @@ def recipes(draw, mode):
         on_nonfinite=draw(one_of("skip", "skip", "skip", "raise")),
         max_consecutive_skips=draw(one_of(100, None, 3)),
         frozen=draw(one_of((), (), () if alias else ("matrix",), ("bias", "norm"))),
+        on_stray_grad=draw(one_of("warn", "drop", "raise")),
         alias=alias,
         second_step=draw(one_of(None, "auto", "torch")),
         weight_unit=draw(one_of(1.0, 1.0, 4096.0, 1e30, 1e-30, 1e200)),

@@ -9,7 +9,7 @@ import math
 import numpy as np
 import torch
 
-from ampstep import NonFiniteError, StalledError
+from ampstep import BackwardError, NonFiniteError, StalledError
 from tests.oracle import comparison
 from tests.oracle.intervals import Interval, interval, rounded, spacing
 from tests.oracle.recipes import SECOND_STEPS, SPARES
@@ -86,7 +86,7 @@ class Run:
         victim = victims[self.random.integers(len(victims))]
         index = self.random.integers(gradients[victim].size)
         if place == "fp16_range":
-            gradients[victim].flat[index] = 2.0**17 / reference.scale.value
+            gradients[victim].flat[index] = 2.0**18 / reference.scale.value
 
         def losses():
             terms = subject.loss_terms(gradients)
@@ -98,20 +98,32 @@ class Run:
                 terms.insert(0, _failure(subject.parameters[victim]))  # After the others have left their gradients.
             return terms
 
+        def custom(scale):
+            """In pieces, the gradient goes back in halves."""
+            loss = sum(losses())
+            for share in (0.5, 0.5) if form == "custom_in_pieces" else (1.0,):
+                (scale * share * loss).backward(retain_graph=True)
+            return loss
+
         def call():
             given = torch.tensor(weight, dtype=torch.float64) if form == "tensor_weight" else weight
+            if form.startswith("custom"):
+                return subject.step.custom_backward(custom, weight=given)
             if form == "closure":
                 return subject.step(lambda: sum(losses()), weight=given)
             with subject.step.autocast() if form == "in_autocast" else contextlib.nullcontext():
                 return subject.step(losses() if form == "list" else sum(losses()), weight=given)
 
         closes = reference.closes_next()
+        assert subject.step.will_update == closes
+        self._meet_strays(call)
         reference.add(gradients, weight, {"loss": "loss", "gradient": "gradient", "fp16_range": "gradient"}.get(place))
         self._call(call, closes, place, has_backward=True)
 
     @action
     def flush(self, fault=None):
         if self.reference.window:
+            self._meet_strays(self.subject.step.flush)
             self._call(self.subject.step.flush, True, fault, has_backward=False)
         else:
             comparison.check_result(self.subject.step.flush(), self.reference.unchanged())
@@ -132,6 +144,18 @@ class Run:
             weight.value, weight.edited = interval(weight.value) - SECOND_RATE * Interval(g), False
         self.counts["updates of a second step"] += 1
         self.compare(updated=True)
+
+    def _meet_strays(self, call):
+        """Under "raise", a call that finds a stray gradient is refused and changes nothing. The next one works."""
+        grads = [self.subject.parameters[name].grad for name in self.subject.owner]
+        if any(grad is not None and grad.any() for grad in grads):
+            self.counts[f"stray gradients: {self.recipe.on_stray_grad}"] += 1
+            if self.recipe.on_stray_grad == "raise":
+                try:
+                    call()
+                except BackwardError:
+                    return self.compare(updated=False)
+                raise AssertionError("a stray gradient was not refused")
 
     def _call(self, call, closes, fault, has_backward):
         reference, probe = self.reference, self.subject.probe

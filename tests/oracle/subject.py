@@ -39,6 +39,9 @@ class ProbingHook(Hook):
 
 class BackwardInHalves(ProbingHook):
     def on_backward(self, step, loss, backward_called):
+        if backward_called:
+            self.probe.visit("backward")
+            return False
         step.backward(loss * 0.5, retain_graph=True)
         self.probe.visit("backward")
         step.backward(loss * 0.5)
@@ -119,6 +122,7 @@ class Subject:
             hooks=[self.ema] if self.ema else [HOOKS[name](self.probe) for name in recipe.hooks if name in HOOKS],
             on_nonfinite=recipe.on_nonfinite,
             max_consecutive_skips=recipe.max_consecutive_skips,
+            on_stray_grad=recipe.on_stray_grad,
             engine=engine,
             **self._clip(),
         )
@@ -129,7 +133,9 @@ class Subject:
     def second_step(self):
         """It has no state but its masters, and is built when it is first used."""
         optimizer = torch.optim.SGD([self.parameters[name] for name in SECOND_STEPS], lr=SECOND_RATE)
-        return OptimizerStep(optimizer, precision=self.recipe.mode, loss_scale=1.0, engine=self.recipe.second_step)
+        return OptimizerStep(
+            optimizer, precision=self.recipe.mode, loss_scale=1.0, engine=self.recipe.second_step, on_stray_grad="drop"
+        )
 
     def param_groups(self):
         """In the order in which they were made. Loading a state replaces the dicts."""

@@ -1,7 +1,7 @@
-"""Placeholders for optimizer state that does not exist yet.
+"""What an optimizer's state will be, before it exists.
 
-`torch.distributed.checkpoint` loads only into tensors that `state_dict()` offers, and a fresh optimizer has none. So
-a throw-away optimizer of the same class takes one step on a tiny parameter, to show what the state will be.
+A throw-away optimizer of the same class takes one step on a tiny parameter. `torch.distributed.checkpoint` needs that,
+since it loads only into tensors that `state_dict()` offers.
 """
 
 import inspect
@@ -18,17 +18,25 @@ _EXECUTION_OPTIONS = ("fused", "foreach", "capturable")
 
 
 class StateProbe:
+    """Tries each kind of optimizer, group and parameter once."""
+
     def __init__(self) -> None:
         self._known: dict[object, dict[str, torch.dtype]] = {}
 
     def placeholders(self, optimizer: Optimizer, group: Group, slot: Slot) -> dict[str, Tensor]:
+        return {
+            name: _zeros(slot, dtype) for name, dtype in self.dtypes(optimizer, group, slot, slot.target.dtype).items()
+        }
+
+    def dtypes(self, optimizer: Optimizer, group: Group, slot: Slot, dtype: torch.dtype) -> dict[str, torch.dtype]:
+        """Of the state that has the parameter's shape, if the parameter were of `dtype`."""
         # Sizes that differ still do, or a preconditioner of rows × rows would seem to have the parameter's shape.
         sizes = sorted({0, 1, *slot.parameter.shape})
         shape = tuple(map(sizes.index, slot.parameter.shape))
-        key = id(optimizer), id(group), shape, slot.target.dtype
+        key = id(optimizer), id(group), shape, dtype
         if key not in self._known:
-            self._known[key] = _state_dtypes(optimizer, group, shape, slot.target.dtype)
-        return {name: _zeros(slot, dtype) for name, dtype in self._known[key].items()}
+            self._known[key] = _state_dtypes(optimizer, group, shape, dtype)
+        return self._known[key]
 
 
 def _zeros(slot: Slot, dtype: torch.dtype) -> Tensor:

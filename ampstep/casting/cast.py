@@ -1,0 +1,87 @@
+"""`cast_model`."""
+
+import re
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ampstep.casting.forward import InAutocast, InFp32, unwrap
+from ampstep.core.layout import Place, place_of, span_of
+from ampstep.core.precision import HALF_DTYPES
+
+# torch's normalisation layers and most hand-written ones: LayerNorm, BatchNorm2d, LlamaRMSNorm.
+_NORM_CLASS = re.compile(r"Norm(\dd)?$")
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+def cast_model(
+    model: ModuleT, dtype: torch.dtype, *, keep_fp32: Callable[[str, nn.Module], bool] | None = None
+) -> ModuleT:
+    """Casts a model's parameters in place to `torch.float16` or `torch.bfloat16`, for the master modes, and returns it.
+
+    Normalisation layers (classes named `...Norm` or `...Norm2d`, and their subclasses) stay fp32, and so does all of
+    each module for which `keep_fp32(name, module)` is true. No buffer loses precision. Called outside autocast, the
+    model enters it by itself.
+
+    Parameters keep their identity, so tied weights and an existing optimizer stay valid. Call it before wrapping the
+    model in DDP or FSDP. `torch.float32` casts a model back.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"cast_model needs a torch.nn.Module, got {type(model).__name__}.")
+    if dtype not in (torch.float16, torch.bfloat16, torch.float32):
+        raise ValueError(f"cast_model's dtype must be torch.float16, torch.bfloat16 or torch.float32, got {dtype!r}.")
+    if keep_fp32 is not None and not callable(keep_fp32):
+        raise TypeError(f"keep_fp32 must be a function of (name, module), got {keep_fp32!r}.")
+    kept = set(filter(_is_norm, model.modules()))
+    for name, module in model.named_modules() if keep_fp32 else ():
+        if keep_fp32 and keep_fp32(name, module):
+            kept.update(module.modules())
+
+    _cast_parameters(model, dtype, {each for module in kept for each in module.parameters(recurse=False)})
+    for module in model.modules():
+        _widen_buffers(module, torch.float32 if module in kept else dtype)
+        unwrap(module)
+        if dtype in HALF_DTYPES:
+            _wrap(module)
+    return model
+
+
+def _is_norm(module: nn.Module) -> bool:
+    return any(_NORM_CLASS.search(base.__name__) for base in type(module).__mro__)
+
+
+def _cast_parameters(model: nn.Module, dtype: torch.dtype, in_fp32: set[nn.Parameter]) -> None:
+    parameters = [each for each in model.parameters() if each.is_floating_point()]
+    # Parameters that are one piece of memory stay so. The places are taken first, since casting frees memory.
+    places = [place_of(each) if span_of(each) else None for each in parameters]
+    cast: dict[tuple[Place, torch.dtype], Tensor] = {}
+    for parameter, place in zip(parameters, places, strict=True):
+        target = torch.float32 if parameter in in_fp32 else dtype
+        parameter.grad = None
+        data = parameter.data.to(target)
+        parameter.data = data if place is None else cast.setdefault((place, target), data)
+
+
+def _widen_buffers(module: nn.Module, dtype: torch.dtype) -> None:
+    """A buffer holds what training cannot make up for, such as the frequencies of a rotary embedding."""
+    for name, buffer in list(module.named_buffers(recurse=False)):
+        # A norm's statistics must have its parameters' dtype.
+        if (buffer.dtype in HALF_DTYPES and buffer.dtype != dtype) or (
+            buffer.dtype is torch.float64 and _is_norm(module)
+        ):
+            setattr(module, name, buffer.float())
+
+
+def _wrap(module: nn.Module) -> None:
+    if type(module).forward is nn.Module.forward or isinstance(module, torch.jit.ScriptModule):
+        return
+    half = next((name for name, each in module.named_parameters() if each.dtype in HALF_DTYPES), None)
+    if half is not None:
+        InAutocast(module, half).install()
+    elif (
+        fp32 := next((name for name, each in module.named_parameters() if each.is_floating_point()), None)
+    ) is not None:
+        InFp32(module, fp32).install()

@@ -1,0 +1,44 @@
+"""The buffers that are in a model's `state_dict()`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from ampstep.core.interrupts import Uninterrupted
+from ampstep.core.parameters import stable_names
+from ampstep.core.torch_internals import local, persistent_buffers
+
+
+def named_buffers(model: nn.Module | None) -> dict[str, Tensor]:
+    if model is None:
+        return {}
+    names = stable_names(model, model.named_buffers())
+    return {names[buffer]: buffer for _, _, buffer in _located(model)}
+
+
+@contextmanager
+def preserved(model: nn.Module | None) -> Iterator[None]:
+    """Whatever is done to the buffers inside is undone at the end, also if they were replaced."""
+    kept = [(*place, place[2].detach().clone()) for place in _located(model)]
+    try:
+        yield
+    finally:
+        with Uninterrupted():
+            for module, name, buffer, values in kept:
+                setattr(module, name, buffer)
+                # Most are untouched, and some cannot be written, such as an expanded range of positions.
+                if not _is_unchanged(buffer, values):
+                    buffer.detach().copy_(values)
+
+
+def _is_unchanged(buffer: Tensor, values: Tensor) -> bool:
+    return buffer.is_meta or (buffer.layout is torch.strided and torch.equal(local(buffer), local(values)))
+
+
+def _located(model: nn.Module | None) -> list[tuple[nn.Module, str, Tensor]]:
+    places = () if model is None else persistent_buffers(model)
+    found = [(module, name, getattr(module, name)) for module, name in places]
+    return [place for place in found if not is_lazy(place[2])]

@@ -1,0 +1,102 @@
+"""Silent mistakes that can be seen from inside the step. Each is told once, with names and the fix."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+
+from ampstep.core import torch_internals
+from ampstep.core.graph import nodes_of
+from ampstep.core.log import Log
+from ampstep.core.optimizers import STEPS_IN_BACKWARD
+from ampstep.core.parameters import ParameterSet, Slot, model_names
+from ampstep.diagnostics.model_changes import ModelChanges
+from ampstep.errors import UnsupportedError, list_names
+
+_NOTHING = nullcontext()
+
+
+class Watchdog:
+    """Looks for gradients that are lost and parameters that will never train, where that costs a sound run nothing."""
+
+    def __init__(self, parameters: ParameterSet, log: Log, *, is_scaled: bool, ranks: int) -> None:
+        self._parameters, self._log, self._is_scaled, self._ranks = parameters, log, is_scaled, ranks
+        self._is_first_backward = True
+        self._changes = ModelChanges(parameters.model)
+        self._reported: set[str] = set()
+
+    def around_backward(self, loss: Tensor | None) -> AbstractContextManager[None]:
+        return self._first_backward(loss) if self._is_first_backward else _NOTHING
+
+    @contextmanager
+    def _first_backward(self, loss: Tensor | None) -> Iterator[None]:
+        if loss is not None and not self._is_scaled and _computed_in_fp16(loss):
+            self._log.warn_once(
+                "unscaled fp16",
+                "The forward pass ran in fp16 with no loss scale, so small gradients become 0. Pass precision='fp16' "
+                "and leave loss_scale at its default. A GradScaler() is disabled where there is no CUDA.",
+            )
+        # Not at construction: add_param_group and freezing often come just after it.
+        self._report_untrained(dict(self._parameters.outsiders()))
+        with ExitStack() as stack:
+            for optimizer in filter(torch_internals.takes_hooks, self._parameters.optimizers):
+                stack.enter_context(optimizer.register_step_pre_hook(_refuse_step))
+            yield
+        self._is_first_backward = False
+
+    def after_update(self, used: Sequence[Slot]) -> None:
+        """`used`: the slots that had a gradient. Some without one are ordinary, such as an idle expert's."""
+        if self._changes.happened():
+            ours = set(self._parameters.sources)
+            names = model_names(self._parameters.model).items()
+            outsiders = {name: parameter for parameter, name in names if parameter not in ours}
+            self._changes.remember(frozen=[each for each in outsiders.values() if not each.requires_grad])
+            self._report_untrained(outsiders)
+        if not used and "replaced" not in self._log:
+            slots = self._parameters.slots
+            names_of_all = [slot.name for slot in slots if slot.source.requires_grad] or [slot.name for slot in slots]
+            self._log.warn_once(
+                "no gradient",
+                f"A whole window gave no gradient to any of {list_names(names_of_all)}, so its update changed nothing. "
+                "Look for a detach() or frozen parameters. If the model was rebuilt, or loaded with assign=True, build "
+                "the optimizer and the step again on its new parameters.",
+            )
+
+    def _report_untrained(self, outsiders: dict[str, Tensor]) -> None:
+        names = [name for name, each in outsiders.items() if each.requires_grad and name not in self._reported]
+        self._reported.update(names)
+        ours = {slot.name for slot in self._parameters.slots}
+        if replaced := [name for name in names if name in ours]:
+            self._log.warn(
+                "replaced",
+                f"The model's {list_names(replaced)} were replaced by new parameters, which will never train: the "
+                "optimizer has the old ones. Build the optimizer and the step again, or keep the parameters, as "
+                "load_state_dict does without assign=True.",
+            )
+        if forgotten := [name for name in names if name not in ours]:
+            self._log.warn(
+                "no optimizer",
+                f"Trainable parameters of the model are in no optimizer of this step: {list_names(forgotten)}. It does "
+                f"not update them{', nor reduce their gradients across ranks' if self._ranks > 1 else ''}. Add them to "
+                "the optimizer or freeze them, unless another step has them.",
+            )
+
+    def after_drop(self, pending: int) -> None:
+        """The step itself is being deleted."""
+        if pending:
+            self._log.warn_once(
+                "open window",
+                f"A step was dropped with a window still open: {pending} micro-batch(es) were never applied. Call "
+                "flush() after the loop, or discard().",
+            )
+
+
+def _refuse_step(*_: object) -> None:
+    raise UnsupportedError(
+        f"optimizer.step() was called during the backward pass. {STEPS_IN_BACKWARD} Remove that call."
+    )
+
+
+def _computed_in_fp16(loss: Tensor) -> bool:
+    return any(torch.float16 in torch_internals.output_dtypes(node) for node in nodes_of(loss))

@@ -1,0 +1,93 @@
+"""Backward passes that send gradients between ranks, as those of a loss that gathers from all do."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ampstep.core import torch_internals
+from ampstep.core.gradients import values_of
+from ampstep.core.graph import nodes_of
+
+_COLLECTIVE = re.compile(r"all_?gather|all_?reduce|reduce_?scatter|all_?to_?all", re.IGNORECASE)
+# These keep each rank's loss to itself: they exchange only what belongs to one batch, or finished gradients.
+_WRAPPERS = re.compile(r"torch\.(distributed\.(fsdp|tensor|_composable)|nn\.parallel)")
+_HELPER_DEPTH = 2
+
+
+def has_exchange(loss: Tensor) -> bool:
+    """All ranks get the same answer, since a collective that only some of them make would hang by itself."""
+    return bool(_exchanges(loss))
+
+
+def _exchanges(loss: Tensor) -> set[type]:
+    return set(filter(_is_exchange, set(map(type, nodes_of(loss)))))
+
+
+def _is_exchange(node_class: type) -> bool:
+    function = torch_internals.function_of(node_class)
+    if function is not None and _WRAPPERS.match(function.__module__):
+        return False
+    if _COLLECTIVE.search(node_class.__name__):
+        return True
+    return function is not None and (
+        function.__module__.startswith("torch.distributed")
+        or any(_names_a_collective(method, _HELPER_DEPTH) for method in (function.forward, function.backward))
+    )
+
+
+def _names_a_collective(function: Any, depth: int) -> bool:
+    if not isinstance(function, FunctionType):
+        return False
+    names = function.__code__.co_names
+    if any(map(_COLLECTIVE.search, names)):
+        return True
+    helpers = [getattr(function, "__wrapped__", None), *map(function.__globals__.get, names)]
+    helpers += [vars(module).get(name) for module in helpers if isinstance(module, ModuleType) for name in names]
+    return depth > 0 and any(_names_a_collective(helper, depth - 1) for helper in helpers)
+
+
+@contextmanager
+def adding_nothing(loss: Tensor | None, leaves: Sequence[Tensor]) -> Iterator[Callable[[Sequence[Tensor]], None]]:
+    """For a backward pass of weight 0, whose factor of 0 would leave NaN as it is.
+
+    Whatever comes before the first exchange is this rank's own, and becomes 0. After it come the other ranks'
+    gradients, which count. It yields a function that takes leaves which appear later.
+    """
+    exchanges = set() if loss is None else _exchanges(loss)
+    nodes = list(nodes_of(loss)) if loss is not None and exchanges else []
+    exchanged = False
+
+    def note_exchange(_: object) -> None:
+        nonlocal exchanged
+        exchanged = True
+
+    def blank_node(grads: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...] | None:
+        return None if exchanged else tuple(None if each is None else torch.zeros_like(each) for each in grads)
+
+    def blank_leaf(grad: Tensor) -> Tensor:
+        if loss is None:  # There is no graph to look at. 0 times anything is 0 or NaN.
+            grad = grad.clone()
+            values_of(torch_internals.local(grad)).nan_to_num_(0.0, math.inf, -math.inf)
+            return grad
+        return grad if exchanged else torch.zeros_like(grad)
+
+    with ExitStack() as stack:
+        hooked: set[Tensor] = set()
+
+        def add_leaves(more: Sequence[Tensor]) -> None:
+            for leaf in more:
+                if leaf.requires_grad and leaf not in hooked:
+                    hooked.add(leaf)
+                    stack.enter_context(leaf.register_hook(blank_leaf))
+
+        for node in nodes:
+            hook = node.register_prehook(note_exchange) if type(node) in exchanges else node.register_hook(blank_node)
+            stack.enter_context(hook)
+        add_leaves(leaves)
+        yield add_leaves

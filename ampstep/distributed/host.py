@@ -1,0 +1,35 @@
+"""Agreeing on a few numbers between the ranks' hosts, without waiting for a GPU."""
+
+import array
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_gloo_twins: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+
+
+def largest(values: Sequence[float], group: Any, device: torch.device) -> list[float]:
+    """Each value's maximum over the ranks of `group`, whose tensors are on `device`."""
+    if dist.get_world_size(group) == 1:
+        return list(values)
+    if (host_group := _host_group(group)) is None:
+        tensor = torch.tensor(values, dtype=torch.float64, device=device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
+        return tensor.tolist()
+    numbers = array.array("d", values)
+    dist.all_reduce(torch.frombuffer(numbers, dtype=torch.float64), dist.ReduceOp.MAX, host_group)
+    return list(numbers)
+
+
+def _host_group(group: Any) -> Any:
+    """`group` if it takes CPU tensors, which NCCL alone does not. Else the same ranks on gloo, if torch has that."""
+    if "cpu:" in dist.get_backend_config(group):
+        return group
+    if group not in _gloo_twins and dist.is_gloo_available():
+        ranks = dist.get_process_group_ranks(group)
+        is_part = len(ranks) < dist.get_world_size()
+        _gloo_twins[group] = dist.new_group(ranks, backend="gloo", use_local_synchronization=is_part)
+    return _gloo_twins.get(group)

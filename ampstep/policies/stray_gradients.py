@@ -1,0 +1,43 @@
+"""Gradients that another backward pass has left on the step's parameters."""
+
+from operator import attrgetter
+from types import NoneType
+
+from ampstep.core.gradients import values_of
+from ampstep.core.log import Log
+from ampstep.core.parameters import ParameterSet
+from ampstep.core.torch_internals import local
+from ampstep.core.validation import one_of
+from ampstep.errors import BackwardError, list_names
+
+_grad = attrgetter("grad")
+
+
+class StrayGradients:
+    """Drops them, since they carry neither the loss scale nor a weight, and says so as `on_stray_grad` asks."""
+
+    def __init__(self, parameters: ParameterSet, on_stray_grad: str, log: Log) -> None:
+        self._parameters, self._log = parameters, log
+        self._action = one_of("on_stray_grad", on_stray_grad, ("warn", "drop", "raise"))
+
+    def drop(self) -> None:
+        parameters = self._parameters
+        if set(map(type, map(_grad, parameters.sources))) == {NoneType}:
+            return
+        names = []
+        if self._action != "drop":
+            # Zeros are no loss; `zero_grad(set_to_none=False)` leaves them.
+            strays = [(slot.name, grad) for slot in parameters.slots if (grad := slot.source.grad) is not None]
+            names = [name for name, grad in strays if values_of(local(grad)).any()]
+        parameters.clear_model_grads()
+        if not names:
+            return
+        message = (
+            f"A backward pass outside the step left gradients on {list_names(names)}, and they were dropped. If they "
+            "belong to the loss, run that pass inside step.custom_backward. If not, as in a GAN, pass "
+            "on_stray_grad='drop'."
+        )
+        if self._action == "raise":
+            raise BackwardError(message)
+        self._log.warn_once("stray gradients", message)
+        self._action = "drop"  # Looking at their values waits for the device.
