@@ -146,7 +146,7 @@ def build(
     hook_list.attach(HookContext(parameters, weights, ranks, state, weakref.ref(step)))
 
     watchdog = Watchdog(parameters, log, is_scaled=scale.in_use, ranks=ranks.size)
-    micro_batches = MicroBatches(state, backend, ranks, scale, hook_list, strays, watchdog)
+    micro_batches = MicroBatches(state, parameters, backend, ranks, scale, hook_list, strays, watchdog)
     updater = Updater(parameters, engines, weights, backend, decay)
     sections = [
         MasterSection(parameters, weights, mode),

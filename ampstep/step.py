@@ -226,7 +226,6 @@ class OptimizerStep:
         inner = self._current()
         inner.parameters.refresh()
         inner.parameters.refuse_meta(action, UnsupportedError)
-        inner.parameters.refuse_resized(inner.state.window.sums)
         inner.micro_batches.check()
         return inner
 

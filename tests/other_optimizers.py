@@ -1,4 +1,4 @@
-"""Every optimizer of torchao, timm, optimi, pytorch_optimizer and prodigyopt, and a run of each beside its plain loop."""
+"""Every optimizer of torchao, timm, optimi, pytorch_optimizer and prodigyopt, and a run of each, plain and ours."""
 
 import importlib
 import importlib.util

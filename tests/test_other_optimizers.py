@@ -1,4 +1,4 @@
-"""Each optimizer of five packages matches its plain loop bit for bit, through a resume, or is refused with the reason."""
+"""Each optimizer of five packages matches its plain loop bit for bit, through a resume, or is refused."""
 
 import re
 from pathlib import Path

@@ -22,9 +22,6 @@ class Backend(ABC):
     def make_editable(self, window: Window) -> None:
         self._accumulator.make_editable(window)
 
-    def clear_grads(self) -> None:
-        self._parameters.clear_grads()
-
     def check(self) -> None:
         """Refuses what the user has changed since the last call, if it cannot be right."""
 

@@ -24,6 +24,26 @@ class LayoutGuard:
         return len(tensors) == self._count and self._check(*tensors)
 
 
+class KnownShapes:
+    """The shapes that some tensors have now. A lazy module's have none yet."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._shapes = {index: tensor.shape for index, tensor in enumerate(tensors) if not is_lazy(tensor)}
+        self._tensors = [tensors[index] for index in self._shapes]
+        plain = all(tensor.layout is torch.strided for tensor in self._tensors)
+        self._guard = LayoutGuard(self._tensors) if plain else None
+
+    def changed(self) -> dict[int, torch.Size] | None:
+        """The old shapes of those that have another, by index. `None` if a quick look finds no change of any kind."""
+        if self._guard is not None and self._guard.holds_for(self._tensors):
+            return None
+        pairs = zip(self._shapes.items(), self._tensors, strict=True)
+        return {index: old for (index, old), tensor in pairs if tensor.shape != old}
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_guard": None}
+
+
 def is_dense(tensor: Tensor) -> bool:
     """Whether the elements fill one block of memory, in any order of dimensions."""
     if tensor.is_contiguous():

@@ -1,6 +1,6 @@
 """The parameters that a step updates, kept in line with optimizers that the user may change at any time."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter, is_, itemgetter
 from typing import Any, cast
@@ -12,13 +12,13 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from ampstep.core import torch_internals
-from ampstep.core.layout import Place
+from ampstep.core.layout import KnownShapes, Place
 from ampstep.core.optimizers import state_holders
 from ampstep.errors import AmpStepError, list_names
 
 Group = dict[str, Any]
 
-_members_of, _place, _shape = itemgetter("params"), attrgetter("place"), attrgetter("shape")
+_members_of, _place = itemgetter("params"), attrgetter("place")
 
 
 @dataclass(eq=False, slots=True)
@@ -177,20 +177,14 @@ class ParameterSet:
         self._remember_shapes()
         self.generation += 1
 
-    def _remember_shapes(self) -> None:
-        self._shaped = [slot for slot in self.slots if not is_lazy(slot.parameter)]
-        self._shaped_tensors = [slot.parameter for slot in self._shaped]
-        self._shapes = list(map(_shape, self._shaped_tensors))
-
-    def refuse_resized(self, sums: Mapping[Slot, Tensor]) -> None:
+    def refuse_resized(self, with_gradients: Container[Slot]) -> None:
         """A new shape is fine once nothing of the old one is left. torch's fused kernels would write out of bounds."""
-        if list(map(_shape, self._shaped_tensors)) == self._shapes:
+        if (resized := self._shapes.changed()) is None:
             return
-        for slot, old in zip(self._shaped, self._shapes, strict=True):
-            if slot.parameter.shape == old:
-                continue
+        for index, old in resized.items():
+            slot = self.slots[index]
             what = f"{slot.name} was resized from {tuple(old)} to {tuple(slot.parameter.shape)}"
-            if slot in sums:
+            if slot in with_gradients:
                 raise AmpStepError(f"{what} while a window was open. Call discard(), and next time flush() first.")
             states = [holder.state.get(slot.parameter, {}) for holder in state_holders(self.owners[slot.group])]
             if any(getattr(value, "shape", None) == old != () for state in states for value in state.values()):
@@ -199,6 +193,9 @@ class ParameterSet:
                     "start anew: del optimizer.state[parameter]."
                 )
         self._remember_shapes()
+
+    def _remember_shapes(self) -> None:
+        self._shapes = KnownShapes([slot.parameter for slot in self.slots])
 
     def _names(self) -> dict[Tensor, str]:
         names = model_names(self.model)

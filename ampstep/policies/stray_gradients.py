@@ -1,7 +1,7 @@
 """Gradients that another backward pass has left on the step's parameters."""
 
-from operator import attrgetter
-from types import NoneType
+from itertools import repeat
+from operator import attrgetter, is_not
 
 from ampstep.core.gradients import values_of
 from ampstep.core.log import Log
@@ -22,7 +22,7 @@ class StrayGradients:
 
     def drop(self) -> None:
         parameters = self._parameters
-        if set(map(type, map(_grad, parameters.sources))) == {NoneType}:
+        if not any(map(is_not, map(_grad, parameters.sources), repeat(None))):
             return
         names = []
         if self._action != "drop":

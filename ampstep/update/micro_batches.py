@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ampstep.backends.base import Backend
 from ampstep.core.interrupts import Uninterrupted
+from ampstep.core.parameters import ParameterSet
 from ampstep.core.state import StepState
 from ampstep.core.validation import checked_loss
 from ampstep.core.window import Window
@@ -23,6 +24,7 @@ class MicroBatches:
     """Runs backward passes into the open window. `step` is for the hooks."""
 
     state: StepState
+    parameters: ParameterSet
     backend: Backend
     ranks: Ranks
     scale: Scale
@@ -47,6 +49,7 @@ class MicroBatches:
         """The last chance to refuse a micro-batch with the window intact. `loss` is `None` for a custom one."""
         if loss is None:
             self.backend.check_custom_backward()
+        self.parameters.refuse_resized(self.state.window.sums)
         self.strays.drop()
         return self.ranks.plan_backward(self.state.window, loss, weight)
 
@@ -105,7 +108,7 @@ class MicroBatches:
 
     def resume(self, window: Window, rescale: bool) -> None:
         """Goes on with a checkpoint's window. If that ran in another mode, its sums are brought to this one's scale."""
-        self.backend.clear_grads()
+        self.parameters.clear_grads()
         self.state.window = window
         if window.pending and rescale:
             old = window.scale
@@ -121,7 +124,7 @@ class MicroBatches:
     def drop(self) -> None:
         with Uninterrupted():
             self.state.window = Window()
-            self.backend.clear_grads()
+            self.parameters.clear_grads()
             self.scale.forget_window()
             self.ranks.forget_window()
             self.hooks.call_discarded()

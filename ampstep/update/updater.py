@@ -82,6 +82,7 @@ class Updater:
         return partial(self._apply, parts, rest)
 
     def _refresh(self, slots: Sequence[Slot]) -> bool:
+        self._parameters.refuse_resized(slots)
         self._parameters.review_decay(slots)
         return self._weights.refresh(slots)
 

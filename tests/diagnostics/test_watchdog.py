@@ -103,7 +103,7 @@ def test_an_idle_optimizer_and_unused_experts_are_ordinary(mode, engine, caplog)
 
 
 @pytest.mark.parametrize("fused", [None, True])
-@pytest.mark.parametrize("left", ["state", "window"])
+@pytest.mark.parametrize("left", ["state", "window", "flush"])
 def test_a_resized_parameter_is_refused_while_anything_has_its_old_shape(mode, engine, left, fused):
     p = parameter([0.0], mode)
     optimizer = SGD([p], lr=1, momentum=0.5, fused=fused)
@@ -112,7 +112,7 @@ def test_a_resized_parameter_is_refused_while_anything_has_its_old_shape(mode, e
     p.data = torch.zeros(3, dtype=p.dtype)
     fix = r"del optimizer.state\[parameter\]" if left == "state" else r"discard\(\)"
     with pytest.raises(AmpStepError, match=rf"group0.param0 was resized from \(1,\) to \(3,\).*{fix}"):
-        step(gradient(p, 2))
+        step.flush() if left == "flush" else step(gradient(p, 2))
     optimizer.state.clear()
     step.discard()
     step(gradient(p, 2))
