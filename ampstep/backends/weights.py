@@ -4,7 +4,6 @@ The optimizer keeps the user's parameters in its groups and as the keys of its s
 parameter's `.data` only while an optimizer works, or inside `step.fp32_weights()`.
 """
 
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from enum import Enum
@@ -13,15 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ampstep.backends import peers, stand_ins
 from ampstep.backends.fp32_state import Fp32State
 from ampstep.backends.loaded_masters import LoadedMasters, SavedMaster, restore_precision
 from ampstep.backends.master_edits import MasterWatcher
-from ampstep.backends.masters import give_masters, write_masters
+from ampstep.backends.masters import give_masters
+from ampstep.backends.peers import Peers
 from ampstep.core.gradients import dtypes_of
 from ampstep.core.inference import outside_inference_mode
 from ampstep.core.interrupts import Uninterrupted
 from ampstep.core.layout import place_of
-from ampstep.core.log import Log, add_note
+from ampstep.core.log import Log
 from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.precision import HALF_DTYPES, Precision
 from ampstep.core.torch_internals import foreach_copy_, get_data, local, set_data
@@ -39,10 +40,6 @@ class Holding(Enum):
     MASTERS = "step.fp32_weights()"
     AVERAGE = "ema.applied()"
     PERTURBED = "what an on_backward hook has made of them, until it puts them back"
-
-
-# Steps find each other here, so that two on one model train the same masters. It keeps none of them alive.
-_living: "weakref.WeakValueDictionary[int, ModelWeights]" = weakref.WeakValueDictionary()
 
 
 class ModelWeights:
@@ -71,10 +68,10 @@ class ModelWeights:
         self._model_hooks: list[Registration] = []
         self._masters_aside: dict[Slot, Tensor] = {}
         """With AVERAGE, once another step trains the averaged weights: what the shared masters go back to."""
-        self._peers: list[weakref.ref[ModelWeights]] = []
+        self.peers: Peers[ModelWeights] = Peers()
         self._watcher = MasterWatcher()
         self.refresh()
-        _living[id(self)] = self
+        peers.register(self)
 
     @property
     def holding(self) -> Holding:
@@ -90,10 +87,13 @@ class ModelWeights:
         return not self._blocks and not self._peer_holds(Holding.MASTERS)
 
     def check_trainable(self, action: str, error: type[AmpStepError] = AmpStepError) -> None:
-        """Refuses `action` while the model holds weights that will be exchanged again."""
+        """Refuses `action` while the model holds weights that this step will exchange again.
+
+        Under another step's average it may go ahead, and that step puts everything back.
+        """
         if self._blocks and self.holding in (Holding.MASTERS, Holding.AVERAGE):
             raise error(f"{action} was called inside {self.holding.value}. Leave that block first.")
-        for peer in self._with_peers()[1:] if self._peers else ():
+        for peer in self.peers.living():
             peer.set_masters_aside()
 
     # The masters.
@@ -147,13 +147,13 @@ class ModelWeights:
         return bool(moved)
 
     def _give_masters(self, slots: list[Slot]) -> None:
-        steps = [each for reference in _living.valuerefs() if (each := reference()) is not None and each is not self]
+        steps = peers.others(self)
         candidates = {each: _in_16_bits(each.slots_with_masters()) for each in (self, *steps)}
         sharing = give_masters(slots, [slot for members in candidates.values() for slot in members])
         for each in steps:
             if not sharing.isdisjoint(candidates[each]):
-                self.add_peer(each)
-                each.add_peer(self)
+                self.peers.add(each)
+                each.peers.add(self)
         if self.is_loading:
             self._at_rest = Holding.LOADING  # Also if the step that loaded is dropped.
         self.publish_edits()
@@ -176,45 +176,21 @@ class ModelWeights:
 
     def publish_edits(self) -> None:
         """Rounds the masters that user code has edited into the model."""
-        if self._watcher.active or self._peers:
-            self._copy_back([slot for each in self._with_peers() for slot in each.edited_masters()])
+        if (others := self.peers.living()) or self._watcher.active:
+            self._copy_back([slot for each in (self, *others) for slot in each.edited_masters()])
 
     def edited_masters(self) -> list[Slot]:
         return self._watcher.edited() if self.holding in (Holding.OWN, Holding.LOADING) else []
 
     def note_own_writes(self) -> None:
         """What has just been written is no edit."""
-        if self._watcher.active or self._peers:
-            for each in self._with_peers():
+        if (others := self.peers.living()) or self._watcher.active:
+            for each in (self, *others):
                 each.restart_watching()
 
     def restart_watching(self) -> None:
         if self._watcher.active:
             self._watcher.watch(self.slots_with_masters())
-
-    @contextmanager
-    def gradients_on_model(self, slots: Sequence[Slot]) -> Iterator[None]:
-        """Inside, a weight's `.grad` is the very tensor that its master has. What is put there instead counts."""
-        shown = {slot: slot.target.grad for slot in slots if slot.source is not slot.target}
-        shown = {slot: grad for slot, grad in shown.items() if slot.source.device == slot.target.device}
-        for slot, grad in shown.items():
-            # torch checks a gradient's dtype only when it is assigned.
-            weight = get_data(slot.source)
-            set_data(slot.source, slot.target)
-            try:
-                self._parameters.set_grad(slot.source, grad)
-            finally:
-                set_data(slot.source, weight)
-        try:
-            yield
-        except RuntimeError as error:
-            if shown and "assign a gradient" in str(error):
-                add_note(error, "A 16-bit weight's .grad is fp32 here. Edit it in place, or assign to its master's.")
-            raise
-        for slot, grad in shown.items():
-            if (now := slot.source.grad) is not grad:
-                slot.target.grad = None if now is None else now.to(slot.target.dtype)
-            slot.source.grad = None
 
     def _adopt_edits(self, slots: list[Slot]) -> None:
         if self._peer_holds(Holding.MASTERS, Holding.AVERAGE, Holding.PERTURBED):
@@ -293,8 +269,8 @@ class ModelWeights:
     def begin_update(self) -> None:
         """Whatever the model holds now is the run's weights."""
         self._before_change()
-        if self._at_rest is Holding.LOADING or self._peers:
-            for each in self._with_peers():
+        if (others := self.peers.living()) or self._at_rest is Holding.LOADING:
+            for each in (self, *others):
                 each.finish_loading()
         self.publish_edits()
 
@@ -343,14 +319,15 @@ class ModelWeights:
         # An optimizer that assigned to `.data` may be holding the master as its way back, so that must not be written.
         masters = {slot: slot.master for slot in self._lent}
         try:
-            for slot in filter(self._was_assigned, masters):
-                slot.master = get_data(slot.parameter)
+            for slot in masters:
+                if stand_ins.was_assigned(slot, slot.parameter):
+                    slot.master = get_data(slot.parameter)
             self._take_back()
             self.forget_casts()
             with self._block(Holding.OWN):
                 yield
         finally:
-            self._lend([slot for slot in masters if slot not in self._lent])
+            stand_ins.lend([slot for slot in masters if slot not in self._lent], self.weight_of, self._lent)
             for slot, master in masters.items():
                 slot.master = master
 
@@ -358,31 +335,13 @@ class ModelWeights:
     def _lending(self, slots: list[Slot]) -> Iterator[None]:
         with self._block(Holding.MASTERS):
             try:
-                self._lend(slots)
+                stand_ins.lend(slots, self.weight_of, self._lent)
                 yield
             finally:
                 self._take_back()
 
-    def _lend(self, slots: list[Slot]) -> None:
-        for slot in slots:
-            weight = self.weight_of(slot)
-            weight.grad = None
-            self._lent[slot] = get_data(weight)
-            set_data(weight, slot.target)
-
     def _take_back(self) -> None:
-        slots = list(self._lent)
-        if assigned := list(filter(self._was_assigned, slots)):
-            write_masters(assigned, list(map(self.weight_of, assigned)))
-        for slot in slots:
-            weight = self.weight_of(slot)
-            weight.grad = None
-            set_data(weight, self._lent.pop(slot))
-        self._copy_back(slots)
-
-    def _was_assigned(self, slot: Slot) -> bool:
-        """SAM and others assign to `.data` rather than write into it."""
-        return local(self.weight_of(slot)).data_ptr() != local(slot.target).data_ptr()
+        self._copy_back(stand_ins.take_back(self.weight_of, self._lent))
 
     def _stands_in(self, slot: Slot) -> bool:
         """Whether the model shows the slot's master, on behalf of this step or another."""
@@ -441,14 +400,8 @@ class ModelWeights:
 
     # Other steps that train some of the same memory.
 
-    def add_peer(self, peer: "ModelWeights") -> None:
-        self._peers = [weakref.ref(each) for each in {*self._with_peers(), peer} if each is not self]
-
-    def _with_peers(self) -> list["ModelWeights"]:
-        return [self, *(peer for reference in self._peers if (peer := reference()) is not None)]
-
     def _peer_holds(self, *holdings: Holding) -> bool:
-        return bool(self._peers) and any(peer.is_within(holdings) for peer in self._with_peers()[1:])
+        return any(peer.is_within(holdings) for peer in self.peers.living())
 
     def is_within(self, holdings: Sequence[Holding]) -> bool:
         """Whether one of these is the state, or will be again when an inner block ends."""
@@ -457,11 +410,11 @@ class ModelWeights:
 
     def retire(self) -> None:
         """The step is gone, though a hook may keep this. A new step is not to inherit from it."""
-        _living.pop(id(self), None)
+        peers.unregister(self)
 
     def __getstate__(self) -> dict[str, Any]:
         # No block ends in a copy, so what its model holds is its own.
-        return vars(self) | {"_peers": [], "_blocks": (), "_lent": {}, "_masters_aside": {}}
+        return vars(self) | {"_blocks": (), "_lent": {}, "_masters_aside": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -469,7 +422,7 @@ class ModelWeights:
             if slot.place is not None:  # The copy may share memory in other ways, even where an address is the same.
                 slot.place = slot.place._replace(address=-1)
         self.restart_watching()
-        _living[id(self)] = self
+        peers.register(self)
 
 
 def _in_16_bits(slots: list[Slot]) -> list[Slot]:

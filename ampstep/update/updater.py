@@ -15,6 +15,7 @@ from ampstep.engines.selection import Engines
 from ampstep.engines.torch import engine as torch_engine
 from ampstep.policies.clipper import NO_CLIPPING, Clipping
 from ampstep.policies.decay import Decay
+from ampstep.update.model_grads import gradients_on_model
 
 
 class Updater:
@@ -47,7 +48,7 @@ class Updater:
         self.make_true(gradients)
         self._parameters.set_grads(gradients.slots, [slot.target for slot in gradients.slots], gradients.tensors)
         gradients.tensors.clear()
-        with self._weights.gradients_on_model(gradients.slots):
+        with gradients_on_model(self._parameters, gradients.slots):
             edit()
         edited = Gradients.detach(self._parameters.slots)
         self._parameters.restore_grad_dtypes()

@@ -107,6 +107,16 @@ def test_model_can_be_moved_under_a_living_step(mode, engine, device):
 
 
 @pytest.mark.ranks(2)
+def test_two_steps_on_one_sharded_model_share_their_masters(engine):
+    model, first = vector_step("fsdp", 3, "bf16-master", engine=engine)
+    second = OptimizerStep(torch.optim.SGD(model.parameters(), lr=1.0), model, engine=engine)
+    first(model(256))
+    for step in (second, first) * 2:
+        step(model(0.25))
+    assert whole_weights(first)[0].tolist() == whole_weights(second)[0].tolist() == [-257] * 3
+
+
+@pytest.mark.ranks(2)
 def test_step_is_built_after_a_forward_pass():
     run = Run("fsdp")
     with torch.no_grad():

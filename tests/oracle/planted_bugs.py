@@ -8,7 +8,7 @@ import contextlib
 import torch
 
 from ampstep import OptimizerStep
-from ampstep.backends import fp32_state, masters, weights
+from ampstep.backends import fp32_state, masters, peers
 from ampstep.backends.native import NativeBackend
 from ampstep.backends.weights import ModelWeights
 from ampstep.core.window import Window
@@ -147,7 +147,7 @@ def aliases_have_a_master_each(patch):
 
 @planted("fp16-master", "numba")
 def steps_have_a_master_each(patch):
-    patch.setattr(weights._living, "valuerefs", list)
+    patch.setattr(peers, "others", lambda owner: [])
 
 
 @planted("bf16-master", "numba")
