@@ -6,8 +6,9 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 
-from ampstep.casting.forward import InAutocast, InFp32, unwrap
+from ampstep.casting.forward import CastForward, InAutocast, InFp32, unwrap
 from ampstep.core.layout import Place, place_of, span_of
 from ampstep.core.precision import HALF_DTYPES
 
@@ -35,7 +36,7 @@ def cast_model(
         raise ValueError(f"cast_model's dtype must be torch.float16, torch.bfloat16 or torch.float32, got {dtype!r}.")
     if keep_fp32 is not None and not callable(keep_fp32):
         raise TypeError(f"keep_fp32 must be a function of (name, module), got {keep_fp32!r}.")
-    kept = set(filter(_is_norm, model.modules()))
+    kept = {module for module in model.modules() if _is_norm(module) or _has_spectral_norm(module)}
     for name, module in model.named_modules() if keep_fp32 else ():
         if keep_fp32 and keep_fp32(name, module):
             kept.update(module.modules())
@@ -44,13 +45,21 @@ def cast_model(
     for module in model.modules():
         _widen_buffers(module, torch.float32 if module in kept else dtype)
         unwrap(module)
-        if dtype in HALF_DTYPES:
-            _wrap(module)
+    if dtype in HALF_DTYPES:
+        _wrap(model, is_outermost=True)
     return model
 
 
 def _is_norm(module: nn.Module) -> bool:
     return any(_NORM_CLASS.search(base.__name__) for base in type(module).__mro__)
+
+
+def _has_spectral_norm(module: nn.Module) -> bool:
+    """It multiplies the weight by buffers, with operations that autocast leaves alone."""
+    if isinstance(module, ParametrizationList):
+        return any(_is_norm(each) and next(each.buffers(), None) is not None for each in module)
+    buffers = dict(module.named_buffers(recurse=False))
+    return any(name.removesuffix("orig") + "u" in buffers for name, _ in module.named_parameters(recurse=False))
 
 
 def _cast_parameters(model: nn.Module, dtype: torch.dtype, in_fp32: set[nn.Parameter]) -> None:
@@ -75,13 +84,20 @@ def _widen_buffers(module: nn.Module, dtype: torch.dtype) -> None:
             setattr(module, name, buffer.float())
 
 
-def _wrap(module: nn.Module) -> None:
-    if type(module).forward is nn.Module.forward or isinstance(module, torch.jit.ScriptModule):
+def _wrap(module: nn.Module, is_outermost: bool) -> None:
+    """Wraps what may be called from outside: the model, and parts such as an encoder, but not the layers of a stack.
+
+    `torch.compile` would take each wrapped layer for another kind, and soon give up compiling them one by one.
+    """
+    has_forward = type(module).forward is not nn.Module.forward
+    if isinstance(module, torch.jit.ScriptModule) or isinstance(vars(module).get("forward"), CastForward):
         return
-    half = next((name for name, each in module.named_parameters() if each.dtype in HALF_DTYPES), None)
-    if half is not None:
-        InAutocast(module, half).install()
-    elif (
-        fp32 := next((name for name, each in module.named_parameters() if each.is_floating_point()), None)
-    ) is not None:
-        InFp32(module, fp32).install()
+    floats = {name: each.dtype for name, each in module.named_parameters() if each.is_floating_point()}
+    half = next((name for name, dtype in floats.items() if dtype in HALF_DTYPES), None)
+    if has_forward and half is not None:
+        InAutocast(module, half, is_outermost).install()
+    elif has_forward and floats:
+        InFp32(module, next(iter(floats)), is_outermost).install()
+    if not isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict) or (is_outermost and not has_forward):
+        for child in module.children():
+            _wrap(child, is_outermost and not has_forward)

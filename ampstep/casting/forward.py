@@ -1,6 +1,6 @@
 """What lets a cast model run outside autocast, although its norms, its buffers and its inputs are fp32.
 
-It stands in for each module's `forward`. Hooks could not do it: after Ctrl-C they would leave autocast on.
+It stands in for a module's `forward`. Hooks could not do it: after Ctrl-C they would leave autocast on.
 """
 
 import weakref
@@ -24,7 +24,10 @@ class CastForward(ABC):
     It goes by one of the module's parameters as that is now, so it follows `model.float()` and `fp32_weights()`.
     """
 
-    def __init__(self, module: nn.Module, parameter: str, replaced: Callable[..., Any] | None = None) -> None:
+    def __init__(
+        self, module: nn.Module, parameter: str, is_outermost: bool, replaced: Callable[..., Any] | None = None
+    ) -> None:
+        self._is_outermost = is_outermost
         # Weak, or a model that is deleted would keep its memory until the cycle collector runs.
         self._module, self._path, self.replaced = weakref.ref(module), parameter.split("."), replaced
 
@@ -45,7 +48,7 @@ class CastForward(ABC):
         module = self._living_module()
         replica: nn.Module = getattr(type(module), REPLICATE)(module)
         if vars(replica).get("forward") is self:
-            vars(replica)["forward"] = type(self)(replica, ".".join(self._path), self.replaced)
+            vars(replica)["forward"] = type(self)(replica, ".".join(self._path), self._is_outermost, self.replaced)
         return replica
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -53,6 +56,9 @@ class CastForward(ABC):
         for name in self._path:
             parameter = getattr(parameter, name, None)
         if not isinstance(parameter, Tensor) or parameter.is_meta or torch.is_autocast_enabled(parameter.device.type):
+            return self._forward(args, kwargs)
+        # Where the model has turned autocast off around one of its parts, it wants that part as it is.
+        if not self._is_outermost and (torch.compiler.is_compiling() or _autocast_depth()):
             return self._forward(args, kwargs)
         return self._outside_autocast(parameter, args, kwargs)
 
@@ -82,7 +88,7 @@ class CastForward(ABC):
         raise AttributeError(name)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return type(self), (self._living_module(), ".".join(self._path), self.replaced)
+        return type(self), (self._living_module(), ".".join(self._path), self._is_outermost, self.replaced)
 
 
 class InAutocast(CastForward):
@@ -115,6 +121,12 @@ def unwrap(module: nn.Module) -> None:
             attributes.pop(name, None)
         if forward.replaced is not None:
             attributes["forward"] = forward.replaced
+
+
+def _autocast_depth() -> int:
+    """How many autocast blocks are open, those that turn it off included."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
 
 
 def _is_half(value: object) -> bool:

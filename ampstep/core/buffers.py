@@ -1,4 +1,4 @@
-"""The buffers that are in a model's `state_dict()`."""
+"""A model's buffers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +13,7 @@ from ampstep.core.torch_internals import local, persistent_buffers
 
 
 def named_buffers(model: nn.Module | None) -> dict[str, Tensor]:
+    """Those in its `state_dict()`."""
     if model is None:
         return {}
     names = stable_names(model, model.named_buffers())
@@ -21,16 +22,24 @@ def named_buffers(model: nn.Module | None) -> dict[str, Tensor]:
 
 @contextmanager
 def preserved(model: nn.Module | None) -> Iterator[None]:
-    """Whatever is done to the buffers inside is undone at the end, also if they were replaced."""
-    kept = [(*place, place[2].detach().clone()) for place in _located(model)]
+    """Whatever is done to the buffers inside is undone at the end.
+
+    Only a cache with `persistent=False` that was replaced stays, since its module knows it by its new length.
+    """
+    places = _located(model)
+    buffers = [] if model is None else [buffer for buffer in model.buffers() if not is_lazy(buffer)]
+    kept = [(buffer, buffer.detach().clone()) for buffer in buffers]
     try:
         yield
     finally:
         with Uninterrupted():
-            for module, name, buffer, values in kept:
+            for module, name, buffer in places:
                 setattr(module, name, buffer)
+            for buffer, values in kept:
+                if buffer.shape != values.shape:
+                    buffer.data = values
                 # Most are untouched, and some cannot be written, such as an expanded range of positions.
-                if not _is_unchanged(buffer, values):
+                elif not _is_unchanged(buffer, values):
                     buffer.detach().copy_(values)
 
 

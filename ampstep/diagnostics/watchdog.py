@@ -24,6 +24,7 @@ class Watchdog:
         self._parameters, self._log, self._is_scaled, self._ranks = parameters, log, is_scaled, ranks
         self._is_first_backward = True
         self._changes = ModelChanges(parameters.model)
+        self._generation = parameters.generation
         self._reported: set[str] = set()
 
     def around_backward(self, loss: Tensor | None) -> AbstractContextManager[None]:
@@ -47,7 +48,8 @@ class Watchdog:
 
     def after_update(self, used: Sequence[Slot]) -> None:
         """`used`: the slots that had a gradient. Some without one are ordinary, such as an idle expert's."""
-        if self._changes.happened():
+        if self._changes.happened() or self._generation != self._parameters.generation:
+            self._generation = self._parameters.generation
             ours = set(self._parameters.sources)
             names = model_names(self._parameters.model).items()
             outsiders = {name: parameter for parameter, name in names if parameter not in ours}

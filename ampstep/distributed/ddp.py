@@ -147,7 +147,7 @@ class DataParallel(MultiRank):
         try:
             with contextlib.ExitStack() as stack:
                 if plan.runs and plan.weight == 0:
-                    stack.enter_context(adding_nothing(plan.loss, self._parameters.sources))
+                    stack.enter_context(adding_nothing(plan.loss, self._parameters.sources, self._mixes))
                 if closes and one_pass and self._overlaps and not self._mixes:
                     for handle in self._watch_gradients(window, self._begin(window)):
                         stack.enter_context(handle)

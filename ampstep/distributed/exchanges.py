@@ -4,11 +4,12 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from types import FunctionType, ModuleType
+from functools import partial
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ampstep.core import torch_internals
 from ampstep.core.gradients import values_of
@@ -18,15 +19,22 @@ _COLLECTIVE = re.compile(r"all_?gather|all_?reduce|reduce_?scatter|all_?to_?all"
 # These keep each rank's loss to itself: they exchange only what belongs to one batch, or finished gradients.
 _WRAPPERS = re.compile(r"torch\.(distributed\.(fsdp|tensor|_composable)|nn\.parallel)")
 _HELPER_DEPTH = 2
+_OPAQUE = re.compile(r"Checkpoint|Compiled")
 
 
 def has_exchange(loss: Tensor) -> bool:
     """All ranks get the same answer, since a collective that only some of them make would hang by itself."""
-    return bool(_exchanges(loss))
+    return bool(_exchanges(list(nodes_of(loss))))
 
 
-def _exchanges(loss: Tensor) -> set[type]:
-    return set(filter(_is_exchange, set(map(type, nodes_of(loss)))))
+def _exchanges(nodes: list[Any]) -> set[Any]:
+    classes = set(filter(_is_exchange, set(map(type, nodes))))
+    # Reentrant checkpointing hides a part of the graph, but keeps the function that makes it.
+    return {
+        node
+        for node in nodes
+        if type(node) in classes or _names_a_collective(getattr(node, "run_function", None), _HELPER_DEPTH)
+    }
 
 
 def _is_exchange(node_class: type) -> bool:
@@ -42,6 +50,9 @@ def _is_exchange(node_class: type) -> bool:
 
 
 def _names_a_collective(function: Any, depth: int) -> bool:
+    function = function.func if isinstance(function, partial) else function
+    function = function.__func__ if isinstance(function, MethodType) else function
+    function = type(function).forward if isinstance(function, nn.Module) else function
     if not isinstance(function, FunctionType):
         return False
     names = function.__code__.co_names
@@ -53,14 +64,19 @@ def _names_a_collective(function: Any, depth: int) -> bool:
 
 
 @contextmanager
-def adding_nothing(loss: Tensor | None, leaves: Sequence[Tensor]) -> Iterator[Callable[[Sequence[Tensor]], None]]:
+def adding_nothing(
+    loss: Tensor | None, leaves: Sequence[Tensor], is_known: bool = False
+) -> Iterator[Callable[[Sequence[Tensor]], None]]:
     """For a backward pass of weight 0, whose factor of 0 would leave NaN as it is.
 
     Whatever comes before the first exchange is this rank's own, and becomes 0. After it come the other ranks'
-    gradients, which count. It yields a function that takes leaves which appear later.
+    gradients, which count. `is_known`: there is one, whether or not the graph shows it. It yields a function
+    that takes leaves which appear later.
     """
-    exchanges = set() if loss is None else _exchanges(loss)
-    nodes = list(nodes_of(loss)) if loss is not None and exchanges else []
+    nodes = [] if loss is None else list(nodes_of(loss))
+    exchanges = _exchanges(nodes)
+    is_opaque = loss is None or any(_OPAQUE.search(kind.__name__) for kind in set(map(type, nodes)))
+    may_hide_one = not exchanges and (is_opaque or is_known)
     exchanged = False
 
     def note_exchange(_: object) -> None:
@@ -71,7 +87,7 @@ def adding_nothing(loss: Tensor | None, leaves: Sequence[Tensor]) -> Iterator[Ca
         return None if exchanged else tuple(None if each is None else torch.zeros_like(each) for each in grads)
 
     def blank_leaf(grad: Tensor) -> Tensor:
-        if loss is None:  # There is no graph to look at. 0 times anything is 0 or NaN.
+        if may_hide_one:  # 0 times anything is 0 or NaN.
             grad = grad.clone()
             values_of(torch_internals.local(grad)).nan_to_num_(0.0, math.inf, -math.inf)
             return grad
@@ -86,8 +102,8 @@ def adding_nothing(loss: Tensor | None, leaves: Sequence[Tensor]) -> Iterator[Ca
                     hooked.add(leaf)
                     stack.enter_context(leaf.register_hook(blank_leaf))
 
-        for node in nodes:
-            hook = node.register_prehook(note_exchange) if type(node) in exchanges else node.register_hook(blank_node)
+        for node in nodes if exchanges else ():
+            hook = node.register_prehook(note_exchange) if node in exchanges else node.register_hook(blank_node)
             stack.enter_context(hook)
         add_leaves(leaves)
         yield add_leaves

@@ -13,6 +13,8 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ampstep.core.log import Log
 
+_MOST_IN_A_LIST = 64  # A longer one is data.
+
 
 class SchedulerLike(Protocol):
     """A scheduler of another make."""
@@ -40,32 +42,34 @@ class Schedulers:
         for each in self.all:
             if not _is_function(each):
                 each.step()
-            elif "returned rate" in self._log or self._has_device_rate():
+            elif "returned rate" in self._log:
                 each(updates)
             else:
                 self._call_and_check(each, updates)
 
     def _call_and_check(self, function: Callable[[int], Any], updates: int) -> None:
-        before, returned = self._rates(), function(updates)
+        before, returned = self._options(), function(updates)
         is_number = returned.numel() == 1 if isinstance(returned, Tensor) else isinstance(returned, numbers.Real)
-        if not is_number or isinstance(returned, bool) or self._rates() != before or any(self.wrapped()):
+        if not is_number or isinstance(returned, bool) or before is None or self._options() != before:
             return
-        if not any(math.isclose(returned, rate, rel_tol=1e-6) for rate in before):  # It may have set that again.
+        is_set_again = any(math.isclose(returned, value, rel_tol=1e-6) for value in before)
+        if not (is_set_again or any(self.wrapped())):
             self._log.warn_once(
                 "returned rate",
-                f"The scheduler function returned {float(returned):g} and left the learning rate as it was. What it "
-                "returns is ignored. Set group['lr'] in it, or pass torch.optim.lr_scheduler.LambdaLR(optimizer, "
-                "function), which multiplies the first rate by the result.",
+                f"The scheduler function returned {float(returned):g} and left the optimizer as it was. "
+                "What it returns is ignored. Set group['lr'] in it, or pass "
+                "torch.optim.lr_scheduler.LambdaLR(optimizer, function), "
+                "which multiplies the first rate by the result.",
             )
 
-    def _has_device_rate(self) -> bool:
-        """Reading one would wait for the device."""
-        rates = (group.get("lr") for optimizer in self._optimizers for group in optimizer.param_groups)
-        return any(isinstance(rate, Tensor) and not rate.is_cpu for rate in rates)
-
-    def _rates(self) -> list[float]:
+    def _options(self) -> list[float] | None:
+        """All numbers in the groups. `None` if reading one would wait for the device."""
         groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
-        return [float(group["lr"]) for group in groups if group.get("lr") is not None]
+        values = [value for group in groups for key, value in group.items() if key != "params"]
+        values += [each for value in values if isinstance(value, tuple) for each in value]
+        if any(isinstance(value, Tensor) and not value.is_cpu for value in values):
+            return None
+        return [float(v) for v in values if isinstance(v, float) or (isinstance(v, Tensor) and v.numel() == 1)]
 
     def wrapped(self) -> Iterator[Any]:
         """The schedulers that functions drive, as in `lambda updates: other.step()`. A resume must not restart them."""
@@ -83,14 +87,15 @@ def _is_function(scheduler: object) -> bool:
 
 def _is_scheduler(value: object) -> bool:
     has_methods = all(hasattr(type(value), name) for name in ("step", "state_dict", "load_state_dict"))
-    # A step has those methods too.
-    return (
-        has_methods and not isinstance(value, Optimizer | nn.Module) and not hasattr(type(value), "accumulation_steps")
-    )
+    if not has_methods or isinstance(value, Optimizer | nn.Module):
+        return False
+    # A step has those methods too, and so may a trainer that holds one, or a model.
+    members = (value, *getattr(value, "__dict__", {}).values())
+    return not any(isinstance(each, nn.Module) or hasattr(type(each), "accumulation_steps") for each in members)
 
 
 def _referred_to(function: Any) -> list[object]:
-    """What a function names: its variables and defaults, and attributes of those."""
+    """What a function names: its variables and defaults, and attributes and members of those."""
     found: list[object] = []
     while isinstance(function, partial):
         found += (*function.args, *function.keywords.values())
@@ -100,14 +105,18 @@ def _referred_to(function: Any) -> list[object]:
         function = function.__func__
     if not inspect.isfunction(function):
         return found
-    names = function.__code__.co_names
+    code = function.__code__
+    names = [*code.co_names, *(name for inner in filter(inspect.iscode, code.co_consts) for name in inner.co_names)]
+    if not any(name.startswith("step") for name in (*names, function.__name__)):
+        return []
     found += (*(function.__defaults__ or ()), *(function.__globals__.get(name) for name in names))
     for cell in function.__closure__ or ():
         try:
             found.append(cell.cell_contents)
         except ValueError:  # Not assigned yet.
             continue
-    return found + [getattr(owner, "__dict__", {}).get(name) for owner in found for name in names]
+    found += [getattr(owner, "__dict__", {}).get(name) for owner in found for name in names]
+    return found + [each for value in found if isinstance(value, list | tuple) for each in value[:_MOST_IN_A_LIST]]
 
 
 def _check(scheduler: Any) -> None:

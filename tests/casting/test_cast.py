@@ -51,7 +51,53 @@ def test_keep_fp32_keeps_whole_modules_and_what_is_tied_to_them():
     cast_model(model, torch.bfloat16, keep_fp32=lambda name, module: name == "2")
     narrow = [name for name, p in model.named_parameters() if p.dtype is torch.bfloat16]
     assert narrow == ["0.bias", "1.weight", "1.bias"]
-    assert model(torch.ones(2)).isfinite().all() and model[2](torch.ones(2).bfloat16()).dtype is torch.bfloat16
+    assert model(torch.ones(2)).isfinite().all()
+
+
+@pytest.mark.parametrize("part", ["inner", "norm"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_part_can_be_called_by_itself(part, dtype):
+    reference, x = HandWritten(), torch.randn(3, 4)
+    model = cast_model(copy.deepcopy(reference), torch.bfloat16)
+    assert_close(getattr(model, part)(x.to(dtype)), getattr(reference, part)(x), torch.bfloat16)
+
+
+class Router(nn.Linear):
+    def forward(self, x):
+        return x @ self.weight.float().T
+
+
+class WithFp32Region(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.router = nn.Linear(2, 2), Router(2, 2)
+
+    def forward(self, x):
+        hidden = self.body(x)
+        with torch.autocast(x.device.type, enabled=False):
+            return self.router(hidden.float())
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_region_that_turns_autocast_off_stays_fp32(compiled, device):
+    model = cast_model(WithFp32Region(), torch.bfloat16)
+    model = torch.compile(model, backend="eager", fullgraph=True) if compiled else model
+    assert model(torch.ones(2)).dtype is torch.float32
+    with torch.autocast(device, torch.bfloat16):
+        assert model(torch.ones(2)).dtype is torch.float32
+
+
+def test_the_layers_of_a_stack_are_compiled_once():
+    torch.compiler.reset()
+    model, graphs = cast_model(nn.Sequential(*(HandWritten() for _ in range(12))), torch.bfloat16), []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    for layer in model:
+        layer.compile(backend=backend, fullgraph=True)
+    assert model(torch.ones(3, 4)).isfinite().all() and len(graphs) <= 2
 
 
 def test_parameters_on_one_memory_stay_on_one():
@@ -88,6 +134,8 @@ MODELS = {
     ),
     "transformer": lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1),
     "convolution": lambda: nn.Sequential(nn.Conv1d(3, 3, 1), nn.PReLU(), nn.InstanceNorm1d(3, affine=True)),
+    "spectral norm": lambda: nn.Sequential(nn.utils.spectral_norm(nn.Linear(4, 4)), nn.Linear(4, 4)),
+    "parametrized": lambda: nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)), nn.Linear(4, 4)),
     "gru": lambda: nn.GRU(4, 4),
     "lstm": lambda: nn.LSTM(4, 4),
 }

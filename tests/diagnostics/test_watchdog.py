@@ -94,6 +94,16 @@ def test_a_model_that_was_rebuilt(mode, engine, has_model, caplog):
     assert len(caplog.messages) == 1 and "no gradient to any of 0.weight, 0.bias" in caplog.text
 
 
+def test_a_parameter_that_leaves_the_optimizer_and_stays_trainable(caplog):
+    model = mlp()
+    optimizer = SGD(model.parameters())
+    step = OptimizerStep(optimizer, model)
+    step(mlp_loss(step, model, 0))
+    optimizer.param_groups[0]["params"].pop()
+    step(mlp_loss(step, model, 1))
+    assert len(caplog.messages) == 1 and "no optimizer of this step: 3.bias" in caplog.text
+
+
 def test_an_idle_optimizer_and_unused_experts_are_ordinary(mode, engine, caplog):
     experts = nn.ParameterList(parameter([0.0], mode) for _ in range(4))
     step = make_step([SGD(experts[:3], lr=1), SGD(experts[3:], lr=1)], experts, mode=mode, engine=engine)

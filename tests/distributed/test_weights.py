@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional as collectives
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from ampstep import EMA, Hook, OptimizerStep, UnsupportedError
 from ampstep.distributed import host
@@ -43,7 +44,15 @@ class Everyones(torch.autograd.Function):
         return _everyones(grad).sum(0)[dist.get_rank()]
 
 
-GATHERS = {"torch": lambda x: torch.stack(collectives.all_gather(x)), "own": Everyones.apply}
+def checkpointed(x):
+    return checkpoint(lambda x: torch.stack(collectives.all_gather(x)), x, use_reentrant=True)
+
+
+GATHERS = {
+    "checkpointed": checkpointed,
+    "torch": lambda x: torch.stack(collectives.all_gather(x)),
+    "own": Everyones.apply,
+}
 
 
 def contrastive_loss(own, everyones, rank):
@@ -87,6 +96,16 @@ def test_such_a_loss_may_begin_later_and_be_nan_at_weight_0(wrapper):
     for index in range(3):
         run.window([index])
     return gathering_window(run, 3, (3, 0), "torch", poison=math.nan)
+
+
+@both_wrappers
+def test_weight_0_keeps_the_others_gradients_also_where_the_graph_hides_the_exchange(wrapper):
+    run = Run(wrapper)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ampstep.distributed.exchanges._exchanges", lambda nodes: set())
+        return [
+            gathering_window(run, index, each, "checkpointed") for index, each in enumerate([(5, 5), (1, 5), (0, 5)])
+        ]
 
 
 @pytest.mark.ranks(2)

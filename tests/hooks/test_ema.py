@@ -220,6 +220,8 @@ def normed(**options):
     torch.manual_seed(0)
     model, ema = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), EMA(0.75, **options)
     model.register_buffer("mask", torch.tensor([0, -math.inf]))
+    model.register_buffer("observed", torch.zeros(0))
+    model.register_buffer("calls", torch.zeros(()), persistent=False)
     model.register_buffer("positions", torch.arange(3).expand(2, -1))
     return model, ema, make_step(SGD(model.parameters(), lr=0.1), model, mode="fp32", hooks=[ema])
 
@@ -232,9 +234,12 @@ def test_buffers_come_back_after_update_bn(buffers):
     with pytest.raises(KeyError), ema.applied():
         update_bn([torch.randn(8, 2) + 5], model)
         model.mask = torch.zeros(5)
+        model.observed.resize_(4).fill_(1)
+        model.calls += 1
         assert not torch.equal(model[1].running_mean, before["1.running_mean"])
         raise KeyError
     assert_same(model.state_dict(), before)
+    assert model.calls.item() == 0
 
 
 def test_buffers_are_averaged_on_request_and_resumed():

@@ -62,6 +62,7 @@ WAYS_TO_PASS = {
     "default": lambda scheduler: lambda updates, own=scheduler: own.step(),
     "partial": lambda scheduler: partial(lambda own, updates: own.step(), scheduler),
     "attribute": as_an_attribute,
+    "list": lambda scheduler: partial(lambda several, updates: [each.step() for each in several], [scheduler]),
 }
 
 
@@ -90,6 +91,31 @@ def test_a_wrapped_scheduler_never_keeps_a_checkpoint_from_loading():
     without.load_state_dict(step.state_dict())
     scheduler.calls = range(3)
     assert "wrapped_schedulers" not in through_a_file(step.state_dict())["run"][1]
+
+
+def test_a_trainer_whose_method_sets_the_rate_is_not_taken_for_a_scheduler(caplog):
+    class Trainer:
+        def __init__(self):
+            self.p = parameter([0.0])
+            self.optimizer = torch.optim.SGD([self.p], momentum=0.1)
+            self.optimizer_step = make_step(self.optimizer, mode="fp32", scheduler=self.step_momentum)
+
+        def step_momentum(self, updates):
+            self.optimizer.param_groups[0]["momentum"] = 0.5
+            return 0.5
+
+        def step(self):
+            self.optimizer_step(gradient(self.p, 1))
+
+        def state_dict(self):
+            return self.optimizer_step.state_dict()
+
+        def load_state_dict(self, state):
+            self.optimizer_step.load_state_dict(state)
+
+    trainer = Trainer()
+    trainer.step(), trainer.step()
+    assert "wrapped_schedulers" not in trainer.state_dict()["run"][1] and caplog.messages == []
 
 
 def test_timms_schedulers_are_told_how_to_come():
