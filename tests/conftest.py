@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 
@@ -60,6 +61,10 @@ def pytest_collection_modifyitems(config, items):
         kept = sample([item for item in items if not item.get_closest_marker("full")])
         config.hook.pytest_deselected(items=[item for item in items if item not in kept])
         items[:] = [item for item in items if item in kept]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection of garbage walks all of torch and transformers.
 
 
 @pytest.fixture(autouse=True)

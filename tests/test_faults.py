@@ -217,6 +217,7 @@ def test_nan_after_nan_ends_in_an_error(mode, engine, where):
     ("mode", "where", "scale"),
     [("fp16-master", "gradient", 1), ("fp16", "loss", 2**16), ("bf16", "gradient", 1)],
 )
+@pytest.mark.full
 def test_a_run_recovers_from_10000_nans(mode, where, scale):
     p = parameter([1.0], mode)
     settings = LossScale(growth_interval=2) if mode.startswith("fp16") else None

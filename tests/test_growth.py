@@ -28,6 +28,7 @@ def tensor_bytes():
 
 
 @pytest.mark.parametrize("updates", [1_000, pytest.param(20_000, marks=pytest.mark.long)])
+@pytest.mark.full
 def test_memory_is_flat_with_every_feature_on(engine, updates):
     mode = "fp16-master"
     model = nn.ParameterList([parameter([1.0] * 8, mode), parameter([1.0], mode)])

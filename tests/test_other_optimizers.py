@@ -16,6 +16,8 @@ from tests.support import assert_same, gradient, make_step, parameter, through_a
 pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("ignore")]
 
 MODES = ["fp32", "fp16", "bf16-master"]
+SLOW = {"pytorch_optimizer": pytest.mark.full}
+PACKAGES = [pytest.param(name, marks=SLOW.get(name, ())) for name in others.PACKAGES]
 REFUSED = {
     "AdaHessian": "create_graph",
     "Adahessian": "create_graph",
@@ -60,7 +62,7 @@ def check(name, kind, mode):
 
 @pytest.mark.usefixtures("one_rank")
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("package", others.PACKAGES)
+@pytest.mark.parametrize("package", PACKAGES)
 def test_every_optimizer_matches_or_is_refused(package, mode):
     if not (kinds := others.classes(package)):
         pytest.skip(f"{package} is not installed")

@@ -94,6 +94,7 @@ def test_ctrl_c_anywhere_is_all_or_nothing(mode, engine, faults, stride):
 
 
 @pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.long)])
+@pytest.mark.full
 def test_ctrl_c_anywhere_in_a_reevaluating_update(stride):
     class ClosureRun(Run):
         def loss(self, index):

@@ -14,6 +14,7 @@ def run_json(capsys, *arguments):
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.full
 def test_every_mode_learns_what_fp32_does(capsys, device):
     reports = run_json(capsys, "--updates", "20", "--device", device)
     assert [report["precision"] for report in reports] == MODES

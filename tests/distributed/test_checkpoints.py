@@ -110,6 +110,7 @@ def load_and_train(kind, mode, folder):
 @pytest.mark.parametrize(
     ("kind", "size"), [("none", 0), ("fsdp", 1), ("ddp", 4), ("zero", 4), ("fsdp", 4), ("fsdp+tp", 4)]
 )
+@pytest.mark.full
 def test_saved_on_2_ranks_resumes_on_1_or_4(pool, tmp_path, mode, saved_as, kind, size):
     saved, (counters, expected) = pool(2).run(train_and_save, kind=saved_as, mode=mode, folder=tmp_path)[0]
     arguments = {"kind": kind, "mode": mode, "folder": tmp_path}
