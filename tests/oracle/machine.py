@@ -99,6 +99,11 @@ class Machine(RuleBasedStateMachine):
     @rule(then=then)
     def discard(self, then):
         with self.training(then):
+            # Left to chance, the window is mostly empty, and there is nothing to leak.
+            steps = self.run.reference.accumulation_steps
+            self.run.set_accumulation_steps(None)
+            self.run.micro_batch()
+            self.run.set_accumulation_steps(steps)
             self.run.discard()
 
     @rule(then=then)
