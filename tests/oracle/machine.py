@@ -4,11 +4,13 @@ import collections
 import contextlib
 import importlib.util
 import math
+from unittest import mock
 
 import hypothesis
 import torch
 from hypothesis import HealthCheck, Phase
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture.providers import HypothesisProvider
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from tests.oracle.recipes import BETAS, DECAYS, EPSILONS, RATES, one_of, recipes
@@ -187,5 +189,7 @@ def explore(mode, engine, runs=DEFAULT_RUNS, seed=0, shrink=True):
         phases=[Phase.generate, Phase.shrink] if shrink else [Phase.generate],
     )
     seeded = hypothesis.seed(f"{mode} {engine} {seed}")(lambda: Machine(mode, engine, counts))
-    run_state_machine_as_test(seeded, settings=settings)
+    # Hypothesis mixes in the literals of whatever is imported, so the runs would depend on the tests before them.
+    with mock.patch.object(HypothesisProvider, "_maybe_draw_constant", lambda *_, **__: None):
+        run_state_machine_as_test(seeded, settings=settings)
     return counts
