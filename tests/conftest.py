@@ -1,26 +1,31 @@
 import gc
 import importlib.util
 import os
+import sys
 
 import pytest
 import torch
 
+from tests import cuda_standin
+from tests.default_device import DefaultDevice
 from tests.sampling import sample
 from tests.support import MODES
 
-if not torch.cuda.is_available():
-    os.environ.setdefault("TRITON_INTERPRET", "1")
-
 
 def pytest_configure(config):
+    if config.getoption("--device") == "cpu":
+        # Where there is a GPU, a backward pass starts threads for it, and a forked child can then run none.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if config.getoption("--device") == "cpu" or cuda_standin.is_installed():
+        os.environ.setdefault("TRITON_INTERPRET", "1")
     if hasattr(config, "workerinput"):
         torch.set_num_threads(1)  # xdist's workers have a core each. Tests that are about threads set their own number.
-    config.addinivalue_line("markers", "cpu_only: stays on the CPU under --device cuda")
+    config.addinivalue_line("markers", "cpu_only: is skipped under --device cuda")
     config.addinivalue_line("markers", "cuda_only: runs only under --device cuda")
     config.addinivalue_line("markers", "full: starts a process or a compiler, or is slow; runs only with --full")
     config.addinivalue_line("markers", "every_case: the short run takes all of its cases, not a sample")
     config.addinivalue_line("markers", "long: runs only with --long")
-    config.addinivalue_line("markers", "all_engines: `engine` includes triton, in its interpreter on a CPU")
+    config.addinivalue_line("markers", "all_engines: on a CPU too, `engine` includes torch-fused and triton")
 
 
 def pytest_generate_tests(metafunc):
@@ -31,22 +36,22 @@ def pytest_generate_tests(metafunc):
     if "mode" in metafunc.fixturenames and "mode" not in given:
         metafunc.parametrize("mode", MODES)
     if "engine" in metafunc.fixturenames and "engine" not in given:
-        if _device(metafunc.config, metafunc.definition) != "cpu":
-            engines = ["torch", "triton"]
-        elif metafunc.definition.get_closest_marker("all_engines") and os.environ.get("TRITON_INTERPRET") == "1":
-            engines = ["torch", "numba", "triton"]
-        else:
-            engines = ["torch", "numba"]
-        metafunc.parametrize("engine", [_if_installed(engine) for engine in engines])
+        metafunc.parametrize("engine", [_if_installed(engine) for engine in _engines(metafunc)])
+
+
+def _engines(metafunc):
+    if chosen := metafunc.config.getoption("--engine"):
+        return chosen
+    if metafunc.config.getoption("--device") != "cpu":
+        return ["torch", "torch-fused"] if cuda_standin.is_installed() else ["torch", "torch-fused", "triton"]
+    if not metafunc.definition.get_closest_marker("all_engines"):
+        return ["torch", "numba"]
+    return ["torch", "torch-fused", "numba", *(["triton"] if os.environ.get("TRITON_INTERPRET") == "1" else [])]
 
 
 def _if_installed(engine):
-    missing = importlib.util.find_spec(engine) is None
+    missing = importlib.util.find_spec(engine.removesuffix("-fused")) is None
     return pytest.param(engine, marks=pytest.mark.skipif(missing, reason=f"{engine} is not installed"))
-
-
-def _device(config, node):
-    return "cpu" if node.get_closest_marker("cpu_only") else config.getoption("--device")
 
 
 @pytest.hookimpl(trylast=True)  # After -k and -m, so that the sample is of what they left.
@@ -56,9 +61,13 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs --long"))
         if item.get_closest_marker("cuda_only") and config.getoption("--device") == "cpu":
             item.add_marker(pytest.mark.skip(reason="needs --device cuda"))
+        if item.get_closest_marker("cpu_only") and config.getoption("--device") != "cpu":
+            item.add_marker(pytest.mark.skip(reason="is about the CPU"))
     # Whoever names a test wants all of it.
     if not (config.getoption("--full") or config.getoption("--long") or any("::" in each for each in config.args)):
         kept = sample([item for item in items if not item.get_closest_marker("full")])
+        if config.getoption("--rest"):
+            kept = set(items) - kept
         config.hook.pytest_deselected(items=[item for item in items if item not in kept])
         items[:] = [item for item in items if item in kept]
 
@@ -70,10 +79,15 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def device(request):
     """Seeds torch, and makes the chosen device the default one, so that tests need not name it."""
-    name = _device(request.config, request.node)
+    name = request.config.getoption("--device")
     torch.manual_seed(0)
     if name == "cpu":
         yield name
     else:
-        with torch.device(name):
+        with DefaultDevice(name):
             yield name
+
+
+@pytest.fixture
+def without_numba(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ampstep.engines.numba.engine", None)

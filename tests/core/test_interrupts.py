@@ -231,6 +231,7 @@ def test_a_handler_that_user_code_kept_and_put_back_still_works():
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
+@pytest.mark.cpu_only
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_child_forked_inside_a_block_can_be_interrupted():
     with Uninterrupted():

@@ -15,6 +15,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests import cuda_standin
+from tests.default_device import DefaultDevice
+
 TIME_LIMIT = 300
 # Once a rank has failed the others may be waiting for it, so they get only this long to report.
 GRACE = 2
@@ -36,7 +39,7 @@ class Pool:
     def __init__(self, size, device):
         method = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
         context = multiprocessing.get_context(method)
-        context.set_forkserver_preload(PRELOADED)
+        context.set_forkserver_preload(["tests.cuda_standin.installed"] * cuda_standin.is_installed() + PRELOADED)
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self.processes = [], []
         self.closed = False
@@ -112,14 +115,14 @@ def _serve(pipe, rank, size, device, store):
     elif not hasattr(torch.cpu.Stream, "record_event"):
         _let_old_fsdp_run_on_a_cpu()
     dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo",
+        "cpu:gloo,cuda:nccl" if device == "cuda" and not cuda_standin.is_installed() else "gloo",
         store=dist.FileStore(store, size),
         rank=rank,
         world_size=size,
         timeout=timedelta(seconds=2 * TIME_LIMIT),
     )
     if device == "cuda":
-        torch.set_default_device(f"cuda:{rank}")
+        DefaultDevice(f"cuda:{rank}").__enter__()
     if bug := os.environ.get("PLANTED_BUG"):
         importlib.import_module("tests.distributed.planted_bugs").BUGS[bug][0](pytest.MonkeyPatch())
     gc.freeze()  # Makes the collection after each test cheap.

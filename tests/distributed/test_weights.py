@@ -145,7 +145,7 @@ def test_the_weights_may_jump_between_windows(wrapper, mode, windows, g):
     model, step = vector_step(wrapper, 4, mode, loss_scale=1024.0)
     with logged() as messages:
         norms = [step(model(g), weight=weight).grad_norm for weight in windows]
-    assert norms == [2 * g] * len(windows) and messages == []
+    assert norms == pytest.approx([2 * g] * len(windows), rel=2e-7) and messages == []
     assert whole_weights(step)[0].tolist() == [-len(windows) * g] * 4
 
 

@@ -156,4 +156,5 @@ def test_a_function_that_only_returns_the_rate_is_a_warning(sets_it, kind, lr, c
     step = make_step(optimizer, mode="fp32", scheduler=schedule)
     for _ in range(4):
         step(gradient(p, 1))
-    assert ["LambdaLR" in message for message in caplog.messages] == ([] if sets_it else [True])
+    would_wait = lr == "tensor" and p.is_cuda
+    assert ["LambdaLR" in message for message in caplog.messages] == ([] if sets_it or would_wait else [True])

@@ -1,0 +1,59 @@
+"""Two "cuda" devices in a CPU build of torch. docs/testing.md tells what they imitate, and what not.
+
+    pytest -p tests.cuda_standin                  # the suite
+    python -m tests.cuda_standin ampstep.check    # any module
+
+The stand-in must be there before torch is, so this file imports neither.
+"""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.cuda_standin.build import Unavailable
+
+# How torch says that a test needs what the stand-in lacks.
+_LACKS = {
+    "SparseCUDA|SparseTensorImpl": "sparse tensors",
+    "aten::_thnn_fused_": "recurrent cells",
+    "name '_get_device_properties'": "torch.compile",
+}
+_WHY_NOT = pytest.StashKey[str]()
+
+
+def is_installed():
+    return "tests.cuda_standin.installed" in sys.modules
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config):
+    try:
+        import tests.cuda_standin.installed  # noqa: F401
+    except Unavailable as error:
+        early_config.stash[_WHY_NOT] = f"no CUDA stand-in: {error}"
+    # For the processes that tests start.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.getenv("PYTHONPATH")]))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    config.option.device = "cuda"
+
+
+def pytest_runtest_setup(item):
+    if why := item.config.stash.get(_WHY_NOT, None):
+        pytest.skip(why)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except Exception as error:
+        for pattern, feature in _LACKS.items():
+            if re.search(pattern, str(error)):
+                pytest.skip(f"the CUDA stand-in has no {feature}")
+        raise
