@@ -11,8 +11,10 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from ampstep._build import Components, build
+from ampstep.core.autocast import autocast
 from ampstep.core.inference import outside_inference_mode
 from ampstep.core.interrupts import Uninterrupted
+from ampstep.core.torch_internals import is_any_autocast_enabled
 from ampstep.core.validation import Loss, checked_loss, checked_weight
 from ampstep.diagnostics.diagnosis import Diagnosis
 from ampstep.errors import AmpStepError, BackwardError, CheckpointError, UnsupportedError
@@ -67,7 +69,8 @@ class OptimizerStep:
         shared_model: For Hogwild and A3C: the model that the optimizer is built on. `model` is this worker's copy.
         reevaluate: Whether the optimizer calls the closure itself, as SAM does. By default: if its `step` needs one.
         cuda_sync: Wait for the GPU after each update, for readers on other streams or in other processes.
-        engine: `"torch"`, `"numba"` or `"triton"`. `"auto"` takes the fastest that is installed, verified and fits.
+        engine: `"torch"`, `"torch-fused"`, `"numba"` or `"triton"`. `"auto"` takes the fastest that is installed,
+            verified and fits.
         on_stray_grad: A gradient that another backward pass has left on the parameters is dropped. `"warn"` says so
             once, `"drop"` is silent, as a GAN wants, and `"raise"` is a `BackwardError`.
     """
@@ -184,6 +187,7 @@ class OptimizerStep:
         """Drops the open window, as after an out-of-memory error in the forward pass. That is not a skip."""
         self._check_free("discard()")
         self._inner.micro_batches.drop()
+        self._inner.weights.forget_casts()
 
     def _admitted(self, loss: object, weight: float, retain_graph: bool) -> _Add:
         total, micro_batches = checked_loss(loss, may_be_constant=weight == 0), self._inner.micro_batches
@@ -240,12 +244,11 @@ class OptimizerStep:
 
     def _protected(self, action: Callable[..., T], *args: object) -> T:
         """Runs `action` outside the user's autocast. If it fails, the window goes and the next call starts clean."""
-        device_type = self._device_type()
         self._inner.state.busy = True
         try:
-            if not torch.is_autocast_enabled(device_type):
+            if not (is_any_autocast_enabled() or torch.is_autocast_enabled("mps")):
                 return action(*args)
-            with torch.autocast(device_type, enabled=False):
+            with autocast(self._device_types(), None):
                 return action(*args)
         except BaseException:
             if self._inner.state.busy:
@@ -253,27 +256,26 @@ class OptimizerStep:
             raise
         finally:
             self._inner.state.busy = False
-            torch.clear_autocast_cache()  # An enclosing autocast may hold casts of weights that have changed.
+            self._inner.weights.forget_casts()  # Autocast or apex may hold casts of weights that have changed.
 
-    def _device_type(self) -> str:
-        first = self._inner.parameters.sources[0]
-        return self._inner.ranks.device_type or ("cpu" if first.is_cpu else first.device.type)
+    def _device_types(self) -> list[str]:
+        computes_on = self._inner.ranks.device_type
+        return [computes_on] if computes_on else self._inner.parameters.device_types()
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """The context for the forward pass: `torch.autocast` with this mode's dtype, on the parameters' device type."""
+        """The context for the forward pass: `torch.autocast` with this mode's dtype, on the parameters' devices."""
         if self._current().state.busy:
             # A hook may have edited weights that an enclosing autocast has cached.
             torch.clear_autocast_cache()
         else:
             self._inner.weights.publish_edits()
-        dtype = self._inner.precision.compute_dtype
-        return torch.autocast(self._device_type(), dtype, enabled=dtype is not None)
+        return autocast(self._device_types(), self._inner.precision.compute_dtype)
 
     def backward(self, loss: Loss, *, retain_graph: bool = False) -> None:
         """Inside `Hook.on_backward`: a backward pass with this micro-batch's scale and weight. Calls add up."""
         if (backward := self._inner.hooks.backward) is None:
             raise BackwardError("step.backward works only inside Hook.on_backward. In the loop, call step(loss).")
-        with torch.autocast(self._device_type(), enabled=False):
+        with autocast(self._device_types(), None):
             backward(checked_loss(loss), retain_graph)
 
     def grad(
@@ -326,7 +328,7 @@ class OptimizerStep:
         Without one it looks at the open window.
         """
         self._begin("diagnose()")
-        with torch.autocast(self._device_type(), enabled=False):
+        with autocast(self._device_types(), None):
             return self._inner.diagnoser.diagnose(
                 self._inner.state.window, None if loss is None else checked_loss(loss)
             )
@@ -341,7 +343,8 @@ class OptimizerStep:
         self._inner.state.check_not_busy("state_dict()", CheckpointError)
         self._current().parameters.refresh()
         self._inner.parameters.refuse_lazy("state_dict()", CheckpointError)
-        return self._inner.checkpointer.save(mid_window)
+        with self._inner.micro_batches.backend.own_arithmetic():
+            return self._inner.checkpointer.save(mid_window)
 
     @outside_inference_mode
     def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
@@ -354,7 +357,8 @@ class OptimizerStep:
         self._current().parameters.refresh()
         self._inner.parameters.refuse_lazy("load_state_dict()", CheckpointError)
         self._inner.parameters.refuse_meta("load_state_dict()", CheckpointError)
-        self._inner.checkpointer.load(state, strict)
+        with self._inner.micro_batches.backend.own_arithmetic():
+            self._inner.checkpointer.load(state, strict)
         self._rebuild = None
 
     @property

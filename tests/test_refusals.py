@@ -41,7 +41,7 @@ from tests.support import gradient, parameter
         ({"hooks": [print]}, TypeError, "ampstep.Hook"),
         ({"on_nonfinite": "ignore"}, ValueError, "'skip', 'raise'"),
         ({"max_consecutive_skips": 0}, ValueError, "max_consecutive_skips"),
-        ({"engine": "cuda"}, ValueError, "'torch', 'numba', 'triton'"),
+        ({"engine": "cuda"}, ValueError, "'torch', 'torch-fused', 'numba', 'triton'"),
         ({"model": "net"}, TypeError, "model"),
     ],
 )

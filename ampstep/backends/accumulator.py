@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ampstep.core import torch_internals
-from ampstep.core.gradients import owned, take_grad, unshare, widened
+from ampstep.core.gradients import copy_borrowed, find_borrowed, owned, take_grad, unshare, widened
 from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.precision import HALF_DTYPES, at_least_fp32
 from ampstep.core.window import Window
@@ -69,6 +69,20 @@ class Accumulator:
         self._engines.merge(Merge.ADD, totals, additions)
         return reached
 
+    def keep_safe(self, window: Window) -> None:
+        """Copies the sums that lie in someone else's memory. A CUDA graph overwrites its own at the next pass."""
+        sums = window.sums
+        if len(window.editable) == len(sums):
+            return
+        slots = [slot for slot in sums if not (slot.sharded or slot in window.editable)]
+        if not (borrowed := [slots[index] for index in find_borrowed([sums[slot] for slot in slots])]):
+            return
+        wide = [slot for slot in borrowed if sums[slot].dtype not in HALF_DTYPES]
+        tensors = [sums[slot] for slot in wide]
+        copy_borrowed(tensors)
+        sums.update(zip(wide, tensors, strict=True))
+        self.make_editable(window)
+
     @contextmanager
     def summing_pieces(self, window: Window, reached: list[Slot]) -> Iterator[None]:
         """Inside, any number of backward passes may run. Autograd would add up their 16-bit gradients in 16 bits."""
@@ -91,10 +105,14 @@ class Accumulator:
         try:
             for slot in self._parameters.slots:
                 source = slot.source
-                if source.requires_grad and not slot.is_placeholder and _may_be_16_bit(source):
+                if not source.requires_grad or slot.is_placeholder:
+                    continue
+                if _may_be_16_bit(source):
                     # A piece stays on `.grad` until the next comes. FSDP calls only the hooks that come after one.
                     register: Any = source.register_post_accumulate_grad_hook if slot.sharded else source.register_hook
                     handles.append(register(partial(fold, slot)))
+                if not slot.sharded:
+                    handles.append(source.register_hook(partial(_safe_piece, source)))
             yield
         finally:
             for handle in handles:
@@ -120,6 +138,13 @@ class Accumulator:
         unshare(tensors)
         sums.update(zip(narrow + others, buffers + tensors, strict=True))
         window.editable = set(sums)
+
+
+def _safe_piece(parameter: Tensor, piece: Tensor | None) -> Tensor | None:
+    """Autograd makes the first piece the `.grad` itself, although the next pass may overwrite it."""
+    if piece is None or parameter.grad is not None:
+        return None
+    return piece.clone() if find_borrowed([piece], [piece] if torch_internals.is_view(piece) else []) else None
 
 
 def _may_be_16_bit(parameter: Tensor) -> bool:

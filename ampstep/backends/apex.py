@@ -3,7 +3,8 @@
 import copy
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -44,6 +45,11 @@ def uses_apex(optimizers: Sequence[Optimizer], mode: Precision | None) -> bool:
 
 def _amp() -> Any:
     return importlib.import_module("apex.amp")
+
+
+def _handle() -> Any:
+    """What O1 keeps for the whole process."""
+    return getattr(getattr(sys.modules.get("apex.amp"), "_amp_state", None), "handle", None)
 
 
 def check_options(optimizers: Sequence[Optimizer], loss_scale: object, engine: str, *, shared: bool) -> None:
@@ -154,8 +160,7 @@ class ApexWeights(ModelWeights):
     def forget_casts(self) -> None:
         super().forget_casts()
         # O1 keeps its fp16 copies of the weights until the next `scale_loss` ends.
-        state = getattr(sys.modules.get("apex.amp"), "_amp_state", None)
-        if (handle := getattr(state, "handle", None)) is not None:
+        if (handle := _handle()) is not None:
             handle._clear_cache()
 
 
@@ -172,6 +177,19 @@ class ApexBackend(Backend):
                     f"{slot.name} was unfrozen after apex made its masters, so apex would leave its gradient scaled. "
                     "Keep it out of the optimizer while it is frozen, and add it with add_param_group."
                 )
+
+    @contextmanager
+    def own_arithmetic(self) -> Iterator[None]:
+        """O1 casts sums and powers to fp32, even from fp64. Its `disable_casts` neither nests nor survives an error."""
+        handle = _handle()
+        if not getattr(handle, "_is_active", False):
+            yield
+            return
+        try:
+            handle._is_active = False
+            yield
+        finally:
+            handle._is_active = True
 
     def check_custom_backward(self) -> None:
         raise UnsupportedError(

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from ampstep.core.parameters import ParameterSet
 from ampstep.core.window import Window
 
 T = TypeVar("T")
+_NOTHING = nullcontext()
 
 
 class Backend(ABC):
@@ -35,6 +37,14 @@ class Backend(ABC):
 
     def check_custom_backward(self) -> None:
         """Refuses it if the backend has none."""
+
+    def keep_safe(self, window: Window) -> None:
+        """More passes are to run before the window closes."""
+        self._accumulator.keep_safe(window)
+
+    def own_arithmetic(self) -> AbstractContextManager[None]:
+        """Inside, torch's functions compute in the dtypes that they are given."""
+        return _NOTHING
 
     def deliver(self, window: Window) -> None:
         """Moves a complete window's sums to where the optimizer's parameters are."""

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from ampstep.backends.accumulator import Accumulator
 from ampstep.backends.native import NativeBackend
-from ampstep.core import torch_internals
+from ampstep.core import multi_tensor
 from ampstep.core.parameters import ParameterSet, model_names
 from ampstep.core.window import Window
 
@@ -47,4 +47,4 @@ class HogwildBackend(NativeBackend):
 
     def after_update(self) -> None:
         with torch.no_grad():
-            torch_internals.foreach_copy_(list(self._pairs.values()), list(self._pairs))
+            multi_tensor.copy_(list(self._pairs.values()), list(self._pairs))

@@ -18,6 +18,7 @@ from ampstep.backends.loaded_masters import LoadedMasters, SavedMaster, restore_
 from ampstep.backends.master_edits import MasterWatcher
 from ampstep.backends.masters import give_masters
 from ampstep.backends.peers import Peers
+from ampstep.core import multi_tensor
 from ampstep.core.gradients import dtypes_of
 from ampstep.core.inference import outside_inference_mode
 from ampstep.core.interrupts import Uninterrupted
@@ -25,7 +26,7 @@ from ampstep.core.layout import place_of
 from ampstep.core.log import Log
 from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.precision import HALF_DTYPES, Precision
-from ampstep.core.torch_internals import foreach_copy_, get_data, local, set_data
+from ampstep.core.torch_internals import get_data, local, set_data
 from ampstep.core.weak_hook import Registration
 from ampstep.engines.base import Merge
 from ampstep.engines.selection import Engines
@@ -47,6 +48,9 @@ class ModelWeights:
 
     `before_change` is called before weights are written.
     """
+
+    just_updated: Sequence[Slot] = ()
+    """The slots of an update, for as long as no code has run since that could have edited one."""
 
     def __init__(
         self,
@@ -169,10 +173,13 @@ class ModelWeights:
 
     def reconcile(self) -> None:
         """Carries edits of the masters over to the weights, and edits of the weights over to the masters."""
+        if len(self.just_updated) == len(self._parameters.slots):
+            return
         self.publish_edits()
         self.refresh()
         if self.holding is Holding.OWN and not self.is_loading:
-            self._adopt_edits(self.slots_with_masters())
+            in_line = set(self.just_updated)
+            self._adopt_edits([slot for slot in self.slots_with_masters() if slot not in in_line])
 
     def publish_edits(self) -> None:
         """Rounds the masters that user code has edited into the model."""
@@ -202,7 +209,9 @@ class ModelWeights:
     def _copy_back(self, slots: Sequence[Slot]) -> None:
         if slots:
             with torch.no_grad():
-                foreach_copy_([local(self.weight_of(slot)) for slot in slots], [local(slot.target) for slot in slots])
+                multi_tensor.copy_(
+                    [local(self.weight_of(slot)) for slot in slots], [local(slot.target) for slot in slots]
+                )
             self.forget_casts()
             self.note_own_writes()
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ampstep.core.autocast import autocast
 from ampstep.core.precision import HALF_DTYPES
 from ampstep.core.torch_internals import REPLICATE
 
@@ -94,13 +95,24 @@ class CastForward(ABC):
 class InAutocast(CastForward):
     """For a module with 16-bit parameters: it computes as it does in training."""
 
+    _found: tuple[torch.device, list[str]] | None = None
+
     def _outside_autocast(self, parameter: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if parameter.dtype not in HALF_DTYPES:
             return self._forward(args, kwargs)
         if args and isinstance(args[0], Tensor) and isinstance(self._living_module(), nn.RNNBase):
             args = args[0].to(parameter.dtype), *args[1:]  # On a CPU it picks its kernel by the dtype before autocast.
-        with torch.autocast(parameter.device.type, parameter.dtype):
+        with autocast(self._device_types(parameter.device), parameter.dtype):
             return self._forward(args, kwargs)
+
+    def _device_types(self, device: torch.device) -> list[str]:
+        """A part may be elsewhere, to save memory. Looking takes long, so that waits until the module has moved."""
+        if torch.compiler.is_compiling():
+            return [device.type]
+        if self._found is None or self._found[0] != device:
+            others = {each.device.type for each in self._living_module().parameters()}
+            self._found = device, sorted((others | {device.type}) - {"meta"})
+        return self._found[1]
 
 
 class InFp32(CastForward):

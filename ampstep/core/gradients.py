@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampstep.core import torch_internals
+from ampstep.core import multi_tensor, torch_internals
 from ampstep.core.parameters import Slot
 from ampstep.core.precision import HALF_DTYPES
 
@@ -24,6 +24,8 @@ class Gradients:
     slots: list[Slot]
     tensors: list[Tensor]
     unscale: float = 1.0
+    may_be_borrowed: bool = False
+    """They are as autograd left them, and so may lie in someone else's memory, such as a CUDA graph's."""
     described: Any = field(default=None, repr=False)
     """An engine's description of `tensors`, so that both passes share one. Reset by whoever replaces a tensor."""
 
@@ -31,13 +33,17 @@ class Gradients:
         if all(keep):
             return self
         indices = [index for index, kept in enumerate(keep) if kept]
-        return Gradients([self.slots[i] for i in indices], [self.tensors[i] for i in indices], self.unscale)
+        slots, tensors = [self.slots[i] for i in indices], [self.tensors[i] for i in indices]
+        return Gradients(slots, tensors, self.unscale, self.may_be_borrowed)
 
     def make_editable(self) -> None:
         """Makes every tensor at least fp32 and the only owner of its memory, one at a time to keep the peak low."""
         if not dtypes_of(self.tensors) <= {torch.float32, torch.float64}:
             for index in range(len(self.tensors)):
                 self.tensors[index] = widened(self.tensors[index])
+        if self.may_be_borrowed:
+            copy_borrowed(self.tensors, [slot.buffer for slot in self.slots if slot.buffer is not None])
+            self.may_be_borrowed = False
         unshare(self.tensors)
         self.described = None
 
@@ -48,10 +54,9 @@ class Gradients:
             if factors[slot.group] != 1:
                 by_factor.setdefault(factors[slot.group], []).append(values_of(tensor))
         for factor, tensors in by_factor.items():
-            torch_internals.foreach_mul_(tensors, factor)
+            multi_tensor.mul_(tensors, factor)
         if limit is not None:
-            for tensor in map(real_values_of, self.tensors):
-                tensor.clamp_(-limit, limit)
+            multi_tensor.clamp_(list(map(real_values_of, self.tensors)), limit)
 
     @staticmethod
     def detach(slots: Sequence[Slot]) -> "Gradients":
@@ -70,18 +75,32 @@ def take_grad(holder: Tensor) -> Tensor:
 
 def owned(tensors: list[Tensor], also_ours: Sequence[Tensor] = ()) -> list[Tensor]:
     """With copies in place of those that user code holds too. Those are not the step's to edit, and may change."""
-    ours = Counter(torch_internals.memory_users(each)[0] for each in (*tensors, *also_ours) if _is_plain(each))
-    borrowed = [not _is_plain(each) or _has_other_users(each, ours) for each in tensors]
-    return [each.clone() if copy else each for each, copy in zip(tensors, borrowed, strict=True)]
+    copy_borrowed(tensors, also_ours)
+    return [each if _is_plain(each) else each.clone() for each in tensors]
+
+
+def copy_borrowed(tensors: list[Tensor], also_ours: Sequence[Tensor] = ()) -> None:
+    """Replaces them by copies."""
+    if indices := find_borrowed(tensors, also_ours):
+        copies = [torch.empty_like(tensors[index]) for index in indices]
+        multi_tensor.copy_(copies, [tensors[index] for index in indices])
+        for index, copy in zip(indices, copies, strict=True):
+            tensors[index] = copy
+
+
+def find_borrowed(tensors: Sequence[Tensor], also_ours: Sequence[Tensor] = ()) -> list[int]:
+    """The indices of the dense tensors whose memory someone else holds too."""
+    found = {index: torch_internals.memory_users(each) for index, each in enumerate(tensors) if _is_plain(each)}
+    if found and torch_internals.compiles_cuda_graphs(tensors[-1].device):
+        return list(found)
+    if not (suspects := [index for index, (_, users) in found.items() if users > 1]):
+        return []
+    ours = Counter(memory for memory, _ in (*found.values(), *map(torch_internals.memory_users, also_ours)))
+    return [index for index in suspects if found[index][1] > ours[found[index][0]]]
 
 
 def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.layout is torch.strided
-
-
-def _has_other_users(tensor: Tensor, ours: Counter[int]) -> bool:
-    memory, users = torch_internals.memory_users(tensor)
-    return users > ours[memory]
 
 
 def any_sparse(tensors: Sequence[Tensor]) -> bool:
@@ -113,13 +132,14 @@ def measurable(tensor: Tensor) -> Tensor:
     return widened(tensor).coalesce()
 
 
-def unshare(tensors: list[Tensor]) -> None:
+def unshare(tensors: list[Tensor], starts: list[int] | None = None) -> None:
     """Replaces by copies the tensors that overlap another.
 
     Autograd hands the same memory to both of `a.view(-1) + b.view(-1)`; an edit in place would then hit it twice.
+    `starts` are the addresses of dense tensors, if those are known.
     """
-    values = list(map(values_of, tensors)) if any_sparse(tensors) else tensors
-    starts, sizes, reached = list(map(Tensor.data_ptr, values)), list(map(_nbytes, values)), 0
+    values = list(map(values_of, tensors)) if starts is None and any_sparse(tensors) else tensors
+    starts, sizes, reached = starts or list(map(Tensor.data_ptr, values)), list(map(_nbytes, values)), 0
     for index in sorted(range(len(starts)), key=starts.__getitem__):
         if starts[index] < reached:
             tensors[index] = tensors[index].clone()

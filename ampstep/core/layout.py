@@ -56,6 +56,11 @@ def is_dense(tensor: Tensor) -> bool:
     return True
 
 
+def flattened(tensor: Tensor) -> Tensor:
+    """The elements in the order of memory. It is a view if the tensor is dense."""
+    return tensor.as_strided((tensor.numel(),), (1,)) if is_dense(tensor) else tensor.reshape(-1)
+
+
 def same_order(one: Tensor, other: Tensor) -> bool:
     """Whether the n-th element in memory is the same element of both."""
     if one.shape != other.shape:

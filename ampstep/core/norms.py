@@ -1,24 +1,24 @@
-"""The result of the first pass, and the one read from the device that fetches it."""
+"""The result of the first pass: on the device, and once the host has read it."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ampstep.core.gradients import Gradients, real_values_of, values_of
+from ampstep.core.parameters import Slot
+from ampstep.core.power_sums import power_sum, power_sums
+from ampstep.core.transfers import Measured, moved, read, upload
 from ampstep.core.window import Totals, widest_float
-
-Measured = Tensor | list[float]
-"""The result of the first pass: a 1-D tensor on the device, or plain numbers from an engine that runs on the host."""
 
 NORM_EPSILON = 1e-6
 """What `torch.nn.utils.clip_grad_norm_` adds to the norm that it divides by."""
 
 # Brings the squares of fp64 values that overflowed back into range.
 _FP64_SHRINK = 2.0**-520
-_BLOCK = 2**20
 
 
 @dataclass(slots=True)
@@ -47,7 +47,10 @@ class ScaledNorms:
             suspects = [index for index, norm in enumerate(norms.each) if norm == math.inf]
             tensors = [real_values_of(gradients.tensors[index]) for index in suspects]
             shrinks = [_FP64_SHRINK if tensor.dtype == torch.float64 else 1.0 for tensor in tensors]
-            again = read(*(power_sum(tensor, 2, shrink) for tensor, shrink in zip(tensors, shrinks, strict=True)))
+            if _FP64_SHRINK in shrinks:
+                again = read(*(power_sum(tensor, 2, shrink) for tensor, shrink in zip(tensors, shrinks, strict=True)))
+            else:
+                again = read(power_sums(tensors, 2))
             for index, total, shrink in zip(suspects, combine(again), shrinks, strict=True):
                 norms.each[index] = math.sqrt(total) / shrink
         return norms
@@ -73,6 +76,33 @@ class Measurement:
     totals: Totals
 
 
+class NormLimit(NamedTuple):
+    """Clipping by norm, as plain numbers."""
+
+    max_norm: float
+    order: float
+    per_group: bool
+
+
+Bounds = tuple[float, float]
+ANY_NUMBER, FINITE = (-math.inf, math.inf), (-1e300, 1e300)
+
+
+@dataclass(slots=True)
+class Forecast:
+    """What the host expects to read of an ordinary window. A device applies the update only if that comes true."""
+
+    numbers: Sequence[Tensor]
+    """All that is to be read. It begins with the first pass's result for `slots`."""
+    slots: Sequence[Slot]
+    bounds: Sequence[Bounds]
+    """For each number after that result. NaN is within none."""
+    gradients: Gradients
+    """Those that the update is for."""
+    divisor: Tensor | None = None
+    """What makes them true, if only the device knows that yet. Else their `unscale` does."""
+
+
 @dataclass(slots=True)
 class NormMeter:
     """Queues the first pass: a sum of squares per tensor, then a statistic per tensor for a norm of another `order`."""
@@ -89,8 +119,9 @@ class NormMeter:
         if self.order is None:
             return self.first_pass(gradients, False)
         if math.isfinite(self.order):
-            squares = as_tensor(self.first_pass(gradients, False), tensors[0].device)
-            return torch.cat([squares, *(power_sum(tensor, self.order).to(squares.device) for tensor in tensors)])
+            squares = self.first_pass(gradients, False)
+            squares = squares if isinstance(squares, Tensor) else as_tensor(squares, tensors[0].device)
+            return torch.cat([squares, moved(power_sums(tensors, self.order), squares.device)])
         if not self.complex_as_pairs and any(tensor.is_complex() for tensor in tensors):
             gradients = Gradients(gradients.slots, [values_of(t).abs() if t.is_complex() else t for t in tensors])
         return self.first_pass(gradients, True)
@@ -104,23 +135,5 @@ class NormMeter:
 
 
 def as_tensor(measured: Measured, device: torch.device) -> Tensor:
-    return torch.as_tensor(measured, dtype=widest_float(device), device=device)
-
-
-def read(first: Measured, *rest: Tensor) -> list[float]:
-    """Fetches 1-D tensors with one transfer."""
-    if isinstance(first, list):
-        return first + read(*rest) if rest else first
-    if not rest:
-        return first.tolist()
-    parts, device = (first, *rest), rest[-1].device
-    return torch.cat([part if part.device == device else part.to(device) for part in parts]).tolist()
-
-
-def power_sum(tensor: Tensor, power: float, factor: float = 1.0) -> Tensor:
-    """`Σ |factor · x|^power` in fp64, as a one-element tensor. Works in blocks, to need no full-size copy."""
-    dtype = widest_float(tensor.device)
-    total = torch.zeros(1, dtype=dtype, device=tensor.device)
-    for block in values_of(tensor).reshape(-1).split(_BLOCK):
-        total += block.abs().to(dtype).mul_(factor).pow_(power).sum()
-    return total
+    dtype = widest_float(device)
+    return upload(measured, dtype, device) if isinstance(measured, list) else moved(measured, device).to(dtype)

@@ -19,6 +19,7 @@ from ampstep.errors import AmpStepError, list_names
 Group = dict[str, Any]
 
 _members_of, _place = itemgetter("params"), attrgetter("place")
+_is_cpu, _is_cuda = attrgetter("is_cpu"), attrgetter("is_cuda")
 
 
 @dataclass(eq=False, slots=True)
@@ -241,6 +242,15 @@ class ParameterSet:
             return self.slots
         groups = self.groups_of(optimizers)
         return [slot for slot in self.slots if slot.group in groups]
+
+    def device_types(self) -> list[str]:
+        """Those that the model's parameters are on."""
+        sources = self.sources
+        if all(map(_is_cpu, sources)):
+            return ["cpu"]
+        if all(map(_is_cuda, sources)):
+            return ["cuda"]
+        return sorted({source.device.type for source in sources} - {"meta"}) or ["meta"]
 
     def any_master(self) -> bool:
         return any(map(_place, self.slots))

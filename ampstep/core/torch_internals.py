@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any, cast
 
 import torch
@@ -12,28 +13,20 @@ from torch.optim import Optimizer
 # Multi-tensor operations.
 
 
-def foreach_mul_(tensors: Sequence[Tensor], factor: float) -> None:
-    if tensors:
-        torch._foreach_mul_(list(tensors), factor)
+@cache
+def foreach(name: str) -> Callable[..., Any]:
+    """Use `multi_tensor`, which knows what lists they can take."""
+    return cast(Callable[..., Any], getattr(torch, f"_foreach_{name}"))
 
 
-def foreach_add_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    if targets:
-        torch._foreach_add_(list(targets), list(sources))
+@cache
+def fused_optimizer(name: str) -> Callable[..., None]:
+    return cast(Callable[..., None], getattr(torch, f"_fused_{name}_"))
 
 
-def foreach_copy_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(list(targets), list(sources))
-
-
-def foreach_lerp_(targets: Sequence[Tensor], ends: Sequence[Tensor], weight: float) -> None:
-    if targets:
-        torch._foreach_lerp_(list(targets), list(ends), weight)
-
-
-def foreach_norm(tensors: Sequence[Tensor], order: float, dtype: torch.dtype | None) -> Sequence[Tensor]:
-    return torch._foreach_norm(list(tensors), order, dtype=dtype)
+def has_fused_optimizer(name: str, device_type: str) -> bool:
+    operator, key = f"aten::_fused_{name}_", device_type.upper()
+    return hasattr(torch, f"_fused_{name}_") and torch._C._dispatch_has_kernel_for_dispatch_key(operator, key)
 
 
 # Tensors and autograd.
@@ -57,6 +50,24 @@ def memory_users(tensor: Tensor) -> tuple[int, int]:
     storage = tensor.untyped_storage()
     # One is `storage` itself. Memory that cannot be resized is on loan, as from numpy.
     return storage._cdata, torch._C._storage_Use_Count(storage._cdata) - 1 + (not storage.resizable())
+
+
+def is_view(tensor: Tensor) -> bool:
+    """Whether it keeps alive the tensor that it was made from."""
+    return tensor._base is not None
+
+
+def compiles_cuda_graphs(device: torch.device) -> bool:
+    """After `torch.compile(mode="reduce-overhead")`, whose outputs are overwritten although nothing else holds them."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    if trees is None or device.type != "cuda":
+        return False
+    return trees.get_manager(device.index, create_if_none_exists=False) is not None
+
+
+def is_any_autocast_enabled() -> bool:
+    """On a CPU, CUDA, and most other types of device."""
+    return torch._C._is_any_autocast_enabled()
 
 
 def copy_to(tensor: Tensor, device: torch.device) -> Tensor:

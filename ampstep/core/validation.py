@@ -51,6 +51,18 @@ def one_of(name: str, value: T, choices: Sequence[T]) -> T:
     return value
 
 
+def usable_device(name: str | None) -> torch.device:
+    """A command's `--device`. By default CUDA, if there is one."""
+    if name is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        torch.ones(1, device=name).item()
+    except Exception as error:  # torch raises a different kind for each missing backend.
+        reason = str(error).splitlines()[0].split(". ")[0][:100]
+        raise ValueError(f"--device {name} cannot be used ({reason}). Try --device cpu.") from None
+    return torch.device(name)
+
+
 def checked_weight(weight: float | Tensor) -> float:
     if type(weight) is float and 0 <= weight < math.inf:
         return weight

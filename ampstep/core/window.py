@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ampstep.core import torch_internals
+from ampstep.core import multi_tensor
 from ampstep.core.gradients import Gradients, any_sparse, measurable, values_of
 from ampstep.core.parameters import Slot
+from ampstep.core.transfers import moved
 
 
 def widest_float(device: torch.device) -> torch.dtype:
@@ -89,16 +90,18 @@ class Window:
             if share != 1:
                 self.loss_sum.mul_(share)
         else:
-            self.loss_sum.add_(term.to(self.loss_sum.device), alpha=share)
+            if self.loss_sum.is_cpu and term.is_cuda:
+                self.loss_sum = moved(self.loss_sum, term.device)
+            self.loss_sum.add_(moved(term, self.loss_sum.device), alpha=share)
 
     def rescale(self, factor: float) -> None:
-        torch_internals.foreach_mul_([values_of(total) for total in self.sums.values()], factor)
+        multi_tensor.mul_([values_of(total) for total in self.sums.values()], factor)
 
     def note_penalty(self, overflowed: Tensor) -> None:
         earlier = self.penalty_overflow
         self.penalty_overflow = overflowed if earlier is None else overflowed | earlier.to(overflowed.device)
 
-    def take(self, slots: list[Slot]) -> Gradients:
+    def take(self, slots: list[Slot], may_be_borrowed: bool = False) -> Gradients:
         """Moves the sums out, in the order of `slots`."""
         sums, self.sums = self.sums, {}
         used, tensors = list(sums), list(sums.values())
@@ -106,4 +109,5 @@ class Window:
             used = [slot for slot in slots if slot in sums]
             tensors = [sums[slot] for slot in used]
         sums.clear()
-        return Gradients(used, list(map(measurable, tensors)) if any_sparse(tensors) else tensors)
+        tensors = list(map(measurable, tensors)) if any_sparse(tensors) else tensors
+        return Gradients(used, tensors, may_be_borrowed=may_be_borrowed)

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from ampstep import AmpStepError, History, __version__
+from ampstep.core.validation import usable_device
 from ampstep.demo.ranks import is_first_rank, joined, under_torchrun
 from ampstep.demo.text import Text, TextError, read_text
 from ampstep.demo.training import Report, train
@@ -98,14 +99,10 @@ def _check(options: argparse.Namespace) -> None:
 
 
 def _device(name: str | None) -> torch.device:
-    if name is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        torch.ones(1, device=name).item()
-    except Exception as error:  # torch raises a different kind for each missing backend.
-        reason = str(error).splitlines()[0].split(". ")[0][:100]
-        raise UsageError(f"--device {name} cannot be used ({reason}). Try --device cpu.") from None
-    return torch.device(name)
+        return usable_device(name)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
 
 
 def _show_progress(mode: str, total: int, update: int, loss: float) -> None:
@@ -122,9 +119,9 @@ def _say(message: str, end: str = "\n") -> None:
 
 
 def _table(reports: Sequence[Report]) -> str:
-    lines = ["mode         engine  first loss  final loss  held-out loss  updates  skips  final scale  ms/update"]
+    lines = ["mode         engine       first loss  final loss  held-out loss  updates  skips  final scale  ms/update"]
     lines += [
-        f"{r.precision:<12} {r.engine:<7} {r.first_loss:10.3f}  {r.final_loss:10.3f}  {r.held_out_loss:13.3f}  "
+        f"{r.precision:<12} {r.engine:<12} {r.first_loss:10.3f}  {r.final_loss:10.3f}  {r.held_out_loss:13.3f}  "
         f"{r.updates:7}  {r.skips:5}  {r.final_scale:11.0f}  {r.ms_per_update:9.1f}"
         for r in reports
     ]

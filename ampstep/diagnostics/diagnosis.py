@@ -80,6 +80,15 @@ class Diagnoser:
         else:
             raise AmpStepError("diagnose() has no gradients to look at, since no window is open. Call diagnose(loss).")
 
+        with self._backend.own_arithmetic():
+            rows, peak = self._rows(sums, boosted, unit, scale)
+        advice = _advice(rows, scale, peak, in_fp16, loss_is_finite)
+        return Diagnosis(scale, tuple(rows), tuple(advice or ["Nothing looks wrong."]))
+
+    def _rows(
+        self, sums: dict[Slot, Tensor], boosted: dict[Slot, Tensor], unit: float, scale: float
+    ) -> tuple[list[ParameterDiagnosis], float]:
+        """Also returns the largest scaled magnitude."""
         rows, peak = [], 0.0
         for slot in self._parameters.slots:
             if slot in sums:
@@ -93,8 +102,7 @@ class Diagnoser:
                 peak = max(peak, float(scaled.max()) if scaled.numel() else 0.0)
             elif slot.source.requires_grad:
                 rows.append(ParameterDiagnosis(slot.name, None, 0.0, 0.0))
-        advice = _advice(rows, scale, peak, in_fp16, loss_is_finite)
-        return Diagnosis(scale, tuple(rows), tuple(advice or ["Nothing looks wrong."]))
+        return rows, peak
 
     def _backward_aside(self, loss: Tensor, factor: float) -> dict[Slot, Tensor]:
         """Keeps the graph, so that the same loss can still go to the step."""
@@ -115,7 +123,7 @@ class Diagnoser:
 
 
 def _magnitudes(gradient: Tensor) -> Tensor:
-    return real_values_of(measurable(gradient)).detach().cpu().double().abs()
+    return real_values_of(measurable(gradient)).detach().to("cpu", torch.float64).abs()
 
 
 def _advice(

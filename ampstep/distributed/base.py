@@ -1,6 +1,7 @@
 """The interface between the step and the ranks that it runs on."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from ampstep.core.gradients import Gradients, measurable
-from ampstep.core.norms import Measured, Measurement, NormMeter, Norms, ScaledNorms
+from ampstep.core.norms import Forecast, Measurement, NormMeter, Norms, ScaledNorms
 from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.precision import at_least_fp32
+from ampstep.core.transfers import Measured
 from ampstep.core.window import Totals, Window
 
 _NOTHING = nullcontext()
@@ -32,37 +34,40 @@ class Ranks(ABC):
     """Turns each rank's window into one gradient, one norm and one loss. The other methods do nothing by default."""
 
     rank, size = 0, 1
-    is_alone = False
-    """There is no process group, not even of one rank."""
     device_type: str | None = None
     """Where the forward pass runs, if that can differ from where the parameters are."""
 
     def __init__(self, parameters: ParameterSet, meter: NormMeter) -> None:
         self._parameters, self._meter = parameters, meter
 
-    # Closing a window: `reduce`, `measure`, `read`.
+    # Closing a window: `reduce`, `numbers_to_read`, perhaps `forecast`, and after the read `interpret`.
 
     @abstractmethod
     def reduce(self, window: Window) -> Gradients:
         """Empties the window, and sums its gradients over the ranks."""
 
-    def measure(self, gradients: Gradients) -> Measured:
-        """Queues the first pass over this rank's tensors."""
-        return self._meter.measure(gradients)
+    @abstractmethod
+    def numbers_to_read(self, window: Window, gradients: Gradients) -> Sequence[Measured]:
+        """Queues the first pass, and returns all that the decision needs. It does not wait for the device."""
 
-    def read(self, window: Window, gradients: Gradients, measured: Measured) -> Measurement:
-        """Brings all that the decision needs to the host, with one read."""
-        gradients, norms, totals = self._read(window, gradients, measured)
+    @abstractmethod
+    def forecast(self, window: Window, gradients: Gradients, numbers: Sequence[Tensor]) -> Forecast | None:
+        """`None` if the host must see the numbers before anything is applied."""
+
+    def interpret(self, window: Window, gradients: Gradients, values: list[float]) -> Measurement:
+        gradients, norms, totals = self._interpret(window, gradients, values)
         gradients.unscale = window.unscale(totals.share)
         return Measurement(gradients, self._meter.unscaled(norms, gradients.unscale), totals)
 
     @abstractmethod
-    def _read(self, window: Window, gradients: Gradients, measured: Measured) -> tuple[Gradients, ScaledNorms, Totals]:
+    def _interpret(
+        self, window: Window, gradients: Gradients, values: list[float]
+    ) -> tuple[Gradients, ScaledNorms, Totals]:
         """The gradients that some rank has used, their norms, and the window's numbers."""
 
     def norms(self, gradients: Gradients) -> Norms:
         """Measures gradients that were reduced already, after user code has had them."""
-        return self._meter.unscaled(self._read_norms(gradients, self.measure(gradients)), gradients.unscale)
+        return self._meter.unscaled(self._read_norms(gradients, self._meter.measure(gradients)), gradients.unscale)
 
     @abstractmethod
     def _read_norms(self, gradients: Gradients, measured: Measured) -> ScaledNorms: ...

@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ampstep.core import torch_internals
+from ampstep.core import multi_tensor
 from ampstep.core.parameters import ParameterSet, Slot, sparse_weights
 from ampstep.core.precision import at_least_fp32
+from ampstep.core.transfers import moved, upload_into
 
 DEFAULT_BUCKET_BYTES = 25 * 2**20
 # As in DDP, the first bucket is small so that communication starts early.
@@ -82,19 +83,20 @@ class Reduction:
         extra = 0 if tail is None else len(tail)
         # Allocated as the gradients are freed, so that the two are never alive at full size together.
         flat = torch.empty(bucket.size + extra, dtype=bucket.dtype, device=bucket.device)
-        targets, sources = [], []
+        targets, sources, unused = [], [], []
         for slot, view in zip(bucket.slots, bucket.views, strict=True):
             target = self._reduced[slot] = flat.as_strided(*view)
             if (total := sums.pop(slot, None)) is None:
-                target.zero_()
+                unused.append(target)
             else:
                 self.had_sum.add(slot)
                 targets.append(target)
                 sources.append(total.to_dense() if total.is_sparse else total)
-        torch_internals.foreach_copy_(targets, sources)
+        multi_tensor.copy_(targets, sources)
+        multi_tensor.zero_(unused)
         flat.mul_(self._ratio_on(flat.device))
         if tail is not None:
-            flat[bucket.size :] = tail
+            upload_into(flat[bucket.size :], tail.to(flat.dtype))
         self._works.append(dist.all_reduce(flat, group=self._group, async_op=True))
         self.started += 1
         return flat[bucket.size :].real
@@ -105,7 +107,7 @@ class Reduction:
         while self.started < len(buckets):
             summed_tail = self.start_next(sums, tail if self.started == len(buckets) - 1 else None)
         if tail is not None and not buckets:
-            summed_tail = tail.to(self._plan.slots[0].source.device) if self._plan.slots else tail
+            summed_tail = moved(tail, self._plan.slots[0].source.device) if self._plan.slots else tail
             dist.all_reduce(summed_tail, group=self._group)
         for slot in self._plan.sparse:
             self._reduced[slot] = self._reduce_rows(slot, sums.pop(slot, None))

@@ -23,8 +23,9 @@ from ampstep.core import torch_internals
 from ampstep.core.gradients import Gradients
 from ampstep.core.layout import LayoutGuard
 from ampstep.core.log import Log
-from ampstep.core.norms import Measured, NormMeter, ScaledNorms, read
+from ampstep.core.norms import ANY_NUMBER, Forecast, NormMeter, ScaledNorms
 from ampstep.core.parameters import ParameterSet, Slot
+from ampstep.core.transfers import Measured, read
 from ampstep.core.window import Totals, Window
 from ampstep.distributed.base import BackwardPlan
 from ampstep.distributed.buckets import BucketPlan, Reduction
@@ -217,7 +218,7 @@ class DataParallel(MultiRank):
         plan, sums = self._plan[1], window.sums
         used = [(slot in sums or slot in reduction.had_sum) and slot not in window.weightless for slot in plan.slots]
         late = any(slot in sums for bucket in plan.buckets[: reduction.started] for slot in bucket.slots)
-        own = torch.tensor([*used, late, self._backward_communicated, failed], dtype=torch.float32)
+        own = torch.tensor([*used, late, self._backward_communicated, failed], dtype=torch.float32, device="cpu")
         tensors, flags = reduction.finish(sums, own)
         assert flags is not None
         return Gradients(plan.slots, tensors), flags
@@ -235,11 +236,24 @@ class DataParallel(MultiRank):
         self._round.flags = flags
         return gradients
 
-    def _read(self, window: Window, gradients: Gradients, measured: Measured) -> tuple[Gradients, ScaledNorms, Totals]:
+    def numbers_to_read(self, window: Window, gradients: Gradients) -> Sequence[Measured]:
+        closing = self._round
+        assert closing is not None and closing.flags is not None
+        closing.table_work.wait()
+        return self._meter.measure(gradients), closing.flags, closing.table.reshape(-1)
+
+    def forecast(self, window: Window, gradients: Gradients, numbers: Sequence[Tensor]) -> Forecast:
+        assert self._round is not None
+        used, expected = self._as_last_time(gradients.slots, gradients)
+        bounds = [*used, (0, 0), ANY_NUMBER, (0, 0), *self._table.ordinary(window, self.size)]
+        divisor = self._table.share_on_device(self._round.table).mul_(window.scale)
+        return Forecast(numbers, gradients.slots, bounds, expected, divisor)
+
+    def _interpret(
+        self, window: Window, gradients: Gradients, values: list[float]
+    ) -> tuple[Gradients, ScaledNorms, Totals]:
         closing, self._round = self._round, None
         assert closing is not None and closing.flags is not None and self._plan is not None
-        closing.table_work.wait()
-        values = read(measured, closing.flags, closing.table.reshape(-1))
         table_start = len(values) - closing.table.numel()
         flags_start = table_start - len(closing.flags)
         measured, (*used, late, communicated, failed) = values[:flags_start], values[flags_start:table_start]
@@ -251,11 +265,12 @@ class DataParallel(MultiRank):
             rest, _ = self._reduction(self._plan[1], closing.table, closing.table_work).finish(window.sums)
             gradients.tensors = [a + b for a, b in zip(gradients.tensors, rest, strict=True)]
             gradients.described = None
-            measured = read(self.measure(gradients))
+            measured = read(self._meter.measure(gradients))
         totals, ranks_alike = self._table.add_up(values[table_start:])
         if communicated and not self._mixes:
             self._expect_mixing(ranks_alike)
         gradients = gradients.select(used)
+        self._last_used = set(gradients.slots)
         kept = [value for index, value in enumerate(measured) if used[index % len(used)]]
         return gradients, ScaledNorms.of(kept, gradients), totals
 

@@ -12,14 +12,15 @@ from torch import Tensor, nn
 from ampstep.core import torch_internals
 from ampstep.core.gradients import Gradients
 from ampstep.core.log import Log
-from ampstep.core.norms import Measured, NormMeter, ScaledNorms
+from ampstep.core.norms import Forecast, NormMeter, ScaledNorms
 from ampstep.core.parameters import ParameterSet, Slot
+from ampstep.core.transfers import Measured, upload
 from ampstep.core.window import Totals, Window
 from ampstep.distributed.base import BackwardPlan
 from ampstep.distributed.buckets import DEFAULT_BUCKET_BYTES, BucketPlan, Reduction
 from ampstep.distributed.exchanges import adding_nothing
 from ampstep.distributed.multi_rank import MultiRank
-from ampstep.distributed.totals import TotalsTable
+from ampstep.distributed.totals import COLUMNS, TotalsTable
 from ampstep.errors import UnsupportedError
 
 
@@ -87,7 +88,7 @@ class Sharded(MultiRank):
         self._data_ranks = max(torch_internals.fsdp_data_ranks(modules), default=1)
         self._plain: set[Slot] = set()
         self._used: list[bool] = []
-        """From `reduce` to `read`: for each slot, whether this rank gave it a gradient."""
+        """From `reduce` on: for each slot, whether this rank gave it a gradient."""
         self._checked_generation = parameters.generation
         self._review_outsiders(self._inside)
         if self.size < dist.get_world_size():
@@ -145,18 +146,33 @@ class Sharded(MultiRank):
         self._average_plain(window)
         return window.take(slots)
 
-    def _read(self, window: Window, gradients: Gradients, measured: Measured) -> tuple[Gradients, ScaledNorms, Totals]:
-        slots, table = self._parameters.slots, self._own_table(window).reshape(-1)
-        flags = torch.tensor(self._used, dtype=torch.float64).to(self._device)
-        everything = torch.cat([table, flags, self._contribution(gradients, measured)])
+    def numbers_to_read(self, window: Window, gradients: Gradients) -> Sequence[Measured]:
+        contribution = self._contribution(gradients, self._meter.measure(gradients))
+        used = upload(self._used, torch.float64, self._device)
+        everything = torch.cat([contribution, used, self._own_table(window).reshape(-1)])
         dist.all_reduce(everything, group=self._group)
-        values = everything.tolist()
-        totals, _ = self._table.add_up(values[: len(table)])
+        return [everything]
+
+    def forecast(self, window: Window, gradients: Gradients, numbers: Sequence[Tensor]) -> Forecast | None:
+        if self._meter.order == math.inf:  # Its peaks are by rank and group, not by slot.
+            return None
+        used, expected = self._as_last_time(self._parameters.slots, gradients)
+        table = numbers[0][-self.size * COLUMNS :].view(self.size, COLUMNS)
+        divisor = self._table.share_on_device(table).div_(self.size).mul_(window.scale)
+        bounds = used + self._table.ordinary(window, self.size)
+        return Forecast(numbers, self._parameters.slots, bounds, expected, divisor)
+
+    def _interpret(
+        self, window: Window, gradients: Gradients, values: list[float]
+    ) -> tuple[Gradients, ScaledNorms, Totals]:
+        slots, table_start = self._parameters.slots, len(values) - self.size * COLUMNS
+        flags_start = table_start - len(slots)
+        totals, _ = self._table.add_up(values[table_start:])
         totals.share /= self.size  # The sums are means over the ranks.
         totals.weight /= self.size // self._data_ranks
-        used_anywhere = dict(zip(slots, values[len(table) :], strict=False))
-        gradients = gradients.select([used_anywhere[slot] for slot in gradients.slots])
-        return gradients, self._norms_from(values[len(table) + len(slots) :], gradients), totals
+        self._last_used = {slot for slot, ranks in zip(slots, values[flags_start:table_start], strict=True) if ranks}
+        gradients = gradients.select([slot in self._last_used for slot in gradients.slots])
+        return gradients, self._norms_from(values[:flags_start], gradients), totals
 
     def _average_plain(self, window: Window) -> None:
         """Parameters that are not DTensors, such as FSDP's `ignored_params`, have had no reduction yet."""

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ampstep.core.gradients import Gradients
 from ampstep.core.log import Log
-from ampstep.core.norms import Measured, NormMeter, ScaledNorms, as_tensor
+from ampstep.core.norms import Bounds, NormMeter, ScaledNorms, as_tensor
 from ampstep.core.parameters import ParameterSet, Slot
+from ampstep.core.transfers import Measured, upload
 from ampstep.core.window import Window
 from ampstep.distributed import host
 from ampstep.distributed.base import BackwardPlan, Ranks
@@ -40,6 +41,8 @@ class MultiRank(Ranks):
         self._outsiders: list[Slot] = []
         self._outsiders_of: int | None = None
         self._compared: set[Slot] = set()
+        self._last_used: set[Slot] = set()
+        """The slots that some rank gave a gradient in the last window. The next is expected to have the same."""
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A step on several ranks cannot be copied or pickled. Save its state_dict() instead.")
@@ -94,11 +97,16 @@ class MultiRank(Ranks):
             self._check_outsiders(new)
             self._compared.update(new)
 
+    def _as_last_time(self, slots: Sequence[Slot], gradients: Gradients) -> tuple[list[Bounds], Gradients]:
+        """Bounds on the number of ranks that used each of `slots`, and the gradients that are then to be applied."""
+        bounds = [(1.0, math.inf) if slot in self._last_used else (0.0, 0.0) for slot in slots]
+        return bounds, gradients.select([slot in self._last_used for slot in gradients.slots])
+
     def _own_table(self, window: Window) -> Tensor:
         return self._table.write(window, self.rank, self.size, self._device)
 
     def _all_reduce(self, values: list[float]) -> list[float]:
-        tensor = torch.tensor(values, dtype=torch.float64, device=self._device)
+        tensor = upload(values, torch.float64, self._device)
         dist.all_reduce(tensor, group=self._group)
         return tensor.tolist()
 
@@ -121,7 +129,7 @@ class MultiRank(Ranks):
         measured = as_tensor(measured, self._device)
         position = {slot: index for index, slot in enumerate(slots)}
         facts = [[position[slot], slot.group, self._copies(slot)] for slot in gradients.slots]
-        places, groups, copies = torch.tensor(facts, dtype=torch.int64).reshape(-1, 3).to(self._device).unbind(1)
+        places, groups, copies = upload(facts, torch.int64, self._device).reshape(-1, 3).unbind(1)
         parts = [measured.new_zeros(len(slots)).index_copy_(0, places, measured[:count] / copies)]
         if self._meter.order == math.inf:
             # Maxima do not add, so each rank has a row of its own. Clipping needs them only per group.

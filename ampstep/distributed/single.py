@@ -1,9 +1,13 @@
 """One process."""
 
 import math
+from collections.abc import Sequence
+
+from torch import Tensor
 
 from ampstep.core.gradients import Gradients
-from ampstep.core.norms import Measured, ScaledNorms, read
+from ampstep.core.norms import ANY_NUMBER, FINITE, Forecast, ScaledNorms
+from ampstep.core.transfers import Measured, read
 from ampstep.core.window import Totals, Window
 from ampstep.distributed.base import Ranks
 
@@ -11,18 +15,27 @@ from ampstep.distributed.base import Ranks
 class SingleProcess(Ranks):
     """Has nothing to reduce: the window's sums are the gradient."""
 
-    is_alone = True
-
     def reduce(self, window: Window) -> Gradients:
-        return window.take(self._parameters.slots)
+        return window.take(self._parameters.slots, may_be_borrowed=True)
 
-    def _read(self, window: Window, gradients: Gradients, measured: Measured) -> tuple[Gradients, ScaledNorms, Totals]:
+    def numbers_to_read(self, window: Window, gradients: Gradients) -> Sequence[Measured]:
+        if window.loss_sum is None:
+            return [[]]
+        flags = () if window.penalty_overflow is None else (window.penalty_overflow.reshape(1),)
+        return self._meter.measure(gradients), *flags, window.loss_sum
+
+    def forecast(self, window: Window, gradients: Gradients, numbers: Sequence[Tensor]) -> Forecast:
+        gradients.unscale = window.unscale(window.share)
+        return Forecast(numbers, gradients.slots, [*[ANY_NUMBER] * (len(numbers) - 2), FINITE], gradients)
+
+    def _interpret(
+        self, window: Window, gradients: Gradients, values: list[float]
+    ) -> tuple[Gradients, ScaledNorms, Totals]:
         if window.loss_sum is None:
             return Gradients([], []), ScaledNorms([], []), Totals(0.0, 0.0, math.nan)
-        flags = () if window.penalty_overflow is None else (window.penalty_overflow.reshape(1),)
-        values = read(measured, *flags, window.loss_sum)
         loss = values.pop() / window.share
-        totals = Totals(window.share, window.weight, loss, window.overflowed, bool(flags and values.pop()))
+        penalty_overflowed = window.penalty_overflow is not None and bool(values.pop())
+        totals = Totals(window.share, window.weight, loss, window.overflowed, penalty_overflowed)
         return gradients, ScaledNorms.of(values, gradients), totals
 
     def _read_norms(self, gradients: Gradients, measured: Measured) -> ScaledNorms:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ampstep.core.norms import ANY_NUMBER, FINITE, Bounds
+from ampstep.core.transfers import moved, upload
 from ampstep.core.window import Totals, Window
 from ampstep.errors import AmpStepError
 from ampstep.policies.loss_scale import Scale
@@ -24,15 +26,25 @@ class TotalsTable:
     def write(self, window: Window, rank: int, size: int, device: torch.device) -> Tensor:
         """Zeros but for this rank's row, so that a sum over ranks gathers the rows."""
         weights = (window.reference, window.share, window.weight, window.lightest, window.heaviest)
-        table = torch.zeros(size, COLUMNS, dtype=torch.float64)
-        row = (*weights, window.scale, self._skips.updates, window.overflowed, *self._scale.drift())
-        table[rank, :LOSS] = torch.tensor(row, dtype=torch.float64)
-        table = table.to(device)
-        if window.loss_sum is not None:
-            table[rank, LOSS] = window.loss_sum[0]
-        if window.penalty_overflow is not None:
-            table[rank, PENALTY] = window.penalty_overflow
+        rows = [[0.0] * COLUMNS for _ in range(size)]
+        rows[rank][:LOSS] = *weights, window.scale, self._skips.updates, window.overflowed, *self._scale.drift()
+        table = upload(rows, torch.float64, device)
+        for column, value in ((LOSS, window.loss_sum), (PENALTY, window.penalty_overflow)):
+            if value is not None:
+                table[rank, column].copy_(moved(value, device).reshape(()))
         return table
+
+    def ordinary(self, window: Window, size: int) -> list[Bounds]:
+        """Bounds on the flattened table, within which the ranks agree and no loss is a reason to skip."""
+        row, updates = [ANY_NUMBER] * COLUMNS, self._skips.updates
+        row[SCALE], row[UPDATES], row[OVERFLOWED], row[LOSS] = (window.scale,) * 2, (updates, updates), (0, 0), FINITE
+        return row * size
+
+    @staticmethod
+    def share_on_device(table: Tensor) -> Tensor:
+        """As `add_up` gives it, but NaN for 0."""
+        references = table[:, REFERENCE]
+        return (references / references.max()).mul_(table[:, SHARE]).sum()
 
     def add_up(self, values: Sequence[float]) -> tuple[Totals, bool]:
         """Brings the scales in line, and also returns whether all ranks had the same weights, as far as it shows.

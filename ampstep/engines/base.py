@@ -8,10 +8,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ampstep.core.gradients import Gradients
-from ampstep.core.parameters import ParameterSet
+from ampstep.core.parameters import Group, ParameterSet
+from ampstep.core.transfers import unread
 
 TINY_FACTOR = 2.0**-100
 """Factors reach the kernels as fp32. One below this is split in two, or it would zero a huge gradient."""
+HUGE_NORM = 2.0**63
+"""Beyond it an element's square may overflow fp32, and torch's fused Adam for CUDA then makes the weight NaN."""
 
 
 @dataclass(slots=True)
@@ -25,7 +28,9 @@ class Update:
     """Unscaling, averaging and clipping in one number per group."""
     limit: float | None = None
     decay: Sequence[float] | None = None
-    """Per group, what the weights of slots that decay are multiplied by. It replaces the optimizer's own decay."""
+    """Per group, the decoupled decay of the slots that decay. It replaces the optimizer's own."""
+    is_huge: bool = False
+    """The gradient's norm is HUGE_NORM or more."""
 
     def only(self, optimizers: Sequence[Optimizer]) -> "Update":
         """The part that concerns some of the optimizers."""
@@ -36,17 +41,9 @@ class Update:
         return replace(self, optimizers=optimizers, gradients=gradients)
 
 
-@dataclass(slots=True)
-class DeviceCheck:
-    """What a device needs to clip an update, or to leave it out, before the host has read anything."""
-
-    squares: Tensor
-    """The sum of squares of each gradient."""
-    loss_sum: Tensor
-    unscale: float
-    max_norm: float
-    """Infinite when there is no clipping."""
-    per_group: bool
+def kept_share(group: Group, rate: float) -> float | Tensor:
+    """What decoupled decay multiplies a weight by."""
+    return 1 - unread(group["lr"]) * rate if rate else 1.0
 
 
 class Merge(IntEnum):

@@ -1,4 +1,4 @@
-"""What the engines with kernels of their own share: deciding what they cover, and keeping their tables current."""
+"""What the engines that stand in for `optimizer.step()` share: what they cover, and keeping their plans current."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -12,13 +12,14 @@ from torch.optim import Optimizer
 from ampstep.core import layout, torch_internals
 from ampstep.core.gradients import Gradients
 from ampstep.core.layout import LayoutGuard
-from ampstep.core.norms import Measured
+from ampstep.core.norms import Forecast, NormLimit
 from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.torch_internals import local
+from ampstep.core.transfers import Measured
 from ampstep.engines import optimizer_state
-from ampstep.engines.base import DeviceCheck, Merge, Update
-from ampstep.engines.options import option_table
+from ampstep.engines.base import Merge, Update
 from ampstep.engines.plan import FRESH, Plan, Variant, formulas_of
+from ampstep.engines.rules.base import Rule
 from ampstep.engines.tables import KINDS
 
 
@@ -36,13 +37,12 @@ class Shapes:
 
 
 class FusedEngine(ABC):
-    """An engine that runs the rules in kernels of its own, which a subclass supplies.
+    """An engine that runs the rules in fused kernels, which a subclass supplies.
 
     Each `Update` that it is given concerns one optimizer, which has a rule.
     """
 
     name: str
-    decides_on_device = False
 
     def __init__(self) -> None:
         self._shapes: dict[object, Shapes] = {}
@@ -56,24 +56,42 @@ class FusedEngine(ABC):
     def why_unsupported_hardware(self, device: torch.device, dtype: torch.dtype) -> str | None:
         """Why the kernels cannot run on tensors of this device and dtype, if they cannot."""
 
-    @abstractmethod
-    def _measure(self, shapes: Shapes, addresses: list[int], peaks: bool) -> Measured:
-        """As the torch engine's `measure`."""
+    def why_unsupported_rule(self, rule: Rule, device: torch.device) -> str | None:
+        return None
+
+    def decides_on(self, device: torch.device) -> bool:
+        """Whether it has `can_decide` and `decide_and_apply` there."""
+        return False
 
     @abstractmethod
-    def _merge(self, how: Merge, shapes: Shapes, wide: list[int], narrow: list[int]) -> None:
+    def measure(self, gradients: Gradients, peaks: bool) -> Measured | None:
+        """As the torch engine's, or `None` if these tensors are not covered."""
+
+    @abstractmethod
+    def _merge(self, how: Merge, shapes: Shapes, wide: Sequence[Tensor], narrow: Sequence[Tensor]) -> None:
         """As the torch engine's `merge`. `shapes` describes the narrow tensors, which are all of one kind."""
 
-    @abstractmethod
     def _compile(self, variants: set[Variant], device: torch.device) -> None:
         """A chance to compile, and to fail, before anything is written."""
 
     @abstractmethod
-    def _apply(self, plan: Plan, options: list[float], check: DeviceCheck | None, first: int) -> None:
-        """The second pass. Only with `decides_on_device` is there a `check`; the plan's squares begin at `first`."""
+    def _apply(self, plan: Plan, update: Update) -> None:
+        """The second pass."""
 
-    def _count_on_host(self, plan: Plan) -> None:
-        """Advances the step counts that `_apply` could not reach."""
+    def _finish(self, plan: Plan) -> None:
+        """What had to wait until the update was certain, such as advancing the step counts on the host."""
+
+    def can_decide(self, forecast: Forecast, limit: NormLimit) -> bool:
+        return False
+
+    def decide_and_apply(
+        self, parts: Sequence[Update], forecast: Forecast, limit: NormLimit
+    ) -> tuple[list[float], bool]:
+        """Queues the decision, the read and the update, in that order, and waits for the read alone.
+
+        Returns the forecast's numbers, and whether the device applies the update. The parts are ready and not clipped.
+        """
+        raise NotImplementedError
 
     # What the kernels cover.
 
@@ -120,13 +138,6 @@ class FusedEngine(ABC):
         described: tuple[Shapes, list[int]] = gradients.described
         return described
 
-    # Work that depends on no rule.
-
-    def measure(self, gradients: Gradients, peaks: bool) -> Measured | None:
-        """The first pass, or `None` if these tensors are not covered."""
-        described = self._describe("measure", gradients)
-        return None if described is None else self._measure(*described, peaks)
-
     def merge(self, how: Merge, wide: Sequence[Tensor], narrow: Sequence[Tensor]) -> bool:
         """Returns false, having done nothing, if these tensors are not covered. The wide ones are the step's own."""
         shapes = self._shapes_of(how, narrow)
@@ -138,7 +149,7 @@ class FusedEngine(ABC):
             if not all(map(layout.same_order, wide, narrow)):
                 return False
             shapes.partner_guard = LayoutGuard(wide)
-        self._merge(how, shapes, layout.pointers(wide), layout.pointers(narrow))
+        self._merge(how, shapes, wide, narrow)
         return True
 
     # The update: `is_ready` or `prepare`, then `apply`, and `finish` if it has happened.
@@ -176,18 +187,21 @@ class FusedEngine(ABC):
         self._compile(variants, described[0].device)
         return None
 
-    def apply(self, update: Update, check: DeviceCheck | None = None, first: int = 0) -> None:
-        """Runs or queues the second pass. With a `check` it must have been ready, since a skip creates no state."""
+    def apply(self, update: Update) -> None:
+        """Runs or queues the second pass."""
+        self._apply(self._plan_for(update), update)
+
+    def _plan_for(self, update: Update) -> Plan:
         (optimizer,), (shapes, addresses) = update.optimizers, update.gradients.described
         plan = self._plans.get(optimizer)
         if plan is None:
             plan = self._plans[optimizer] = Plan(update, shapes.guard)
         plan.set_gradients(*addresses)
-        self._apply(plan, option_table(update, plan.rule), check, first)
+        return plan
 
     def finish(self, update: Update) -> None:
         plan = self._plans[update.optimizers[0]]
-        self._count_on_host(plan)
+        self._finish(plan)
         if plan.has_fresh:
             plan.table[FRESH], plan.has_fresh = 0, False
         # Autograd must notice that weights it has saved were overwritten.

@@ -1,11 +1,13 @@
 """An optimizer's own state, as the fused engines need it and as torch would create it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ampstep.core import multi_tensor
 from ampstep.core.layout import same_order
 from ampstep.core.parameters import Group, Slot
 from ampstep.core.torch_internals import local
@@ -18,12 +20,21 @@ def is_missing(state: dict[str, Any], formula: Formula) -> bool:
     return bool(keys) and all(state.get(key) is None for key in keys)
 
 
-def new_state(slot: Slot, optimizer: Optimizer, group: Group, formula: Formula) -> dict[str, Tensor]:
-    state, initial = {}, formula.rule.initial_state(optimizer)
-    if formula.rule.counts_steps:
-        on_device = group.get("fused") or group.get("capturable")
-        state["step"] = torch.zeros((), dtype=torch.float32, device=slot.target.device if on_device else "cpu")
-    return state | {key: torch.full_like(slot.target, initial.get(key, 0.0)) for key in formula.state}
+def new_states(optimizer: Optimizer, missing: Sequence[tuple[Slot, Group, Formula]]) -> dict[Slot, dict[str, Tensor]]:
+    states: dict[Slot, dict[str, Tensor]] = {}
+    zeros = []
+    for slot, group, formula in missing:
+        state, initial = states.setdefault(slot, {}), formula.rule.initial_state(optimizer)
+        if formula.rule.counts_steps:
+            on_device = group.get("fused") or group.get("capturable")
+            state["step"] = torch.empty((), dtype=torch.float32, device=slot.target.device if on_device else "cpu")
+        for key in formula.state:
+            state[key] = (
+                torch.full_like(slot.target, initial[key]) if initial.get(key) else torch.empty_like(slot.target)
+            )
+        zeros += [local(tensor) for key, tensor in state.items() if not initial.get(key)]
+    multi_tensor.zero_(zeros)
+    return states
 
 
 def why_unsupported(state: dict[str, Any], slot: Slot, formula: Formula) -> str | None:

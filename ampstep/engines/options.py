@@ -2,7 +2,10 @@
 
 import math
 
-from ampstep.engines.base import Update
+from torch import Tensor
+
+from ampstep.core.transfers import unread
+from ampstep.engines.base import Update, kept_share
 from ampstep.engines.rules.base import MAX_OPTIONS, Rule
 
 # The columns. A kernel computes `g = clamp(FACTOR · grad, ±LIMIT)`, `p *= KEEP` and `g += L2 · p`, and then runs the
@@ -13,19 +16,20 @@ OPTION_COLUMNS = OWN + MAX_OPTIONS
 _PADDING = (0.0,) * MAX_OPTIONS
 
 
-def option_table(update: Update, rule: Rule) -> list[float]:
+def option_table(update: Update, rule: Rule) -> list[float | Tensor]:
+    """What depends on an option that lives on a GPU is a tensor there."""
     (optimizer,), parameters = update.optimizers, update.parameters
-    rows: list[float] = []
+    rows: list[float | Tensor] = []
     limit = math.inf if update.limit is None else update.limit
     for index in parameters.group_indices[optimizer]:
         group = parameters.groups[index]
         if update.decay is not None:
-            keep, l2 = update.decay[index], 0.0
+            keep, l2 = kept_share(group, update.decay[index]), 0.0
         elif rule.decouples_decay(optimizer, group):
-            keep, l2 = 1 - float(group["lr"]) * float(group["weight_decay"]), 0.0
+            keep, l2 = kept_share(group, float(group["weight_decay"])), 0.0
         else:
             keep, l2 = 1.0, float(group["weight_decay"])
         factor = -update.factors[index] if group["maximize"] else update.factors[index]
         own = rule.options(group)
-        rows += (factor, limit, keep, l2, *map(float, own), *_PADDING[len(own) :])
+        rows += (factor, limit, keep, l2, *map(unread, own), *_PADDING[len(own) :])
     return rows

@@ -58,13 +58,13 @@ class Plan:
         (self.optimizer,) = update.optimizers
         self.rule = RULE_OF[type(self.optimizer)]
         self._generation, self._gradient_guard = parameters.generation, gradient_guard
-        self._formulas = formulas_of(update)
+        self.formulas = formulas_of(update)
         self._switches = [
             (parameters.groups[index], option, is_on)
-            for index, formula in self._formulas.items()
+            for index, formula in self.formulas.items()
             for option, is_on in zip(self.rule.switches, formula.switches, strict=True)
         ]
-        self._sharded = parameters.any_sharded
+        self.sharded = parameters.any_sharded
         self.weights = [slot.parameter for slot in self.slots]
         self.device = update.gradients.tensors[0].device
         self.sizes = [tensor.numel() for tensor in update.gradients.tensors]
@@ -78,7 +78,7 @@ class Plan:
         self.has_fresh = bool(fresh)
         first_group = parameters.group_indices[self.optimizer].start
         for index, (slot, gradient) in enumerate(zip(self.slots, update.gradients.tensors, strict=True)):
-            formula, state, column = self._formulas[slot.group], parameters.state_of(slot), self.table[:, index]
+            formula, state, column = self.formulas[slot.group], parameters.state_of(slot), self.table[:, index]
             self.variants.setdefault(Variant.of(slot, gradient, formula), []).append(index)
             column[GROUP], column[DECAYS], column[FRESH] = slot.group - first_group, slot.decays, slot in fresh
             column[TARGET] = _address(slot.target)
@@ -89,7 +89,7 @@ class Plan:
         self._mastered = [slot for slot in self.slots if slot.master is not None]
         self._runs = [
             ([slot.parameter for slot in run], list(map(itemgetter, formula.state)))
-            for formula, run in groupby(self.slots, lambda slot: self._formulas[slot.group])
+            for formula, run in groupby(self.slots, lambda slot: self.formulas[slot.group])
             if formula.state or self.rule.counts_steps
         ]
         written, steps = self._written()
@@ -99,15 +99,16 @@ class Plan:
         self._kept_steps = [step.detach() for step in steps]
 
     def _complete_state(self, parameters: ParameterSet) -> set[Slot]:
-        created = {}
+        missing = []
         for slot in self.slots:
-            formula, state = self._formulas[slot.group], parameters.state_of(slot)
+            formula, state = self.formulas[slot.group], parameters.state_of(slot)
             if optimizer_state.is_missing(state, formula):
-                created[slot] = optimizer_state.new_state(slot, self.optimizer, parameters.groups[slot.group], formula)
+                missing.append((slot, parameters.groups[slot.group], formula))
                 continue
             for key in formula.state:
                 if not layout.same_order(local(state[key]), local(slot.target)):
                     state[key] = torch.empty_like(slot.target).copy_(state[key])
+        created = optimizer_state.new_states(self.optimizer, missing)
         # Only now, so that running out of memory above leaves no parameter with a zero momentum buffer.
         for slot, new in created.items():
             self.optimizer.state[slot.parameter].update(new)
@@ -140,7 +141,7 @@ class Plan:
                 tensors += map(getter, states)
             if self.rule.counts_steps:
                 steps += map(_step, states)
-        return list(map(local, tensors)) if self._sharded else tensors, steps
+        return list(map(local, tensors)) if self.sharded else tensors, steps
 
 
 def _address(tensor: Tensor) -> int:

@@ -7,17 +7,19 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ampstep.core import torch_internals
-from ampstep.core.gradients import Gradients
-from ampstep.core.norms import Measured, as_tensor
+from ampstep.core.gradients import Gradients, dtypes_of
+from ampstep.core.norms import as_tensor
 from ampstep.core.parameters import ParameterSet, Slot, sparse_weights
 from ampstep.core.torch_internals import local
+from ampstep.core.transfers import Measured
 from ampstep.engines.base import Merge, Update
 from ampstep.engines.fused import FusedEngine
 from ampstep.engines.rules import RULE_OF
 from ampstep.engines.torch import engine as torch_engine
+from ampstep.engines.torch_fused.engine import TorchFusedEngine
 from ampstep.errors import UnsupportedError
 
-ENGINES = ("auto", "torch", "numba", "triton")
+ENGINES = ("auto", "torch", "torch-fused", "numba", "triton")
 
 
 class Engines:
@@ -25,6 +27,8 @@ class Engines:
 
     `veto` is a reason why every optimizer must run its own `step()`. Measuring and summing need no optimizer.
     """
+
+    _why_not_own_kernels: str | None = None
 
     def __init__(self, requested: str, parameters: ParameterSet, veto: str | None) -> None:
         self._requested, self._parameters, self._veto = requested, parameters, veto
@@ -41,14 +45,20 @@ class Engines:
         return "torch" if self.fused is None or all(self._reasons.values()) else self.fused.name
 
     @property
+    def decides_on_device(self) -> bool:
+        return self.fused is not None and self.fused.decides_on(self._device)
+
+    @property
     def why_not_faster(self) -> str | None:
         reasons = {optimizer: why for optimizer, why in self._reasons.items() if why}
+        if not reasons:
+            return self._why_not_own_kernels
         if len(reasons) == len(self._reasons):
             return "; ".join(dict.fromkeys(reasons.values()))
-        return "; ".join(f"{type(each).__name__} runs on torch: {why}" for each, why in reasons.items()) or None
+        return "; ".join(f"{type(each).__name__} runs on torch: {why}" for each, why in reasons.items())
 
     def measure(self, gradients: Gradients, peaks: bool) -> Measured:
-        if self.fused is None and self._first_device() != self._device:
+        if self._first_device() != self._device:
             self._load()
         fused = self.fused
         if fused is None:
@@ -134,7 +144,9 @@ class Engines:
         for group in optimizer.param_groups:
             if group.get("differentiable"):
                 return "the optimizer is differentiable"
-        return self._why_no_kernels
+        if self.fused is None:
+            return self._why_no_kernels
+        return self.fused.why_unsupported_rule(RULE_OF[type(optimizer)], self._device)
 
     def _foresee(self, optimizer: Optimizer) -> str | None:
         """What the parameters show before there is a gradient."""
@@ -153,23 +165,42 @@ class Engines:
         return local(self._parameters.slots[0].parameter).device
 
     def _load(self) -> None:
-        self._device = self._first_device()
+        self._device, self.fused = self._first_device(), None
         self._why_no_kernels: str | None = None
-        try:
-            if self._requested == "triton":
-                from ampstep.engines.triton.engine import TritonEngine
+        self._why_not_own_kernels = None
+        if self._requested in ("numba", "triton"):
+            self.fused, self._why_no_kernels = _own_kernels(self._requested)
+        elif self._requested == "torch-fused":
+            self.fused = TorchFusedEngine()
+        elif self._requested == "auto":
+            self._choose()
 
-                self.fused = TritonEngine()
-            elif self._requested == "numba" or (self._requested == "auto" and self._device.type == "cpu"):
-                from ampstep.engines.numba.engine import NumbaEngine
+    def _choose(self) -> None:
+        if self._device.type == "cpu":
+            self.fused, why = _own_kernels("numba")
+            if self.fused is not None:
+                for dtype in dtypes_of(self._parameters.tensors):
+                    why = why or self.fused.why_unsupported_hardware(self._device, dtype)
+            if not why:
+                return
+        elif self._device.type == "cuda":
+            why = "the triton engine has not been verified on a GPU, so only engine='triton' selects it"
+        else:
+            self._why_no_kernels = f"there are no kernels for {self._device.type}"
+            return
+        self.fused, self._why_not_own_kernels = TorchFusedEngine(), why
 
-                self.fused = NumbaEngine()
-            elif self._device.type == "cuda":
-                self._why_no_kernels = (
-                    "the triton engine has not been verified on a GPU, so only engine='triton' selects it"
-                )
-            else:
-                self._why_no_kernels = f"there are no kernels for {self._device.type}"
-        except ImportError as error:
-            package = "triton" if self._requested == "triton" else "numba (the extra 'fast')"
-            self._why_no_kernels = f"{package} is not installed or does not import: {error}"
+
+def _own_kernels(name: str) -> tuple[FusedEngine | None, str | None]:
+    """The engine, or why there is none. Its package is imported only now."""
+    try:
+        if name == "triton":
+            from ampstep.engines.triton.engine import TritonEngine
+
+            return TritonEngine(), None
+        from ampstep.engines.numba.engine import NumbaEngine
+
+        return NumbaEngine(), None
+    except ImportError as error:
+        package = "triton" if name == "triton" else "numba (the extra 'fast')"
+        return None, f"{package} is not installed or does not import: {error}"

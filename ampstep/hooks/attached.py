@@ -2,13 +2,21 @@
 
 import weakref
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from ampstep.backends.weights import ModelWeights
 from ampstep.core.parameters import ParameterSet
 from ampstep.core.state import StepState
 from ampstep.distributed.base import Ranks
 from ampstep.errors import AmpStepError
+
+Method = TypeVar("Method")
+
+
+def edits_no_weights(after_update: Method) -> Method:
+    """Spares this hook and the next a pass over the weights in search of edits. An override does not inherit it."""
+    vars(after_update)["edits_no_weights"] = True
+    return after_update
 
 
 @dataclass(eq=False)

@@ -1,14 +1,15 @@
 """Calling a step's hooks."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from ampstep.core.parameters import ParameterSet
+from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.errors import BackwardError
 from ampstep.hooks.attached import Attachable, HookContext
 from ampstep.hooks.base import Hook
+from ampstep.result import StepResult
 
 
 class HookList:
@@ -44,6 +45,17 @@ class HookList:
     def call_before_update(self, step: object) -> None:
         for before_update in self.before_update:
             before_update(step)
+
+    def call_after_update(self, step: object, result: StepResult, untouched: Sequence[Slot]) -> None:
+        """`untouched`: the slots that nothing can have edited since their update."""
+        try:
+            for after_update in self.after_update:
+                if not getattr(after_update, "edits_no_weights", False):
+                    untouched = ()
+                self._weights.just_updated = untouched
+                after_update(step, result)
+        finally:
+            self._weights.just_updated = ()
 
     def take_over_backward(self, step: object, loss: Tensor, backward: Callable[[Tensor, bool], None] | None) -> bool:
         """Calls each `on_backward`, and returns whether one has done the backward pass. `None`: it is over."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ampstep.core import torch_internals
+from ampstep.core import multi_tensor
 from ampstep.core.buffers import named_buffers, preserved
 from ampstep.core.inference import outside_inference_mode
 from ampstep.core.interrupts import Uninterrupted
@@ -16,7 +16,7 @@ from ampstep.core.precision import at_least_fp32
 from ampstep.core.torch_internals import local
 from ampstep.core.validation import nonnegative_number, whole_number
 from ampstep.errors import AmpStepError
-from ampstep.hooks.attached import Attachable, HookContext
+from ampstep.hooks.attached import Attachable, HookContext, edits_no_weights
 from ampstep.hooks.base import Hook
 
 if TYPE_CHECKING:
@@ -75,6 +75,7 @@ class EMA(Hook, Attachable):
     def __attach__(self, context: HookContext) -> None:
         self._averages, self._context = self._fitted(self._averages, context.parameters.slots), context
 
+    @edits_no_weights
     def after_update(self, step: OptimizerStep, result: StepResult) -> None:
         context = self._step_context()
         context.check_owner(step, "EMA")
@@ -181,7 +182,7 @@ def _checked(decay: object) -> float:
 
 def _move_towards(pairs: list[tuple[Tensor, Tensor]], share: float) -> None:
     alike = [(average, end) for average, end in pairs if (average.device, average.dtype) == (end.device, end.dtype)]
-    torch_internals.foreach_lerp_([average for average, _ in alike], [end for _, end in alike], share)
+    multi_tensor.lerp_([average for average, _ in alike], [end for _, end in alike], share)
     for average, end in pairs if len(alike) < len(pairs) else ():
         if (average.device, average.dtype) != (end.device, end.dtype):
             average.lerp_(end.to(average), share)  # One at a time, so that there is never a second set of copies.

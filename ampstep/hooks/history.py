@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from ampstep.core.validation import whole_number
-from ampstep.hooks.attached import Attachable, HookContext
+from ampstep.hooks.attached import Attachable, HookContext, edits_no_weights
 from ampstep.hooks.base import Hook
 
 if TYPE_CHECKING:
@@ -64,6 +64,7 @@ class History(Hook, Attachable):
         lr = self._parameters.groups[0].get("lr")
         return math.nan if lr is None else float(lr)
 
+    @edits_no_weights
     def after_update(self, step: OptimizerStep, result: StepResult) -> None:
         assert result.loss is not None and result.grad_norm is not None and self._lr is not None
         window = step.updates + step.skips

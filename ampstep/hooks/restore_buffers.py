@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import UninitializedBuffer
 
-from ampstep.core import torch_internals
+from ampstep.core import multi_tensor, torch_internals
 from ampstep.core.interrupts import Uninterrupted
 from ampstep.core.parameters import ParameterSet
 from ampstep.core.torch_internals import local
 from ampstep.core.weak_hook import Registration
-from ampstep.hooks.attached import Attachable, HookContext
+from ampstep.hooks.attached import Attachable, HookContext, edits_no_weights
 from ampstep.hooks.base import Hook
 
 if TYPE_CHECKING:
@@ -69,6 +69,7 @@ class RestoreBuffers(Hook, Attachable):
                 if module is loaded:
                     self._kept[index] = _copy(getattr(module, name))
 
+    @edits_no_weights
     def after_update(self, step: OptimizerStep, result: StepResult) -> None:
         if self._spoiled():
             self.__discarded__()
@@ -122,5 +123,5 @@ def _norms_are_finite(buffers: list[Tensor | None]) -> bool:
     by_device: dict[torch.device, list[Tensor]] = {}
     for buffer in filter(_is_float, buffers):
         by_device.setdefault(buffer.device, []).append(local(buffer).detach())
-    norms = (torch.stack(list(torch_internals.foreach_norm(each, 2, None))) for each in by_device.values())
+    norms = (torch.stack(list(multi_tensor.norms(each, 2, None))) for each in by_device.values())
     return all(each.isfinite().all() for each in norms)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ampstep.core.norms import NORM_EPSILON, Norms
+from ampstep.core.norms import NORM_EPSILON, NormLimit, Norms
 from ampstep.core.parameters import Slot
 
 ClipFunction = Callable[[list[Tensor]], object]
@@ -35,8 +35,11 @@ class Clipper(ABC):
     """The norm that the first pass must measure besides L2."""
     complex_as_pairs = False
     """Whether the largest magnitude is that of real and imaginary parts, rather than the modulus."""
-    on_device: tuple[float, bool] | None = None
-    """`(max_norm, per_group)`, if clipping the L2 norm to that is all it does, so that a device can do it alone."""
+
+    @property
+    def norm_limit(self) -> NormLimit | None:
+        """If clipping a norm to that is all it does, so that a device can do it alone."""
+        return None
 
     @abstractmethod
     def decide(self, norms: Norms, slots: Sequence[Slot], groups: int) -> Clipping:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ampstep.core.norms import Norms
+from ampstep.core.norms import NormLimit, Norms
 from ampstep.core.parameters import Slot
 from ampstep.core.validation import positive_number
 from ampstep.policies.clipper import NO_CLIPPING, ClipFunction, Clipper, Clipping, ClipSettings, norm_factor
@@ -48,7 +48,9 @@ class ClipValue(ClipSettings):
 class NoClipper(Clipper):
     """Leaves the gradient as it is."""
 
-    on_device = math.inf, False
+    @property
+    def norm_limit(self) -> NormLimit:
+        return NormLimit(math.inf, 2, False)
 
     def decide(self, norms: Norms, slots: Sequence[Slot], groups: int) -> Clipping:
         return NO_CLIPPING
@@ -59,10 +61,12 @@ class NormClipper(Clipper):
 
     def __init__(self, settings: ClipNorm) -> None:
         self._settings = settings
-        if settings.norm_type == 2:
-            self.on_device = settings.max_norm, settings.per_group
-        else:
+        if settings.norm_type != 2:
             self.norm_type = settings.norm_type
+
+    @property
+    def norm_limit(self) -> NormLimit:
+        return NormLimit(self._settings.max_norm, self._settings.norm_type, self._settings.per_group)
 
     def decide(self, norms: Norms, slots: Sequence[Slot], groups: int) -> Clipping:
         max_norm, is_l2 = self._settings.max_norm, self.norm_type is None

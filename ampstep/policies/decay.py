@@ -54,8 +54,8 @@ class Decay:
                     "weight_decay='decouple' to use it."
                 )
 
-    def factors(self, groups: Sequence[Group]) -> list[float] | None:
-        """What each group's weights are multiplied by, in place of any decay of the optimizer's own."""
+    def rates(self, groups: Sequence[Group]) -> list[float] | None:
+        """Each group's decoupled decay, in place of any of the optimizer's own."""
         if not self._active:
             return None
-        return [1 - float(g["lr"]) * float(g["weight_decay"] if self._rate is None else self._rate) for g in groups]
+        return [float(group["weight_decay"] if self._rate is None else self._rate) for group in groups]

@@ -38,6 +38,10 @@ class Schedulers:
         for each in self.all:
             _check(each)
 
+    @property
+    def edit_no_weights(self) -> bool:
+        return all(type(each).__module__ == LRScheduler.__module__ for each in self.all)
+
     def advance(self, updates: int) -> None:
         for each in self.all:
             if not _is_function(each):

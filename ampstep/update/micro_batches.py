@@ -65,6 +65,8 @@ class MicroBatches:
                 self.strays.drop()
             if plan.runs:
                 self.backend.backward(part, window.scale * share, window, retain or retain_graph)
+                if has_hooks or not closes:
+                    self.backend.keep_safe(window)
 
         with self.watchdog.around_backward(loss), self.ranks.during_backward(window, plan, closes, not has_hooks):
             if has_hooks and hooks.take_over_backward(step, loss, backward):

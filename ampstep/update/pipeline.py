@@ -1,7 +1,7 @@
 """Closing a window: reduce, measure, decide, apply. It is the same for the host and for a device."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -11,10 +11,10 @@ from torch import Tensor
 from ampstep.core.gradients import Gradients
 from ampstep.core.interrupts import Uninterrupted
 from ampstep.core.log import add_note, annotate
-from ampstep.core.norms import Measured, Measurement
+from ampstep.core.norms import Measurement
+from ampstep.core.transfers import Measured, read
 from ampstep.core.window import Window
 from ampstep.distributed.base import Ranks
-from ampstep.engines.base import DeviceCheck, Update
 from ampstep.hooks.base import named_norms
 from ampstep.hooks.calling import HookList
 from ampstep.policies.clipper import Clipper
@@ -51,20 +51,20 @@ class Pipeline:
             return self.conclude(step, decision)
 
     def decide(self, step: object, logs: bool = True) -> Decision:
+        with self.micro_batches.backend.own_arithmetic():
+            return self._decide(step, logs)
+
+    def _decide(self, step: object, logs: bool) -> Decision:
         window, ranks, hooks, updater = self.micro_batches.complete(), self.ranks, self.hooks, self.updater
 
         # Reduce across ranks and measure. Neither waits for the device.
         gradients = ranks.reduce(window)
-        measured = ranks.measure(gradients)
+        numbers = ranks.numbers_to_read(window, gradients)
 
-        # A device that can decide by itself gets the update now, and applies it if all that it measured is finite.
-        queued = self._queue_on_device(window, gradients, measured) if updater.decides_on_device else None
-
-        # The update's one read.
-        if queued is None:
-            measurement = ranks.read(window, gradients, measured)
-        else:
-            measurement = self._writing(partial(ranks.read, window, gradients, measured))
+        # The update's one read. A device that can decide by itself applies an ordinary update meanwhile.
+        queue = self._prepare_on_device(window, gradients, numbers) if updater.decides_on_device else None
+        values, applied = (read(*numbers), False) if queue is None else self._writing(queue)
+        measurement = ranks.interpret(window, gradients, values)
         if reason := self.skips.reason_to_skip(measurement):
             return Decision.to_skip(window, measurement, reason)
 
@@ -86,11 +86,7 @@ class Pipeline:
                 return Decision.to_skip(window, measurement, "nonfinite_grad")
             clipped = measurement.norms.each != unclipped.each
 
-        if queued is not None and not norms.beyond_fp32:
-            self._writing(partial(updater.confirm, queued))
-            update = None
-        else:
-            update = updater.update_for(measurement.gradients, clipping)
+        update = None if applied else updater.update_for(measurement.gradients, clipping, measurement.norms.total)
         return Decision(totals.loss, norms.total, totals.weight, window.loss_scale, update, clipped, slots)
 
     def conclude(self, step: object, decision: Decision) -> StepResult:
@@ -115,8 +111,8 @@ class Pipeline:
             self.updater.wait_for_devices()
         try:
             self.schedulers.advance(self.skips.updates)
-            for after_update in self.hooks.after_update:
-                after_update(step, result)
+            if self.hooks.after_update:
+                self.hooks.call_after_update(step, result, decision.used if self.schedulers.edit_no_weights else ())
         except Exception as failure:
             number = self.skips.updates
             add_note(failure, f"Update {number} was applied before this error. Later schedulers and hooks missed it.")
@@ -124,18 +120,15 @@ class Pipeline:
         self.updater.after_hooks()
         return result
 
-    def _queue_on_device(self, window: Window, gradients: Gradients, squares: Measured) -> list[Update] | None:
-        """Queues nothing if the host is needed: for hooks, for other ranks, or for another kind of clipping."""
-        clip, hooks = self.clipper.on_device, self.hooks
-        if clip is None or hooks.before_update or hooks.log_grad_norm or not self.ranks.is_alone:
+    def _prepare_on_device(
+        self, window: Window, gradients: Gradients, numbers: Sequence[Measured]
+    ) -> Callable[[], tuple[list[float], bool]] | None:
+        """`None` if the host is needed first: for hooks, or for another kind of clipping."""
+        limit, tensors = self.clipper.norm_limit, [each for each in numbers if isinstance(each, Tensor)]
+        if limit is None or self.hooks.before_update or self.hooks.log_grad_norm or len(tensors) < len(numbers):
             return None
-        if window.loss_sum is None or not isinstance(squares, Tensor):
-            return None
-        gradients.unscale = window.unscale(window.share)
-        if (parts := self.updater.prepare_on_device(gradients)) is not None:
-            check = DeviceCheck(squares, window.loss_sum, gradients.unscale, *clip)
-            self._writing(partial(self.updater.queue, parts, check))
-        return parts
+        forecast = self.ranks.forecast(window, gradients, tensors)
+        return None if forecast is None else self.updater.prepare_on_device(forecast, limit)
 
     def _let_user_edit(self, measurement: Measurement, edit: Callable[[], object]) -> bool:
         """Measures again afterwards, and returns whether the gradient is still finite."""

@@ -9,8 +9,9 @@ import torch
 from ampstep.backends.base import Backend
 from ampstep.backends.weights import ModelWeights
 from ampstep.core.gradients import Gradients
+from ampstep.core.norms import Forecast, NormLimit
 from ampstep.core.parameters import ParameterSet, Slot
-from ampstep.engines.base import TINY_FACTOR, DeviceCheck, Update
+from ampstep.engines.base import HUGE_NORM, TINY_FACTOR, Update
 from ampstep.engines.selection import Engines
 from ampstep.engines.torch import engine as torch_engine
 from ampstep.policies.clipper import NO_CLIPPING, Clipping
@@ -29,7 +30,7 @@ class Updater:
 
     @property
     def decides_on_device(self) -> bool:
-        return self._engines.fused is not None and self._engines.fused.decides_on_device
+        return self._engines.decides_on_device
 
     @property
     def groups(self) -> int:
@@ -59,7 +60,7 @@ class Updater:
         gradients.multiply([gradients.unscale] * self.groups)
         gradients.unscale = 1.0
 
-    def update_for(self, gradients: Gradients, clipping: Clipping) -> Update:
+    def update_for(self, gradients: Gradients, clipping: Clipping, norm: float = 0.0) -> Update:
         parameters = self._parameters
         if clipping.factors is None:
             factors = [gradients.unscale] * self.groups
@@ -69,8 +70,8 @@ class Updater:
             factors = [math.sqrt(factor) for factor in factors]
             gradients.make_editable()
             gradients.multiply(factors)
-        decay = self._decay.factors(parameters.groups)
-        return Update(parameters, parameters.optimizers, gradients, factors, clipping.limit, decay)
+        decay = self._decay.rates(parameters.groups)
+        return Update(parameters, parameters.optimizers, gradients, factors, clipping.limit, decay, norm >= HUGE_NORM)
 
     def prepare(self, update: Update) -> Callable[[], None]:
         """Raises whatever can be raised before a weight changes, and returns the action that changes them."""
@@ -114,25 +115,29 @@ class Updater:
                 slot.parameter.grad = None
             parameters.restore_grad_dtypes()
 
-    def prepare_on_device(self, gradients: Gradients) -> list[Update] | None:
-        """The update with no clipping yet, by optimizer, if the device can take all of it without the host's word."""
-        if gradients.unscale < TINY_FACTOR:
+    def prepare_on_device(self, forecast: Forecast, limit: NormLimit) -> Callable[[], tuple[list[float], bool]] | None:
+        """`None` if the device cannot take all of the update without the host's word.
+
+        The action reads the forecast's numbers, and also returns whether the update has been applied.
+        """
+        engine, gradients = self._engines.fused, forecast.gradients
+        if engine is None or gradients.unscale < TINY_FACTOR or not engine.can_decide(forecast, limit):
             return None
         self._weights.publish_edits()
-        return None if self._weights.is_loading else self._engines.ready_parts(self.update_for(gradients, NO_CLIPPING))
+        if self._weights.is_loading or not (
+            parts := self._engines.ready_parts(self.update_for(gradients, NO_CLIPPING))
+        ):
+            return None
+        self._weights.begin_update()
 
-    def queue(self, parts: Sequence[Update], check: DeviceCheck) -> None:
-        assert self._engines.fused is not None
-        first = 0
-        for part in parts:
-            self._engines.fused.apply(part, check, first)
-            first += len(part.gradients.slots)
+        def run() -> tuple[list[float], bool]:
+            values, applied = engine.decide_and_apply(parts, forecast, limit)
+            for part in parts if applied else ():
+                engine.finish(part)
+            self._weights.note_own_writes()  # Kernels that were told to do nothing may still count as writes.
+            return values, applied
 
-    def confirm(self, parts: Sequence[Update]) -> None:
-        """The device has applied what was queued."""
-        assert self._engines.fused is not None
-        for part in parts:
-            self._engines.fused.finish(part)
+        return run
 
     def after_update(self) -> None:
         self._weights.note_own_writes()

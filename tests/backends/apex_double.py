@@ -1,8 +1,8 @@
 """A stand-in for `apex.amp` as of NVIDIA apex 25.05, the last release that has it. Unlike apex it runs on a CPU.
 
 It keeps apex's traps, so that driving it wrongly gives wrong weights: masters are made late, an overflow leaves finite
-garbage and swallows one `optimizer.step()`, and O1 caches its fp16 copies of the weights. What apex would let pass
-with a silently wrong result is an AssertionError here.
+garbage and swallows one `optimizer.step()`, and O1 patches torch for the whole process (see apex_o1.py). What apex
+would let pass with a silently wrong result is an AssertionError here.
 
     with amp_module() as amp:
         model, optimizer = amp.initialize(model, optimizer, opt_level="O2", verbosity=0)
@@ -10,11 +10,13 @@ with a silently wrong result is an AssertionError here.
 
 import importlib
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import MethodType, ModuleType, SimpleNamespace
 
 import torch
 from torch import nn
+
+from tests.backends.apex_o1 import Handle
 
 LEVELS = ["O0", "O1", "O2", "O3"]
 GARBAGE = 12345.0
@@ -49,7 +51,7 @@ def _real_amp():
 def double():
     package = ModuleType("apex")
     package.amp = Amp("apex.amp")
-    with as_modules({"apex": package, "apex.amp": package.amp}):
+    with as_modules({"apex": package, "apex.amp": package.amp}), package.amp.patches:
         yield package.amp
 
 
@@ -67,6 +69,13 @@ def as_modules(modules):
 
 
 class Amp(ModuleType):
+    def __init__(self, name):
+        super().__init__(name)
+        self.patches, self._handle = ExitStack(), Handle()
+
+    def disable_casts(self):
+        return self._handle.disable_casts()
+
     def initialize(
         self, model, optimizers, enabled=True, opt_level="O1", loss_scale=None, max_loss_scale=2.0**24, verbosity=1
     ):
@@ -78,26 +87,15 @@ class Amp(ModuleType):
             loss_scale = "dynamic" if opt_level in ("O1", "O2") else 1.0
         self._level, self._dynamic, self._ceiling = opt_level, loss_scale == "dynamic", max_loss_scale
         self._scaler = {"loss_scale": min(2.0**16, max_loss_scale) if self._dynamic else loss_scale, "unskipped": 0}
-        self._casts = {}
+        self.patches.close()
         if opt_level == "O1":
-            self._amp_state.handle = SimpleNamespace(_clear_cache=self._casts.clear)
-            for layer in model.modules():
-                if isinstance(layer, nn.Linear):
-                    layer.forward = MethodType(self._half_linear, layer)
+            self._amp_state.handle = self._handle = Handle()
+            self._handle.patch_torch(self.patches)
         elif opt_level != "O0":
             _cast_to_half(model, keep_batch_norm=opt_level == "O2")
         for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
-            _take_over(optimizer, opt_level)
+            _take_over(optimizer, opt_level, self.disable_casts)
         return model, optimizers
-
-    def _half_linear(self, layer, x):
-        return nn.functional.linear(x.half(), *(p if p is None else self._cast(p) for p in (layer.weight, layer.bias)))
-
-    def _cast(self, weight):
-        known = self._casts.get(weight)
-        if known is None or (torch.is_grad_enabled() and known.requires_grad != weight.requires_grad):
-            known = self._casts[weight] = weight.half()
-        return known
 
     def master_params(self, optimizer):
         return iter(_members(optimizer))
@@ -117,7 +115,7 @@ class Amp(ModuleType):
         scale = self._scaler["loss_scale"]
         if scale == 1 and not self._dynamic and self._level != "O2":
             yield loss.float()
-            self._casts.clear()
+            self._handle._clear_cache()
             return
         for optimizer in optimizers:
             optimizer._amp_lazy_init()
@@ -142,7 +140,7 @@ class Amp(ModuleType):
         self._move_scale(overflow)
         for optimizer in optimizers if overflow else ():
             _swallow_next_step(optimizer)
-        self._casts.clear()
+        self._handle._clear_cache()
 
     def _move_scale(self, overflow):
         scale, clean = self._scaler["loss_scale"], self._scaler["unskipped"] + 1
@@ -175,7 +173,7 @@ def _pairs(stash):
     return halves + [(p, p) for p in stash.all_fp32_from_fp32_params]
 
 
-def _take_over(optimizer, level):
+def _take_over(optimizer, level, disable_casts):
     assert not hasattr(optimizer, "_amp_stash"), "amp.initialize may see an optimizer only once"
     stash = SimpleNamespace(lazy_init_called=False, already_patched=False, params_have_scaled_gradients=False)
     plain_step, plain_add = optimizer.step, optimizer.add_param_group
@@ -225,6 +223,10 @@ def _take_over(optimizer, level):
             weight.data.copy_(master.data)
             master.grad = None
 
+    def step_without_casts(self, *args, **kwargs):
+        with disable_casts():
+            return plain_step(*args, **kwargs)
+
     def zero_grad(self):
         lazy_init(self)
         for weight, master in _pairs(stash):
@@ -235,7 +237,7 @@ def _take_over(optimizer, level):
 
     replacements = {"_amp_lazy_init": lazy_init, "add_param_group": add_param_group}
     if level == "O1":
-        replacements["step"] = lambda self, *args, **kwargs: plain_step(*args, **kwargs)
+        replacements["step"] = step_without_casts
     if level == "O2":
         replacements.update(step=step_with_masters, zero_grad=zero_grad)
     optimizer._amp_stash = stash

@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import LBFGS, SGD, Adam, AdamW
 from torch.optim.lr_scheduler import StepLR
 
-from ampstep import EMA, CheckpointError, Hook, OptimizerStep, UnsupportedError, cast_model
+from ampstep import EMA, CheckpointError, ClipNorm, Hook, OptimizerStep, UnsupportedError, cast_model
 from tests.backends.apex_double import LEVELS, amp_module, as_modules, double
 from tests.support import assert_same, gradient, poisoned, snapshot, through_a_file, weights
 
@@ -437,3 +437,61 @@ def test_the_double_punishes_wrong_driving():
                 scaled.backward()
             optimizer.step()
             assert p.item() == expected
+
+
+class TestO1:
+    """It casts the step's own arithmetic too, and keeps fp16 copies of the weights until a backward pass ends."""
+
+    def test_the_traps_are_there(self, amp):
+        model, _, _ = run(amp, "O1")
+        wide = torch.ones(2, dtype=torch.float64)
+        with pytest.raises(NotImplementedError):
+            wide + wide.sum()
+        loss_on(model, 0)
+        with pytest.raises(IndexError):
+            loss_on(model, 1)
+
+    @pytest.mark.parametrize(("order", "norm"), [(1, 7), (3, 91 ** (1 / 3)), (math.inf, 4)])
+    def test_clipping_by_another_norm(self, amp, order, norm):
+        p, step = vector(amp, "O1", [0.0, 0.0], clip=ClipNorm(1.0, norm_type=order))
+        assert step(gradient(p, [3, 4])).clipped and p.tolist() == pytest.approx([-3 / norm, -4 / norm])
+
+    def test_a_huge_gradient_and_an_overflow(self, amp):
+        p, step = vector(amp, "O1", [0.0, 0.0], max_grad_norm=1.0)
+        assert step(gradient(p, [3e20, 4e20])).grad_norm == pytest.approx(5e20)
+        assert step(poisoned(gradient(p, 1), p)).nonfinite_parameters == ("p",)
+        assert p.tolist() == pytest.approx([-0.6, -0.8])
+
+    @pytest.mark.parametrize("how", ["weight 0", "discard", "an error"])
+    def test_a_forward_pass_with_no_backward_pass(self, amp, how):
+        (model, _, step), other = run(amp, "O1", accumulation_steps=None), network()
+        step(loss_on(model, 0))
+        loss = loss_on(model, 1)
+        if how == "weight 0":
+            step(loss, weight=0)
+        elif how == "discard":
+            step.discard()
+        else:
+            with loss.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+                step(loss)
+        step(loss_on(model, 2))
+        with amp.disable_casts():
+            losses = [loss_on(other, index).item() for index in ((0, 2) if how == "weight 0" else (2,))]
+        assert step.flush().loss == pytest.approx(sum(losses) / len(losses), rel=TOLERANCE["O1"])
+
+    def test_the_casts_are_back_after_an_error_and_on_in_after_update(self, amp):
+        class Failing(Hook):
+            def before_update(self, step):
+                if not seen:
+                    seen.append(None)
+                    raise KeyError
+
+            def after_update(self, step, result):
+                seen.append(half.sum().dtype)
+
+        seen, half = [], torch.ones(1, dtype=torch.float16)
+        p, step = vector(amp, "O1", [0.0], hooks=[Failing()])
+        with pytest.raises(KeyError):
+            step(gradient(p, 1))
+        step(gradient(p, 1))
+        assert seen == [None, torch.float32]

@@ -10,7 +10,7 @@ from torch.optim import SGD
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import ampstep
-from ampstep.core import torch_internals
+from ampstep.core import multi_tensor, torch_internals
 from tests.support import parameter
 
 
@@ -20,15 +20,42 @@ def test_no_other_module_reaches_into_torchs_namespace():
     assert len(sources) > 30 and [path.name for path in sources if private.search(path.read_text())] == []
 
 
-def test_foreach_operations():
-    tensors = [torch.tensor([3.0, 4.0])]
-    assert [float(norm) for norm in torch_internals.foreach_norm([tensors[0].half()], 2, torch.float32)] == [5]
-    torch_internals.foreach_mul_(tensors, 2)
-    torch_internals.foreach_add_(tensors, [torch.ones(2).half()])
-    torch_internals.foreach_lerp_(tensors, [torch.ones(2)], 0.5)
-    assert tensors[0].tolist() == [4, 5]
-    torch_internals.foreach_copy_(tensors, [torch.ones(2).half()])
-    assert tensors[0].tolist() == [1, 1]
+def test_multi_tensor_operations_on_mixed_lists():
+    tensors, ones = [torch.tensor([3.0, 4.0]), torch.tensor([3.0, 4.0]).half()], [torch.ones(2)] * 2
+    assert [float(norm) for norm in multi_tensor.norms(tensors, 2, torch.float32)] == [5, 5]
+    multi_tensor.mul_(tensors, torch.tensor(2.0, dtype=torch.float64))
+    multi_tensor.add_(tensors, ones)
+    multi_tensor.lerp_(tensors, list(map(torch.ones_like, tensors)), 0.5)
+    multi_tensor.increment_(tensors)
+    multi_tensor.sub_(tensors, ones)
+    multi_tensor.clamp_(tensors, 4.5)
+    assert [each.tolist() for each in tensors] == [[4, 4.5]] * 2
+    multi_tensor.copy_(tensors, ones)
+    multi_tensor.zero_(tensors[:1])
+    assert [each.tolist() for each in tensors] == [[0, 0], [1, 1]]
+
+
+def test_fused_optimizers(device):
+    found = [torch_internals.has_fused_optimizer(name, device) for name in ("adam", "adamw", "sgd", "rmsprop")]
+    assert found == [True, True, True, False] and callable(torch_internals.fused_optimizer("adamw"))
+
+
+def test_views_and_autocast(device):
+    tensor = torch.ones(2)
+    assert torch_internals.is_view(tensor[:1]) and not torch_internals.is_view(tensor)
+    with torch.autocast(device):
+        assert torch_internals.is_any_autocast_enabled()
+    assert not torch_internals.is_any_autocast_enabled()
+
+
+def test_finding_the_cuda_graphs_of_torch_compile(monkeypatch):
+    from torch._inductor import cudagraph_trees
+
+    gpu, containers = torch.device("cuda:1"), {}
+    monkeypatch.setattr(cudagraph_trees.local, "tree_manager_containers", containers)
+    assert not torch_internals.compiles_cuda_graphs(gpu)
+    containers[1].tree_manager = object()
+    assert torch_internals.compiles_cuda_graphs(gpu) and not torch_internals.compiles_cuda_graphs(torch.device("cpu"))
 
 
 def test_version_and_sparse_values():

@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import SGD, AdamW
 
 from ampstep import ClipNorm, ClipValue, GradNormLogger
+from ampstep.engines.torch_fused import blocks
 from tests.engines.twin import Twin, exact_gradient, random_parameters
 from tests.support import assert_same, gradient, make_step, parameter, weight_dtype, weights
 
@@ -35,8 +36,9 @@ def test_only_empty_tensors(mode, engine, clip):
 
 
 @pytest.mark.parametrize("mode", KINDS)
-def test_tensors_longer_than_a_chunk(mode, engine):
-    chunk = {"torch": 2**15, "numba": 2**17, "triton": 2**13}[engine]
+def test_tensors_longer_than_a_chunk(mode, engine, monkeypatch, device):
+    monkeypatch.setitem(blocks.CAPACITY, device, 2**12)
+    chunk = {"torch": 2**15, "torch-fused": 2**12, "numba": 2**17, "triton": 2**13}[engine]
     train(Twin(random_parameters(mode, [(2 * chunk + 77,), (5,), (chunk,)]), adamw, mode, engine, clip=ClipNorm(5.0)))
 
 

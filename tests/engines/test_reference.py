@@ -10,7 +10,7 @@ from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop
 from torch.optim.lr_scheduler import StepLR
 
 from ampstep import ClipNorm, ClipValue
-from tests.engines.twin import Twin, exact_gradient, random_parameters
+from tests.engines.twin import Twin, exact_gradient, random_parameters, skip_unless_served
 from tests.support import assert_same, gradient, make_step, parameter, poisoned, snapshot, weights
 
 pytestmark = pytest.mark.all_engines
@@ -55,6 +55,7 @@ def test_optimizer_options(mode, engine, optimizer):
 def test_adagrad_gives_a_later_group_its_initial_sum(engine):
     if engine == "torch":
         pytest.skip("older releases of torch make no state for a later group")
+    skip_unless_served(engine, Adagrad)
     first, late = parameter([0.0]), parameter([0.0])
     optimizer = Adagrad([first], lr=1.0, initial_accumulator_value=16.0)
     step = make_step(optimizer, mode="fp32", engine=engine)
@@ -90,6 +91,7 @@ CLIPS = {
     "per group": ClipNorm(3.0, per_group=True),
     "per group, one within": ClipNorm(8.0, per_group=True),
     "order 1": ClipNorm(10.0, norm_type=1),
+    "order 3 per group": ClipNorm(2.0, norm_type=3, per_group=True),
     "order inf": ClipNorm(2.0, norm_type=math.inf),
     "order inf per group": ClipNorm(2.0, norm_type=math.inf, per_group=True),
     "value": ClipValue(1.5),
@@ -109,9 +111,10 @@ def test_clipping(mode, engine, clip):
 @pytest.mark.parametrize("no_decay", [False, True])
 @pytest.mark.parametrize("decay", [0.4, "decouple"])
 @pytest.mark.parametrize("mode", ["fp16", "bf16-master"])
-def test_the_steps_own_decay(mode, engine, decay, no_decay):
+@pytest.mark.parametrize("kind", [partial(Adam, **ADAM), partial(SGD, lr=0.1, momentum=0.5)], ids=["adam", "sgd"])
+def test_the_steps_own_decay(mode, engine, decay, no_decay, kind):
     first, second = (0.3, 0.6) if decay == "decouple" else (0, 0)
-    make = two_groups(Adam, {"lr": 0.05, "weight_decay": second}, weight_decay=first, **ADAM)
+    make = two_groups(kind, {"lr": 0.05, "weight_decay": second}, weight_decay=first)
     options = {"no_decay": lambda name, p: p.ndim < 2} if no_decay else {}
     twin = Twin(random_parameters(mode), make, mode, engine, weight_decay=decay, **options)
     twin.update()
@@ -179,12 +182,30 @@ def test_a_huge_gradient_is_clipped_and_not_zeroed(engine, size, max_norm):
         assert p.tolist() == pytest.approx([-0.6 * max_norm * updates, -0.8 * max_norm * updates], rel=1e-6, abs=0)
 
 
-def test_an_infinite_weight_stays_infinite(mode, engine):
+@pytest.mark.parametrize("fused", [None, True])
+@pytest.mark.parametrize("amsgrad", [False, True])
+def test_adam_takes_a_huge_gradient_that_is_not_clipped(engine, fused, amsgrad):
+    """Its square overflows fp32, and a thousandth of that does not."""
+    p, double = parameter([1.0, 1.0]), torch.ones(2, dtype=torch.float64, requires_grad=True)
+    options = {"lr": 0.125, "weight_decay": 0.5, "amsgrad": amsgrad, "maximize": amsgrad}
+    step, reference = (
+        make_step(AdamW([p], fused=fused, **options), mode="fp32", engine=engine),
+        AdamW([double], **options),
+    )
+    for size in (1e20, 1.0, 1.0, 1e20, 1.0):
+        assert step(gradient(p, [size, -1.0])).updated
+        double.grad = torch.tensor([size, -1.0], dtype=torch.float64)
+        reference.step()
+        assert p.tolist() == pytest.approx(double.tolist(), abs=2e-5)
+
+
+@pytest.mark.parametrize(("decay", "after"), [(0, 0.25), (2, -0.3125)])
+def test_an_infinite_weight_stays_infinite(mode, engine, decay, after):
     mask = parameter([-math.inf, 1.0], mode)
-    step = make_step(AdamW([mask], lr=0.25, weight_decay=0), mode=mode, engine=engine)
-    for _ in range(2):
+    step = make_step(AdamW([mask], lr=0.25, weight_decay=decay), mode=mode, engine=engine)
+    for _ in range(3):
         step(mask[1].float())
-    assert weights(step)[0].tolist() == pytest.approx([-math.inf, 0.5])
+    assert weights(step)[0].tolist() == pytest.approx([-math.inf, after], rel=1e-4)
 
 
 def test_a_scheduler_sees_that_the_optimizer_stepped(engine):

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
-from torch.optim import SGD, Adamax
+from torch.optim import SGD, Adamax, RMSprop
 
 from ampstep import OptimizerStep, UnsupportedError
 from tests.support import gradient, parameter
@@ -130,4 +130,33 @@ def test_auto_leaves_the_fast_engine_for_a_hook_and_comes_back():
 
 @pytest.mark.cuda_only
 def test_auto_does_not_choose_triton():
-    assert OptimizerStep(SGD([parameter([0.0])])).engine == "torch"
+    step = OptimizerStep(SGD([parameter([0.0])]))
+    assert step.engine == "torch-fused" and "triton engine has not been verified" in repr(step)
+
+
+@pytest.mark.cpu_only
+def test_auto_without_numba(without_numba):
+    step = OptimizerStep(SGD([parameter([0.0])]))
+    assert step.engine == "torch-fused" and "numba (the extra 'fast') is not installed" in repr(step)
+
+
+def test_an_optimizer_that_torch_has_no_kernel_for(without_numba):
+    p, q = parameter([1.0]), parameter([1.0])
+    optimizers = [RMSprop([p], lr=0.25, alpha=0.75), SGD([q], lr=0.25)]
+    with pytest.raises(UnsupportedError, match="torch has no fused kernel for RMSprop"):
+        OptimizerStep(optimizers, engine="torch-fused")
+    step = OptimizerStep(optimizers)
+    step(gradient(p, 1) + gradient(q, 1))
+    assert (p.item(), q.item(), step.engine) == (pytest.approx(0.5), 0.75, "torch-fused")
+    assert "RMSprop runs on torch" in repr(step)
+
+
+@pytest.mark.cuda_only
+def test_auto_follows_a_model_to_the_gpu_and_back():
+    model = nn.Linear(1, 1, bias=False, device="cpu")
+    nn.init.zeros_(model.weight)
+    step, engines = OptimizerStep(SGD(model.parameters(), lr=1.0), model), []
+    for device in ("cpu", "cuda", "cuda", "cpu"):
+        step(model.to(device).weight.sum())
+        engines.append(step.engine)
+    assert model.weight.item() == -4 and engines[1:] == ["torch-fused", "torch-fused", engines[0]]

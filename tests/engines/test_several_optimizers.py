@@ -7,6 +7,7 @@ from torch.optim import LBFGS, SGD, Adagrad, Adamax, AdamW, RMSprop, SparseAdam
 
 from ampstep import ClipNorm, OptimizerStep
 from ampstep.engines.torch import engine as torch_engine
+from tests.engines.twin import serves
 from tests.support import gradient, make_step, parameter, poisoned, weights
 
 
@@ -66,7 +67,8 @@ def measured_by_torch(monkeypatch):
 @pytest.mark.parametrize("per_group", [False, True])
 @pytest.mark.parametrize("mode", ["fp32", "fp16-master"])
 def test_optimizers_with_different_rules(mode, engine, per_group):
-    step = follow_plain_torch([AdamW, RMSprop, SGD, Adagrad], mode, engine, ClipNorm(2.0, per_group=per_group))
+    kinds = [kind for kind in (AdamW, RMSprop, SGD, Adagrad) if serves(engine, kind)]
+    step = follow_plain_torch(kinds, mode, engine, ClipNorm(2.0, per_group=per_group))
     assert step.engine == engine
 
 

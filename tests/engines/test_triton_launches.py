@@ -1,18 +1,17 @@
 """What the triton engine asks of the device: how many launches, and when the host waits."""
 
 import math
-import warnings
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from torch.optim import SGD, AdamW
+from torch.optim import AdamW
 from torch.overrides import TorchFunctionMode
 
 from ampstep import ClipNorm, ClipValue
 from ampstep.engines.tables import BF16, FP32
-from tests.engines.twin import Twin, random_parameters
+from tests.engines.twin import random_parameters
 from tests.support import gradient, make_step, parameter, poisoned
 
 kernels = pytest.importorskip("ampstep.engines.triton.kernels")
@@ -140,36 +139,3 @@ def test_offsets_are_64_bit(device, kind):
     partials = torch.zeros(2, dtype=torch.float64)
     kernels.measure[(1,)](*triton_engine._upload(values.device, *tables), partials, kind, True)
     assert partials.tolist() == [6000, 2]
-
-
-@pytest.mark.cuda_only
-def test_the_host_waits_for_a_gpu_once():
-    step, _, loss = warmed_up("bf16-master", max_grad_norm=1.0, accumulation_steps=2)
-    losses = [loss(), loss()]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            assert [bool(step(each)) for each in losses] == [False, True]
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
-
-
-@pytest.mark.cuda_only
-def test_updates_on_changing_streams():
-    twin = Twin(random_parameters("bf16-master"), partial(SGD, lr=0.1), "bf16-master", "triton")
-    for _ in range(3):
-        torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()):
-            twin.update(shares=(1, 3))
-
-
-@pytest.mark.cuda_only
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_parameters_on_a_gpu_that_is_not_the_current_one():
-    with torch.device("cuda:1"):
-        twin = Twin(random_parameters("bf16-master"), partial(SGD, lr=0.1), "bf16-master", "triton")
-        twin.update()
-        twin.update(shares=(1, 3))
-    assert torch.cuda.current_device() == 0

@@ -19,6 +19,19 @@ def exact_gradient(like):
     return torch.randint(1, 64, like.shape) / 16
 
 
+def serves(engine, kind):
+    """torch has no fused RMSprop, and its older releases have no fused Adagrad for CUDA."""
+    if engine != "torch-fused" or kind not in (torch.optim.RMSprop, torch.optim.Adagrad):
+        return True
+    key = torch.get_default_device().type.upper()
+    return kind is torch.optim.Adagrad and torch._C._dispatch_has_kernel_for_dispatch_key("aten::_fused_adagrad_", key)
+
+
+def skip_unless_served(engine, kind):
+    if not serves(engine, kind):
+        pytest.skip(f"torch has no fused {kind.__name__} here")
+
+
 class Twin:
     """`make_optimizer` takes a list of parameters. `options` are the step's."""
 
@@ -33,6 +46,7 @@ class Twin:
 
     def use(self, engine):
         """Goes on with a new step on the same optimizer."""
+        skip_unless_served(engine, type(self.optimizer))
         self.engine = engine
         self.step = make_step(self.optimizer, mode=self.mode, engine=engine, accumulation_steps=None, **self.options)
 
@@ -84,6 +98,8 @@ class Twin:
         return math.sqrt(sum(g.square().sum().item() for _, g in pairs)), clipped
 
     def compare(self):
+        # CUDA's fused Adam rounds its betas to fp32, which moves `1 - 0.999` by 1.3 parts in 100,000.
+        rtol = 3e-5 if self.parameters[0].is_cuda else 1e-5
         # Copied first: asking for the masters would mend them from weights that a kernel got wrong.
         seen = [p.detach().clone() for p in self.parameters]
         for p, weight, master, double in zip(self.parameters, seen, weights(self.step), self.doubles, strict=True):
@@ -93,7 +109,7 @@ class Twin:
             assert state.keys() == expected.keys()
             for key, value in state.items():
                 assert value.dtype is torch.float32
-                torch.testing.assert_close(value.double().cpu(), expected[key].double().cpu(), rtol=1e-5, atol=1e-6)
+                torch.testing.assert_close(value.double().cpu(), expected[key].double().cpu(), rtol=rtol, atol=1e-6)
 
 
 def _tensors(state):

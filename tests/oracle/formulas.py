@@ -3,7 +3,9 @@
 Each takes a weight and its gradient as intervals, updates `state` under torch's own keys, and returns the new weight.
 """
 
-from tests.oracle.intervals import interval
+import torch
+
+from tests.oracle.intervals import around, interval
 
 
 def sgd(p, g, state, options):
@@ -21,6 +23,8 @@ def adam(p, g, state, options):
     g = _direction(p, g, options)
     beta1, beta2 = options["betas"]
     count = _count(state)
+    if torch.get_default_device().type == "cuda":  # There, torch's fused kernel has the betas and their powers in fp32.
+        beta1, beta2 = around(beta1, 2.0**-24), around(beta2, 2.0**-24)
     mean = _average(state, "exp_avg", g, beta1)
     square = _average(state, "exp_avg_sq", abs(g) ** 2, beta2)
     if options["amsgrad"]:

@@ -47,6 +47,9 @@ class Interval:
     def __sub__(self, other):
         return self + -interval(other)
 
+    def __rsub__(self, other):
+        return interval(other) - self
+
     def __mul__(self, other):
         other = interval(other)
         ends = [a * b for a in (self.low, self.high) for b in (other.low, other.high)]

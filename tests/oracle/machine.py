@@ -172,8 +172,8 @@ class Machine(RuleBasedStateMachine):
 
 
 def other_engine(engine):
-    fast = "numba" if torch.get_default_device().type == "cpu" else "triton"
-    return fast if engine == "torch" and importlib.util.find_spec(fast) else "torch"
+    fast = "numba" if torch.get_default_device().type == "cpu" else "torch-fused"
+    return fast if engine == "torch" and importlib.util.find_spec(fast.removesuffix("-fused")) else "torch"
 
 
 def explore(mode, engine, runs=DEFAULT_RUNS, seed=0, shrink=True):

@@ -12,8 +12,7 @@ from ampstep.backends import fp32_state, masters, peers
 from ampstep.backends.native import NativeBackend
 from ampstep.backends.weights import ModelWeights
 from ampstep.core.window import Window
-from ampstep.engines import fused
-from ampstep.engines.base import Merge
+from ampstep.engines.base import Merge, kept_share
 from ampstep.engines.options import FACTOR, OPTION_COLUMNS, OWN
 from ampstep.engines.plan import Plan
 from ampstep.engines.selection import Engines
@@ -57,10 +56,11 @@ def decay_on_a_skip(patch):
     @around(patch, Pipeline, "conclude")
     def _(conclude, pipeline, step, decision):
         parameters = step._inner.parameters
-        if decision.reason and (factors := pipeline.updater._decay.factors(parameters.groups)):
+        if decision.reason and (rates := pipeline.updater._decay.rates(parameters.groups)):
             for slot in parameters.slots:
                 if slot.master is not None:
-                    slot.master.mul_(1 - (1 - factors[slot.group]) * 1e-3)  # Too little to show in 16 bits.
+                    share = 1 - kept_share(parameters.groups[slot.group], rates[slot.group])
+                    slot.master.mul_(1 - share * 1e-3)  # Too little to show in 16 bits.
         return conclude(pipeline, step, decision)
 
 
@@ -226,11 +226,13 @@ def unused_parameters_decay(patch):
         decay(update)
         for slot in update.parameters.slots if update.decay else ():
             if slot.decays and slot.parameter.requires_grad and slot not in update.gradients.slots:
-                slot.parameter.data.mul_(update.decay[slot.group])
+                slot.parameter.data.mul_(kept_share(update.parameters.groups[slot.group], update.decay[slot.group]))
 
 
 def _wrong_option(patch, column, change, rule_name=None):
-    @around(patch, fused, "option_table")
+    from ampstep.engines.numba import engine as numba_engine
+
+    @around(patch, numba_engine, "option_table")
     def _(option_table, update, rule):
         table = option_table(update, rule)
         if rule_name in (None, rule.name):

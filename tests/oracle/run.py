@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ampstep import BackwardError, NonFiniteError, StalledError
+from tests.engines.twin import serves
 from tests.oracle import comparison
 from tests.oracle.intervals import Interval, interval, rounded, spacing
 from tests.oracle.recipes import SECOND_STEPS, SPARES
@@ -381,8 +382,10 @@ class Run:
     # Data.
 
     def _serving(self, engine):
-        """A named engine refuses what it does not cover, while "auto" moves between numba and torch as needed."""
-        covered = all(spec.kind != "Adamax" for spec in self.recipe.optimizers)
+        """A named engine refuses what it does not cover, while "auto" moves between the engines as needed."""
+        covered = all(
+            spec.kind != "Adamax" and serves(engine, getattr(torch.optim, spec.kind)) for spec in self.recipe.optimizers
+        )
         named = (
             covered
             and not self.recipe.alias

@@ -12,10 +12,24 @@ pytestmark = pytest.mark.filterwarnings("ignore:grad and param do not obey the g
 LONG_ACTIONS = 11_000  # For each of five modes and two engines.
 
 
+@pytest.fixture(autouse=True)
+def _auto_is_the_engine_under_test(request):
+    if "engine" in request.fixturenames and request.getfixturevalue("engine") == "torch-fused":
+        request.getfixturevalue("without_numba")
+
+
 @pytest.mark.every_case
 def test_random_runs_agree_with_the_reference(mode, engine):
     counts = explore(mode, engine)
     assert counts[f"updates on {engine}"] >= 30, counts
+
+
+@pytest.mark.cpu_only
+@pytest.mark.full
+@pytest.mark.parametrize("engine", ["torch-fused"])
+def test_random_runs_without_numba(mode, engine):
+    counts = explore(mode, engine)
+    assert counts["updates on torch-fused"] >= 30, counts
 
 
 @pytest.mark.long

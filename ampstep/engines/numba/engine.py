@@ -1,5 +1,6 @@
 """The CPU engine: hands chunks of tensors to the numba kernels."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -8,12 +9,16 @@ import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
+from ampstep.core.gradients import Gradients
+from ampstep.core.layout import pointers
 from ampstep.engines import tables
-from ampstep.engines.base import DeviceCheck, Merge
+from ampstep.engines.base import Merge, Update
 from ampstep.engines.fused import FusedEngine, Shapes
 from ampstep.engines.numba import kernels
 from ampstep.engines.numba.threads import Threads
+from ampstep.engines.options import option_table
 from ampstep.engines.plan import Plan, Variant
 from ampstep.engines.tables import Table, chunks_of
 
@@ -77,7 +82,10 @@ class NumbaEngine(FusedEngine):
             return "numba compiles for a CPU that has no fp16 conversion instructions"
         return None
 
-    def _measure(self, shapes: Shapes, addresses: list[int], peaks: bool) -> list[float]:
+    def measure(self, gradients: Gradients, peaks: bool) -> list[float] | None:
+        if (described := self._describe("measure", gradients)) is None:
+            return None
+        shapes, addresses = described
         if shapes.launch_data is None:
             shapes.launch_data = _MeasureTasks(shapes)
         launch: _MeasureTasks = shapes.launch_data
@@ -92,13 +100,13 @@ class NumbaEngine(FusedEngine):
             measured += largest.tolist()
         return measured
 
-    def _merge(self, how: Merge, shapes: Shapes, wide: list[int], narrow: list[int]) -> None:
+    def _merge(self, how: Merge, shapes: Shapes, wide: Sequence[Tensor], narrow: Sequence[Tensor]) -> None:
         if shapes.launch_data is None:
             table = np.zeros((2, len(wide)), dtype=np.int64)
             task = _Task(chunks_of(shapes.sizes, range(len(wide)), _CHUNK), table, np.zeros(0))
             shapes.launch_data = tables.writer(table), task
         set_addresses, task = shapes.launch_data
-        set_addresses(*wide, *narrow)
+        set_addresses(*pointers(wide), *pointers(narrow))
         task.run(kernels.merge_kernel(how, shapes.kinds[0]), self._threads)
 
     def _compile(self, variants: set[Variant], device: torch.device) -> None:
@@ -107,7 +115,8 @@ class NumbaEngine(FusedEngine):
             if variant.formula.rule.counts_steps:
                 kernels.count_kernel()
 
-    def _apply(self, plan: Plan, options: list[float], check: DeviceCheck | None, first: int) -> None:
+    def _apply(self, plan: Plan, update: Update) -> None:
+        options = option_table(update, plan.rule)
         if plan.launch_data is None:
             kept = np.zeros(len(options))
             # Last chunk first: the gradients that were measured last are still in the cache.

@@ -10,19 +10,23 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ampstep.core import torch_internals
+from ampstep.core import multi_tensor, torch_internals
 from ampstep.core.gradients import Gradients, any_sparse, dtypes_of, real_values_of
 from ampstep.core.parameters import Group
 from ampstep.core.precision import HALF_DTYPES
+from ampstep.core.transfers import moved
 from ampstep.core.window import widest_float
-from ampstep.engines.base import Merge, Update
+from ampstep.engines.base import Merge, Update, kept_share
 from ampstep.engines.torch import fused_option
 
 # torch's CPU norm sums in fp32 from end to end, which is 0.4% off on 50M elements. Longer tensors go in blocks.
 _SHORT = 2**15
 _BLOCK = 2**17
+_HALF_BLOCK = 2**19
 
-_kind, _is_cpu = attrgetter("device", "dtype"), attrgetter("is_cpu")
+_NORM_IN_FP32 = HALF_DTYPES | {torch.float32}
+
+_device, _is_cpu = attrgetter("device"), attrgetter("is_cpu")
 
 
 def measure(gradients: Gradients, peaks: bool) -> Tensor:
@@ -31,34 +35,34 @@ def measure(gradients: Gradients, peaks: bool) -> Tensor:
     dtypes = dtypes_of(tensors)
     if any_sparse(tensors) or any(dtype.is_complex for dtype in dtypes):
         tensors = list(map(real_values_of, tensors))
-    if len(dtypes) == 1 and (all(map(_is_cpu, tensors)) or len(set(map(_kind, tensors))) == 1):
-        return _measure_alike(tensors, peaks)
-    by_kind: dict[tuple[torch.device, torch.dtype], list[int]] = {}
-    for index, tensor in enumerate(tensors):
-        by_kind.setdefault(_kind(tensor), []).append(index)
-    parts = [_measure_alike([tensors[i] for i in indices], peaks) for indices in by_kind.values()]
-    return interleave(parts, list(by_kind.values()), tensors[0].device)
+    on_one_device = all(map(_is_cpu, tensors)) or len(set(map(_device, tensors))) == 1
+    if on_one_device and (len(dtypes) == 1 or dtypes <= _NORM_IN_FP32):
+        return _measure_alike(tensors, peaks, torch.float32 if dtypes & HALF_DTYPES else None)
+    kinds = multi_tensor.indices_by_kind(tensors)
+    parts = [measure(Gradients([], [tensors[index] for index in indices]), peaks) for indices in kinds]
+    # Not on the host, where joining them would be one more wait for a GPU.
+    home = next((part.device for part in parts if not part.is_cpu), parts[0].device)
+    return interleave(parts, kinds, home)
 
 
 def interleave(parts: list[Tensor], indices: list[list[int]], home: torch.device) -> Tensor:
     """Joins what `measure` gave for several sets of tensors, each with the `indices` that those have among all."""
-    rows = [part.view(-1, len(members)).to(home) for part, members in zip(parts, indices, strict=True)]
-    order = torch.tensor([index for members in indices for index in members]).argsort()
-    return torch.cat(rows, dim=1)[:, order.to(home, non_blocking=True)].reshape(-1)
+    rows = [moved(part.view(-1, len(members)), home) for part, members in zip(parts, indices, strict=True)]
+    order = torch.tensor([index for members in indices for index in members], device="cpu").argsort()
+    return torch.cat(rows, dim=1)[:, moved(order, home)].reshape(-1)
 
 
-def _measure_alike(tensors: list[Tensor], peaks: bool) -> Tensor:
+def _measure_alike(tensors: list[Tensor], peaks: bool, wide: torch.dtype | None) -> Tensor:
     first = tensors[0]
-    wide = torch.float32 if first.dtype in HALF_DTYPES else None
     if first.is_cpu and max(map(Tensor.numel, tensors)) > _SHORT:
         tensors_or_norms = [_blocked_norm(tensor) if tensor.numel() > _SHORT else tensor for tensor in tensors]
-        norms = torch_internals.foreach_norm(tensors_or_norms, 2, wide)
+        norms = multi_tensor.norms(tensors_or_norms, 2, wide)
     else:
-        norms = torch_internals.foreach_norm(tensors, 2, wide)
+        norms = multi_tensor.norms(tensors, 2, wide)
     rows = [torch.stack(list(norms)).to(widest_float(first.device)).square_()]
     if peaks:
         filled = [tensor if tensor.numel() else tensor.new_zeros(1) for tensor in tensors]
-        largest = map(_peak, filled) if first.is_cpu else torch_internals.foreach_norm(filled, math.inf, wide)
+        largest = map(_peak, filled) if first.is_cpu else multi_tensor.norms(filled, math.inf, wide)
         rows.append(torch.stack(list(largest)).to(rows[0].dtype))
     return torch.cat(rows) if peaks else rows[0]
 
@@ -66,7 +70,8 @@ def _measure_alike(tensors: list[Tensor], peaks: bool) -> Tensor:
 def _blocked_norm(tensor: Tensor) -> Tensor:
     if not tensor.is_contiguous():
         tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
-    blocks = (block.float() if block.dtype in HALF_DTYPES else block for block in tensor.reshape(-1).split(_BLOCK))
+    flat, is_half = tensor.reshape(-1), tensor.dtype in HALF_DTYPES
+    blocks = map(Tensor.float, flat.split(_HALF_BLOCK)) if is_half else flat.split(_BLOCK)
     return torch.stack([block.dot(block) for block in blocks]).sum().sqrt()
 
 
@@ -78,9 +83,9 @@ def _peak(tensor: Tensor) -> Tensor:
 
 def merge(how: Merge, wide: Sequence[Tensor], narrow: Sequence[Tensor]) -> None:
     if how is Merge.COPY:
-        torch_internals.foreach_copy_(wide, narrow)
+        multi_tensor.copy_(wide, narrow)
     elif how is Merge.ADD:
-        torch_internals.foreach_add_(wide, narrow)
+        multi_tensor.add_(wide, narrow)
     else:
         for master, weight in zip(wide, narrow, strict=True):
             for exact, rounded in _maybe_edited(master, weight):
@@ -119,13 +124,13 @@ def apply(update: Update) -> None:
 def decay(update: Update) -> None:
     if update.decay is None:
         return
-    by_factor: dict[float, list[Tensor]] = {}
+    by_group: dict[int, list[Tensor]] = {}
     for slot in update.gradients.slots:
-        if slot.decays and update.decay[slot.group] != 1:
-            by_factor.setdefault(update.decay[slot.group], []).append(torch_internals.local(slot.parameter))
+        if slot.decays and update.decay[slot.group]:
+            by_group.setdefault(slot.group, []).append(torch_internals.local(slot.parameter))
     with torch.no_grad():
-        for factor, weights in by_factor.items():
-            torch_internals.foreach_mul_(weights, factor)
+        for index, weights in by_group.items():
+            multi_tensor.mul_(weights, kept_share(update.parameters.groups[index], update.decay[index]))
 
 
 def run_optimizer(update: Update, optimizer: Optimizer, closure: Callable[[], Any]) -> None:
@@ -140,13 +145,26 @@ def _overridden(update: Update, unfused: Collection[int]) -> Iterator[None]:
     kept: list[tuple[Group, str, object]] = []
     try:
         for index, group in enumerate(update.parameters.groups):
-            if update.decay is not None and group.get("weight_decay"):
-                kept.append((group, "weight_decay", group["weight_decay"]))
-                group["weight_decay"] = 0.0
-            if index in unfused:
-                kept.append((group, "fused", group["fused"]))
-                group["fused"] = False
+            for option, value in _overrides(update, group, index in unfused).items():
+                kept.append((group, option, group[option]))
+                group[option] = value
         yield
     finally:
         for group, option, value in kept:
             group[option] = value
+
+
+def _overrides(update: Update, group: Group, unfused: bool) -> dict[str, object]:
+    options: dict[str, object] = {}
+    if update.decay is not None and group.get("weight_decay"):
+        options["weight_decay"] = 0.0
+    if unfused:
+        options["fused"] = False
+        # New step counts must be on the GPU, where the fused kernel will look for them.
+        if "capturable" in group and all(each.is_cuda for each in group["params"]):
+            options["capturable"] = True
+    # On a GPU torch would choose `foreach`, and then fail on DTensors beside plain parameters.
+    is_left_to_torch = update.parameters.any_sharded and group.get("foreach", False) is None and not group.get("fused")
+    if is_left_to_torch and len(set(map(torch_internals.is_dtensor, group["params"]))) > 1:
+        options["foreach"] = False
+    return options

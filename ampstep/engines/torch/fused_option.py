@@ -20,11 +20,15 @@ def make_safe(update: Update) -> set[int]:
     """Returns the groups that must do without their fused kernel in this update.
 
     On a CPU those kernels walk raw memory and check no strides, so gradients and state are put into the parameter's
-    memory format first. And fused SGD crashes when only some parameters have a momentum buffer yet.
+    memory format first. And fused SGD crashes when only some parameters have a momentum buffer yet. For
+    fused Adam on CUDA, see HUGE_NORM.
     """
     parameters, gradients = update.parameters, update.gradients
     fused = [group.get("fused") for group in parameters.groups]
     unfused: set[int] = set()
+    if update.is_huge:
+        unfused = {slot.group for slot in gradients.slots if fused[slot.group] and slot.parameter.is_cuda}
+        unfused = {index for index in unfused if isinstance(parameters.owners[index], Adam | AdamW)}
     if not any(fused) or _plainly_safe(update.optimizers, gradients):
         return unfused
     has_momentum: dict[int, bool] = {}
@@ -84,6 +88,9 @@ def grad_scale(update: Update) -> Tensor | None:
             return None
     # grad_scale is fp32, which would cost an fp64 model its digits.
     if dtypes_of(tensors) != {torch.float32}:
+        return None
+    # torch would send it to other devices without waiting for it to arrive.
+    if len({tensor.device for tensor in tensors}) > 1:
         return None
     return torch.full((), 1 / factor, dtype=torch.float32, device=tensors[0].device)
 

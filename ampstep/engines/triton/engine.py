@@ -1,8 +1,8 @@
 """The CUDA engine: queues the triton kernels, and waits for the device only when it reads the outcome."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -10,10 +10,14 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ampstep.core.norms import NORM_EPSILON
-from ampstep.engines.base import DeviceCheck, Merge
+from ampstep.core.gradients import Gradients
+from ampstep.core.layout import pointers
+from ampstep.core.norms import NORM_EPSILON, Forecast, NormLimit
+from ampstep.core.transfers import Download, moved
+from ampstep.engines.base import Merge, Update
 from ampstep.engines.fused import FusedEngine, Shapes
-from ampstep.engines.options import OPTION_COLUMNS
+from ampstep.engines.host_steps import HostSteps
+from ampstep.engines.options import OPTION_COLUMNS, option_table
 from ampstep.engines.plan import GROUP, STEP, Plan, Variant
 from ampstep.engines.tables import Table, chunks_of
 from ampstep.engines.triton import kernels
@@ -40,9 +44,7 @@ def _upload(device: torch.device, *arrays: NDArray[np.int64] | NDArray[np.float6
     only for later work on the same stream, so nothing is overwritten in flight.
     """
     packed = torch.from_numpy(np.concatenate([array.reshape(-1).view(np.int64) for array in arrays]))
-    if device.type != "cpu":
-        packed = packed.pin_memory().to(device, non_blocking=True)
-    pieces = zip(packed.split_with_sizes([array.size for array in arrays]), arrays, strict=True)
+    pieces = zip(moved(packed, device).split_with_sizes([array.size for array in arrays]), arrays, strict=True)
     return [piece.view(torch.float64) if array.dtype == np.float64 else piece for piece, array in pieces]
 
 
@@ -81,32 +83,6 @@ class _MeasureTables:
         self.tables = _Resident(shapes.device, [np.stack([firsts, firsts + counts], axis=1).astype(np.int64), *chunks])
 
 
-class _HostSteps:
-    """The step counts that live on the host. `Plan.is_current` vouches for their addresses."""
-
-    def __init__(self, addresses: Table, on_host: NDArray[np.bool_]) -> None:
-        self.columns = np.flatnonzero(on_host)
-        self._blank = np.where(addresses == 0, -1.0, 0.0)
-        self._memory, self._places = np.zeros(0, dtype=np.float32), self.columns
-        if len(self.columns):
-            # One array laid over the addresses from the lowest count to the highest, and touched only at the counts.
-            # A torch operation per count would take longer than the update does.
-            lowest = int(addresses[on_host].min())
-            self._places = (addresses[on_host] - lowest) // 4
-            shape = (int(self._places.max()) + 1,)
-            interface = {"version": 3, "data": (lowest, False), "shape": shape, "typestr": self._memory.dtype.str}
-            self._memory = np.asarray(SimpleNamespace(__array_interface__=interface))
-
-    def read(self) -> NDArray[np.float64]:
-        """The `counts` of `kernels.decide`."""
-        counts = self._blank.copy()
-        counts[self.columns] = self._memory[self._places]
-        return counts
-
-    def advance(self) -> None:
-        self._memory[self._places] += 1
-
-
 class _UpdateTables:
     """The chunks of each variant of the update, and where each step count lives."""
 
@@ -120,14 +96,13 @@ class _UpdateTables:
             # In the interpreter the CPU is the device too, and keeps the counts that a GPU would keep.
             kept_by_kernel = _INTERPRETED and optimizer.param_groups[plan.table[GROUP, index]].get("fused")
             on_host[index] = optimizer.state[plan.weights[index]]["step"].is_cpu and not kept_by_kernel
-        self.host_steps = _HostSteps(plan.table[STEP], on_host)
+        self.host_steps = HostSteps(plan.table[STEP], on_host)
 
 
 class TritonEngine(FusedEngine):
     """Queues both passes on a GPU, which can also work out the clip factor and the skip."""
 
     name = "triton"
-    decides_on_device = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -146,27 +121,33 @@ class TritonEngine(FusedEngine):
             return f"it runs on NVIDIA GPUs, and {device} is not one"
         return None
 
-    def _measure(self, shapes: Shapes, addresses: list[int], peaks: bool) -> Tensor:
+    def decides_on(self, device: torch.device) -> bool:
+        return True
+
+    def measure(self, gradients: Gradients, peaks: bool) -> Tensor | None:
+        if (described := self._describe("measure", gradients)) is None:
+            return None
+        shapes, addresses = described
         if shapes.launch_data is None:
             shapes.launch_data = _MeasureTables(shapes)
         launch: _MeasureTables = shapes.launch_data
         device, tensors = shapes.device, len(addresses)
         with _launching_on(device):
             spans, *tables = launch.tables.get()
-            (gradients,) = _upload(device, np.array(addresses, dtype=np.int64))
+            (table,) = _upload(device, np.array(addresses, dtype=np.int64))
             partials = torch.empty((sum(launch.lengths), 2), dtype=torch.float64, device=device)
             results = torch.empty(2 * tensors if peaks else tensors, dtype=torch.float64, device=device)
             for kind, chunks, rows in zip(launch.kinds, tables, partials.split_with_sizes(launch.lengths), strict=True):
-                kernels.measure[(len(rows),)](chunks, gradients, rows, kind, peaks, **_READING)
+                kernels.measure[(len(rows),)](chunks, table, rows, kind, peaks, **_READING)
             kernels.total[(tensors,)](spans, partials, results, peaks, **_ONE_WARP)
         return results
 
-    def _merge(self, how: Merge, shapes: Shapes, wide: list[int], narrow: list[int]) -> None:
+    def _merge(self, how: Merge, shapes: Shapes, wide: Sequence[Tensor], narrow: Sequence[Tensor]) -> None:
         if shapes.launch_data is None:
             shapes.launch_data = _Resident(shapes.device, [chunks_of(shapes.sizes, range(len(wide)), CHUNK)])
         with _launching_on(shapes.device):
             (chunks,) = shapes.launch_data.get()
-            (table,) = _upload(shapes.device, np.array([wide, narrow], dtype=np.int64))
+            (table,) = _upload(shapes.device, np.array([pointers(wide), pointers(narrow)], dtype=np.int64))
             kernels.merge[(len(chunks) // 3,)](chunks, table, len(wide), int(how), shapes.kinds[0], **_WRITING)
 
     def _compile(self, variants: set[Variant], device: torch.device) -> None:
@@ -184,22 +165,42 @@ class TritonEngine(FusedEngine):
                 kernels.apply[(0,)](table, table, 0, rows, *constants_of(variant), **_WRITING)
                 self._loaded.add((device, variant))
 
-    def _apply(self, plan: Plan, options: list[float], check: DeviceCheck | None, first: int) -> None:
+    def can_decide(self, forecast: Forecast, limit: NormLimit) -> bool:
+        return forecast.divisor is None and limit.order == 2
+
+    def decide_and_apply(
+        self, parts: Sequence[Update], forecast: Forecast, limit: NormLimit
+    ) -> tuple[list[float], bool]:
+        (squares, *_, loss), first = forecast.numbers, 0
+        loss = moved(loss, squares.device)
+        download = Download(*forecast.numbers[:-1], loss)
+        for part in parts:
+            fields = [forecast.gradients.unscale, limit.max_norm, NORM_EPSILON, limit.per_group, len(squares), first]
+            self._apply(self._plan_for(part), part, (fields, squares, loss))
+            first += len(part.gradients.slots)
+        values = download.wait()
+        return values, math.isfinite(sum(values[: len(squares)]) + values[-1])
+
+    def _apply(self, plan: Plan, update: Update, check: tuple[list[float], Tensor, Tensor] | None = None) -> None:
+        """`check`: the arguments `check`, `squares` and `loss` of `kernels.decide`."""
         if plan.launch_data is None:
             plan.launch_data = _UpdateTables(plan)
         launch: _UpdateTables = plan.launch_data
         device, tensors = plan.device, len(plan.sizes)
         reachable = plan.table.copy()
         reachable[STEP, launch.host_steps.columns] = 0
-        fields = [0.0]
-        if check is not None:
-            fields = [check.unscale, check.max_norm, NORM_EPSILON, check.per_group, len(check.squares), first]
+        fields = [0.0] if check is None else check[0]
+        options = option_table(update, plan.rule)
+        known = [0.0 if isinstance(each, Tensor) else each for each in options]
         with _launching_on(device):
             chunks_by_variant = launch.tables.get()
-            numbers = np.array(options, np.float64), launch.host_steps.read(), np.array(fields, np.float64)
+            numbers = np.array(known, np.float64), launch.host_steps.read(), np.array(fields, np.float64)
             table, *reals = _upload(device, reachable, *numbers)
+            for index, option in enumerate(options):
+                if isinstance(option, Tensor):
+                    reals[0][index].copy_(option)
             # Without a check the kernel reads neither the squares nor the loss, and any fp64 tensors will do.
-            reals += reals[:2] if check is None else (check.squares, check.loss_sum.to(device))
+            reals += reals[:2] if check is None else check[1:]
             rows = torch.empty((tensors, kernels.ROW_LENGTH.value), dtype=torch.float32, device=device)
             kernels.decide[(len(options) // OPTION_COLUMNS,)](
                 table, tensors, *reals, rows, coefficients_of(plan.rule), check is not None, **_ONE_WARP
@@ -207,5 +208,5 @@ class TritonEngine(FusedEngine):
             for variant, chunks in zip(plan.variants, chunks_by_variant, strict=True):
                 kernels.apply[(len(chunks) // 3,)](chunks, table, tensors, rows, *constants_of(variant), **_WRITING)
 
-    def _count_on_host(self, plan: Plan) -> None:
+    def _finish(self, plan: Plan) -> None:
         plan.launch_data.host_steps.advance()

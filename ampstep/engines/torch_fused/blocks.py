@@ -1,0 +1,103 @@
+"""Working through 16-bit tensors block by block, so that their fp32 copies fit in a scratch buffer of bounded size."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from ampstep.core.inference import outside_inference_mode
+
+# Elements. On a CPU a block stays in the cache between its passes. On a GPU it outlasts the host's launches for it.
+CAPACITY = {"cpu": 2**20, "cuda": 2**24}
+# A tensor that starts on a multiple of this many elements gets vector loads.
+_ALIGNMENT = 8
+
+
+class Scratch:
+    """An fp32 buffer and a 16-bit one, each as long as the longest block that has asked for it."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[tuple[torch.device, int], Tensor] = {}
+
+    def buffer(self, size: int, width: int, device: torch.device) -> Tensor:
+        """At least `size` elements of `width` bytes, as bytes."""
+        known = self._buffers.get((device, width))
+        if known is None or known.numel() < size * width:
+            known = self._buffers[device, width] = torch.empty(size * width, dtype=torch.uint8, device=device)
+        return known
+
+
+class Block:
+    """Some whole tensors of a list, or one stretch of a long tensor. It holds none of them."""
+
+    def __init__(self, indices: list[int], like: Sequence[Tensor], stretch: range | None, room: "_Room") -> None:
+        self.indices, self._stretch, self._room = indices, stretch, room
+        if stretch is None:
+            self._layouts = [(like[index].shape, like[index].stride()) for index in indices]
+        else:
+            self._layouts = [(torch.Size([len(stretch)]), (1,))]
+        self.size = sum(shape.numel() for shape, _ in self._layouts)
+        self._staged: dict[tuple[torch.dtype, int], tuple[Tensor, Tensor, list[Tensor]]] = {}
+
+    @property
+    def is_whole(self) -> bool:
+        return self._stretch is None
+
+    def pick(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """This block's part of a list whose tensors are laid out like those that it was made for."""
+        return self.cut([tensors[index] for index in self.indices])
+
+    def cut(self, members: list[Tensor]) -> list[Tensor]:
+        if self._stretch is None:
+            return members
+        return [each.as_strided((self.size,), (1,), each.storage_offset() + self._stretch.start) for each in members]
+
+    def staged(self, dtype: torch.dtype, width: int | None = None) -> tuple[Tensor, list[Tensor]]:
+        """Room for it in the scratch buffer of that `width`: as one flat tensor, and as views shaped like `pick`'s."""
+        key = dtype, width or dtype.itemsize
+        buffer, known = self._room.buffer(key[1]), self._staged.get(key)
+        if known is None or known[0] is not buffer:
+            known = self._staged[key] = buffer, *self._views(buffer, dtype)
+        return known[1:]
+
+    @outside_inference_mode
+    def _views(self, buffer: Tensor, dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
+        flat, views, offset = buffer.view(dtype)[: self.size], [], 0
+        for shape, strides in self._layouts:
+            views.append(flat.as_strided(shape, strides, offset))
+            offset += shape.numel()
+        return flat, views
+
+
+class _Room:
+    """What the blocks of one list share of the scratch."""
+
+    def __init__(self, scratch: Scratch, device: torch.device) -> None:
+        self._scratch, self._device, self.size = scratch, device, 0
+
+    @outside_inference_mode
+    def buffer(self, width: int) -> Tensor:
+        return self._scratch.buffer(self.size, width, self._device)
+
+
+def blocks_of(like: Sequence[Tensor], indices: Iterable[int], scratch: Scratch) -> list[Block]:
+    """Blocks that cover the chosen dense tensors, but for empty ones."""
+    capacity, room = CAPACITY[like[0].device.type], _Room(scratch, like[0].device)
+    blocks: list[Block] = []
+    packs: list[list[int]] = []
+    free = 0
+    # Odd sizes come last, so that the others stay aligned without gaps between them.
+    for index in sorted(indices, key=lambda index: like[index].numel() % _ALIGNMENT != 0):
+        size = like[index].numel()
+        if size > capacity:
+            stretches = (range(start, min(start + capacity, size)) for start in range(0, size, capacity))
+            blocks += (Block([index], like, stretch, room) for stretch in stretches)
+        elif size:
+            if size > free:
+                packs.append([])
+                free = capacity
+            packs[-1].append(index)
+            free -= size
+    blocks += (Block(pack, like, None, room) for pack in packs)
+    room.size = max((block.size for block in blocks), default=0)
+    return blocks
