@@ -1,0 +1,139 @@
+"""What each engine is put through, in each mode. A scenario raises if something is wrong."""
+
+import io
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop
+
+from ampstep import UnsupportedError
+from ampstep.check.trial import MakeOptimizer, Setup, Trial, require
+from ampstep.engines.torch_fused.blocks import CAPACITY
+
+_SHAPES = [(33, 7), (129,), (4, 4)]
+
+# fp32 holds these betas exactly. With the usual ones, its rounding of them would set the tolerance.
+_adamw = partial(AdamW, lr=0.05, betas=(0.75, 0.875), eps=1e-3, weight_decay=0.25)
+_OTHER_OPTIMIZERS: list[MakeOptimizer] = [
+    partial(Adam, lr=0.05, betas=(0.75, 0.875), eps=1e-3, weight_decay=0.25, amsgrad=True, maximize=True),
+    partial(SGD, lr=0.05, momentum=0.75, nesterov=True, weight_decay=0.25),
+    partial(Adagrad, lr=0.05, lr_decay=0.25, eps=1e-3),
+    partial(RMSprop, lr=0.01, alpha=0.875, eps=1e-3, momentum=0.5),
+]
+
+
+def _weights(setup: Setup, shapes: Sequence[tuple[int, ...]] = _SHAPES) -> list[Tensor]:
+    return [(torch.rand(shape, device=setup.device) + 1).to(setup.dtype) for shape in shapes]
+
+
+def _started(setup: Setup) -> Trial:
+    """After a first update, which the host decides. A GPU decides the later ones."""
+    trial = Trial(setup, _weights(setup), _adamw)
+    trial.update()
+    return trial
+
+
+def sizes_and_alignments(setup: Setup) -> None:
+    sizes = [1, 3, 1023, 1024, 1025, 8191, 70_001]
+    (flat,) = _weights(setup, [(sum(sizes) + 1,)])
+    scalar, empty, image, matrix, norm = _weights(setup, [(), (0,), (3, 5, 2, 7), (17, 9), (11,)])
+    others = [scalar, empty, image.contiguous(memory_format=torch.channels_last), matrix.t(), norm.float()]
+    trial = Trial(setup, [*flat[1:].split_with_sizes(sizes), *others], _adamw)
+    for weights in ([1], [1], [1, 1], [1, 1]):
+        trial.update(weights)
+
+
+def a_long_tensor(setup: Setup) -> None:
+    """Longer than the blocks and chunks that any engine cuts it into."""
+    trial = Trial(setup, _weights(setup, [(CAPACITY.get(setup.device.type, CAPACITY["cpu"]) + 77,), (5,)]), _adamw)
+    for _ in range(2):
+        trial.update()
+
+
+def other_optimizers(setup: Setup) -> None:
+    for make_optimizer in _OTHER_OPTIMIZERS:
+        try:
+            trial = Trial(setup, _weights(setup), make_optimizer)
+        except UnsupportedError:  # The engine has no kernel for this one.
+            continue
+        for size in (1.0, 1.0, 2.0**-6):  # The last is not clipped.
+            trial.update(size=size)
+
+
+def accumulation(setup: Setup) -> None:
+    trial = _started(setup)
+    for weights in ([1, 4, 2], [8, 0, 1], [2] * 5):
+        trial.update(weights, size=2.0**-6)
+
+
+def skips(setup: Setup) -> None:
+    trial = Trial(setup, _weights(setup), _adamw)
+    for poison in (math.inf, math.inf, math.nan):  # Before there is any state, and after.
+        # In the backward pass only, as in an overflow.
+        with trial.parameters[1].register_hook(partial(_poisoned, poison)):
+            result = trial.skip(trial.model(*trial.draw()))
+        require(result.nonfinite_parameters == ("weights.1",), f"the skip blames {result.nonfinite_parameters}")
+        trial.update()
+    trial.skip(trial.model(*trial.draw()) + math.inf)
+    trial.update()
+
+
+def _poisoned(poison: float, gradient: Tensor) -> Tensor:
+    gradient = gradient.clone()
+    gradient[-1] = poison
+    return gradient
+
+
+def edited_weights(setup: Setup) -> None:
+    trial = _started(setup)
+    for value in (0.5, 3.0):
+        trial.parameters[0].data[2] = trial.exact[0].data[2] = value
+        trial.update()
+
+
+def resume(setup: Setup) -> None:
+    straight, file = _started(setup), io.BytesIO()
+    straight.update([1, 2])
+    straight.feed(straight.draw(), 2)
+    torch.save((straight.model.state_dict(), straight.step.state_dict()), file)
+    resumed = Trial(setup, _weights(setup), _adamw)
+    model_state, step_state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    resumed.model.load_state_dict(model_state)
+    resumed.step.load_state_dict(step_state)
+    for _ in range(2):
+        slopes = straight.draw()
+        for trial in (straight, resumed):
+            trial.step(trial.model(*slopes))
+            trial.step.flush()
+    require(all(map(torch.equal, straight.bits(), resumed.bits())), "the resumed run differs from the one that went on")
+
+
+def a_side_stream(setup: Setup) -> None:
+    """Work that went to another stream would overtake the products that keep this one busy."""
+    trial, busy = _started(setup), torch.ones(1024, 1024, device=setup.device)
+    for _ in range(2):
+        torch.cuda.synchronize(setup.device)
+        with torch.cuda.stream(torch.cuda.Stream(setup.device)):
+            slopes = trial.draw()
+            for _ in range(4):
+                busy @ busy
+            trial.feed(slopes)
+            trial.update([2])
+    torch.cuda.synchronize(setup.device)
+
+
+def a_graphed_model(setup: Setup) -> None:
+    """Each backward pass writes its gradients into the same memory."""
+    trial = Trial(setup, _weights(setup), _adamw)
+    with torch.cuda.device(setup.device):
+        torch.cuda.make_graphed_callables(trial.model, tuple(trial.draw()))
+        for weights in ([1, 1], [1], [1], [4, 1, 2]):
+            trial.update(weights, size=2.0**-6)
+
+
+def scenarios_for(device: torch.device) -> list[Callable[[Setup], None]]:
+    everywhere = [sizes_and_alignments, a_long_tensor, other_optimizers, accumulation, skips, edited_weights, resume]
+    return [*everywhere, *([a_side_stream, a_graphed_model] if device.type == "cuda" else [])]

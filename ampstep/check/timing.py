@@ -1,0 +1,79 @@
+"""The update stage of a default AdamW with clipping, in turns with `GradScaler` + `clip_grad_norm_` + fused AdamW."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.optim import AdamW
+
+from ampstep.check.trial import Setup, Slopes, require
+
+Shapes = Sequence[tuple[int, ...]]
+
+# The large sets are beyond any cache.
+SETS: dict[str, dict[str, Shapes]] = {
+    "cpu": {"large": [(1024, 1024), (1024,)] * 8, "many": [(64, 64)] * 400},
+    "cuda": {"large": [(2048, 1024), (1024,)] * 32, "many": [(64, 64)] * 400},
+}
+_WARM_UP, _ROUNDS = 2, 5
+
+
+def sets_for(device: torch.device) -> dict[str, Shapes]:
+    return SETS.get(device.type, SETS["cpu"])
+
+
+class _Workload:
+    """A model, and a loss whose backward pass only fills the gradients."""
+
+    def __init__(self, shapes: Shapes, device: torch.device, dtype: torch.dtype) -> None:
+        self.model = Slopes([torch.zeros(shape, device=device, dtype=dtype) for shape in shapes])
+        slopes = {shape: torch.full(shape, 2.0**-6, device=device, dtype=dtype) for shape in set(shapes)}
+        self.loss: Tensor = torch.stack(
+            [(each * slopes[each.shape]).sum().float() for each in self.model.weights]
+        ).sum()
+
+
+class Baseline:
+    def __init__(self, shapes: Shapes, device: torch.device) -> None:
+        self.shapes, self._device, self._workload = shapes, device, _Workload(shapes, device, torch.float32)
+        self._parameters = list(self._workload.model.parameters())
+        self._optimizer = AdamW(self._parameters, fused=True)
+        self._scaler = torch.amp.GradScaler(device.type, init_scale=64.0)
+
+    def seconds(self) -> float:
+        self._scaler.scale(self._workload.loss).backward(retain_graph=True)
+        return _timed(self._update, self._device)
+
+    def _update(self) -> None:
+        self._scaler.unscale_(self._optimizer)
+        torch.nn.utils.clip_grad_norm_(self._parameters, 1.0)
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        self._optimizer.zero_grad()
+
+
+def speedup(setup: Setup, baseline: Baseline) -> float:
+    """The baseline's median time over the step's."""
+    workload = _Workload(baseline.shapes, setup.device, setup.dtype)
+    step = setup.step(AdamW(workload.model.parameters()), workload.model, max_norm=1.0)
+    theirs, ours = [], []
+    for _ in range(_WARM_UP + _ROUNDS):
+        theirs.append(baseline.seconds())
+        step(workload.loss, retain_graph=True)
+        ours.append(_timed(step.flush, setup.device))
+    require(step.skips == 0, "a timed update was skipped")
+    return statistics.median(theirs[_WARM_UP:]) / statistics.median(ours[_WARM_UP:])
+
+
+def _timed(action: Callable[[], object], device: torch.device) -> float:
+    _finish(device)
+    started = time.perf_counter()
+    action()
+    _finish(device)
+    return time.perf_counter() - started
+
+
+def _finish(device: torch.device) -> None:
+    torch.zeros((), device=device).item()  # Waits for the stream, on any type of device.
