@@ -31,12 +31,14 @@ class Contender:
 
 
 class Ampstep(Contender):
+    """With an AdamW as most people build it: no `fused=True`."""
+
     def __init__(self, mode, engine, **options):
         self.mode, self.engine, self.options = mode, engine, options
         self.dtype = {"fp16-master": torch.float16, "bf16-master": torch.bfloat16}.get(mode, torch.float32)
 
     def build(self, model, device):
-        self.model, self.optimizer = model, torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
+        self.model, self.optimizer = model, torch.optim.AdamW(model.parameters(), **ADAMW)
         options = {"max_grad_norm": None if "clip" in self.options else MAX_NORM, **self.options}
         if self.mode.startswith("fp16"):
             options["loss_scale"] = LossScale(SCALE)
@@ -211,7 +213,8 @@ def fast_engine(device):
 
 def names(device):
     """Peers by their name, and ampstep as "<engine> <mode>"."""
-    return [*(f"{engine} {mode}" for engine in (fast_engine(device), "torch") for mode in MODES), *PEERS]
+    fused = [f"{engine} {mode}" for engine in (fast_engine(device), "torch-fused") for mode in MODES]
+    return [*fused, "torch fp16", "torch fp16-master", *PEERS]
 
 
 def missing_package(name):

@@ -33,7 +33,7 @@ def timed(run):
 
 
 def label(name):
-    return re.sub(r"^(numba|triton|torch) ", r"**ampstep** \1, ", name)
+    return re.sub(r"^(numba|triton|torch-fused|torch) ", r"**ampstep** \1, ", name)
 
 
 def table(header, rows):
@@ -78,6 +78,7 @@ def tables(results):
         ]
 
     fast = [run for run in runs("update_stage") if run["params"]["name"].startswith(("numba", "triton"))]
+    engines = {run["params"]["engine"]: run["extra_info"]["engine"] for run in runs("training_step")}
     cold_and_warm = {"cold": "cold cache", "warm": "warm cache"}
     return {
         "hardware": f"Measured on: {hardware(results)}.",
@@ -86,7 +87,7 @@ def tables(results):
         "window1": pivot(runs("window", micro_batches=1), "name", "parameters", timed, TITLES),
         "window8": pivot(runs("window", micro_batches=8), "name", "parameters", timed, TITLES),
         "options": pivot(runs("option"), "option", "parameters", timed, TITLES),
-        "training": table(["mode", "speed"], [[run["params"]["mode"], timed(run)] for run in runs("training_step")]),
+        "training": pivot(runs("training_step"), "mode", "engine", timed, engines),
         "ranks": table(
             ["engine", "micro-batches", "ampstep, ms", "plain DDP, ms", "time over plain DDP's"],
             map(two_ranks, runs("two_ranks")),
@@ -104,7 +105,10 @@ def chart(results):
     figure = Figure(figsize=(12, 5.5), layout="constrained")
     for axes, parameters in zip(figure.subplots(1, len(SETS), sharey=True), SETS, strict=True):
         ratios = {run["params"]["name"]: speedup(run) for run in runs if run["params"]["parameters"] == parameters}
-        colours = [{"numba": "C0", "triton": "C0", "torch": "C9"}.get(name.split()[0], "C7") for name in ratios]
+        colours = [
+            {"numba": "C0", "triton": "C0", "torch-fused": "C9", "torch": "C5"}.get(name.split()[0], "C7")
+            for name in ratios
+        ]
         bars = axes.barh([names.index(name) for name in ratios], list(ratios.values()), color=colours)
         axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
         axes.axvline(1, color="black", linewidth=0.6, zorder=0)

@@ -6,7 +6,7 @@ import pytest
 from bench.race import in_subprocess
 
 
-@pytest.mark.only("numba fp16", "triton fp16", "torch fp16-master")
+@pytest.mark.only("numba fp16", "triton fp16", "torch-fused fp16-master")
 @pytest.mark.parametrize("cache", ["cold", "warm"])
 def test_first_update(benchmark, name, cache, device, tmp_path_factory):
     """The warm run finds what the cold one, just before it, has left."""

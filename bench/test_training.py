@@ -5,15 +5,17 @@ import torch
 
 from ampstep import cast_model
 from ampstep.demo.model import CONTEXT, ByteTransformer
-from bench.contenders import BASELINE, MODES, Ampstep, fast_engine, make
+from bench.contenders import BASELINE, MODES, Ampstep, make
 from bench.race import in_subprocess, race
 
 
 def trainer(contender, compute_dtype, device, small):
     torch.manual_seed(0)
-    model = (ByteTransformer(16, 1) if small else ByteTransformer(256, 4)).to(device)
+    # A GPU would finish the CPU's model before the host had launched it.
+    width, layers, rows = (16, 1, 2) if small else (256, 4, 2) if device == "cpu" else (1024, 8, 128)
+    model = ByteTransformer(width, layers).to(device)
     contender.build(cast_model(model, contender.dtype), device)
-    batch = torch.randint(256, (2, CONTEXT + 1), device=device)
+    batch = torch.randint(256, (rows, CONTEXT + 1), device=device)
     losses = []
 
     def train():
@@ -26,22 +28,25 @@ def trainer(contender, compute_dtype, device, small):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_training_step(benchmark, mode, device, small):
+@pytest.mark.parametrize("engine", ["auto", "other"])
+def test_training_step(benchmark, mode, engine, device, small):
     """The rival does its forward pass in the same dtype, and has a scaler only for fp16."""
-    pytest.importorskip(fast_engine(device))
+    if engine == "other":  # The fused engine that "auto" does not take.
+        engine = "torch-fused" if device == "cpu" else pytest.importorskip("triton").__name__
     dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(mode[:4])
-    ours, our_losses = trainer(Ampstep(mode, fast_engine(device)), dtype, device, small)
+    contender = Ampstep(mode, engine)
+    ours, our_losses = trainer(contender, dtype, device, small)
     rival = make(BASELINE if dtype is torch.float16 else "no scaler + fused AdamW")
     theirs, their_losses = trainer(rival, dtype, device, small)
     for _ in range(3):
         ours[1]()
         theirs[1]()
     torch.testing.assert_close(our_losses, their_losses, rtol=0.02, atol=0)
-    benchmark.group = "training step"
+    benchmark.group, benchmark.extra_info["engine"] = "training step", contender.step.engine
     race(benchmark, device, 1 if small else 15, ours, baseline=theirs)
 
 
-@pytest.mark.parametrize("engine", ["auto", "torch"])
+@pytest.mark.parametrize("engine", ["auto", "torch-fused"])
 @pytest.mark.parametrize("micro_batches", [1, 4])
 def test_two_ranks(benchmark, engine, micro_batches, device, small):
     if device != "cpu" and torch.cuda.device_count() < 2:

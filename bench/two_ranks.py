@@ -30,7 +30,7 @@ def run_rank(rank, folder, device, engine, micro_batches, small):
 
     ours, theirs = wrapped(), wrapped()
     recipe = make(BASELINE).build(theirs, device)
-    optimizer = torch.optim.AdamW(ours.parameters(), fused=True, **ADAMW)
+    optimizer = torch.optim.AdamW(ours.parameters(), **ADAMW)
     # Both scale the loss and compute in fp32. A CPU's slow fp16 products would hide the communication.
     options = {"loss_scale": SCALE, "max_grad_norm": MAX_NORM, "accumulation_steps": micro_batches}
     step = OptimizerStep(optimizer, ours, precision="fp32", engine=engine, **options)
