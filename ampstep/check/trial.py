@@ -14,8 +14,8 @@ from ampstep import LossScale, OptimizerStep, StepResult
 MakeOptimizer = Callable[[list[Tensor]], Optimizer]
 
 MAX_NORM = 3.0
-# A few roundings of fp32. A master that is lost, or a sum in 16 bits, is a hundred times that.
-_TOLERANCE = 5e-6
+# A long sum of squares in fp32 comes to a fifth of this. A rounding to 16 bits is ten times as much, or more.
+_TOLERANCE = 3e-5
 
 
 class Mismatch(Exception):
@@ -100,7 +100,9 @@ class Trial:
         norm = float(nn.utils.clip_grad_norm_(self.exact, MAX_NORM, foreach=False))
         self._reference.step()
         require(result.updated, f"a finite window was skipped as {result.reason}")
-        require(math.isclose(result.grad_norm or 0, norm, rel_tol=1e-5), f"the norm is {result.grad_norm}, not {norm}")
+        require(
+            math.isclose(result.grad_norm or 0, norm, rel_tol=_TOLERANCE), f"the norm is {result.grad_norm}, not {norm}"
+        )
         require(self.step.engine == self.setup.engine, f"the {self.step.engine} engine made the update")
         self._compare()
 

@@ -12,6 +12,7 @@ import importlib
 import sys
 from contextlib import ExitStack, contextmanager
 from types import MethodType, ModuleType, SimpleNamespace
+from unittest import mock
 
 import torch
 from torch import nn
@@ -31,11 +32,19 @@ def amp_module():
         with double() as amp:
             yield amp
         return
+    initialize = real.initialize
+
+    def undo_o1():
+        """It patches torch for the whole process, and leaves behind the functions that it has patched twice."""
+        if hasattr(handle := getattr(real._amp_state, "handle", None), "_deactivate"):
+            handle._deactivate()
+            handle._is_active = False
+
     try:
-        yield real
+        with mock.patch.object(real, "initialize", lambda *args, **options: undo_o1() or initialize(*args, **options)):
+            yield real
     finally:
-        if hasattr(getattr(real._amp_state, "handle", None), "_deactivate"):
-            real._amp_state.handle._deactivate()  # O1 patches torch for the whole process.
+        undo_o1()
 
 
 def _real_amp():

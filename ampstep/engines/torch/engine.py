@@ -1,7 +1,7 @@
 """The engine that serves every optimizer and device, and is the reference for the others."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
@@ -22,7 +22,6 @@ from ampstep.engines.torch import fused_option
 # torch's CPU norm sums in fp32 from end to end, which is 0.4% off on 50M elements. Longer tensors go in blocks.
 _SHORT = 2**15
 _BLOCK = 2**17
-_HALF_BLOCK = 2**19
 
 _NORM_IN_FP32 = HALF_DTYPES | {torch.float32}
 
@@ -70,8 +69,9 @@ def _measure_alike(tensors: list[Tensor], peaks: bool, wide: torch.dtype | None)
 def _blocked_norm(tensor: Tensor) -> Tensor:
     if not tensor.is_contiguous():
         tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
-    flat, is_half = tensor.reshape(-1), tensor.dtype in HALF_DTYPES
-    blocks = map(Tensor.float, flat.split(_HALF_BLOCK)) if is_half else flat.split(_BLOCK)
+    blocks: Iterable[Tensor] = tensor.reshape(-1).split(_BLOCK)
+    if tensor.dtype in HALF_DTYPES:
+        blocks = map(Tensor.float, blocks)
     return torch.stack([block.dot(block) for block in blocks]).sum().sqrt()
 
 
