@@ -224,6 +224,7 @@ class ModelWeights:
     def load_masters(self, saved: Mapping[Slot, SavedMaster], without_low_bits: Sequence[Slot]) -> None:
         """Takes a checkpoint's masters. The model may have been loaded before, or may be loaded afterwards."""
         self._before_change()
+        self._engines.forget_weights()
         # A parameter that is frozen now keeps the low bits that it had.
         self.refresh([slot for slot in saved if slot.source.dtype is self._precision.compute_dtype])
         self._loaded = LoadedMasters()

@@ -1,5 +1,6 @@
 """What each engine is put through, in each mode. A scenario raises if something is wrong."""
 
+import gc
 import io
 import math
 from collections.abc import Callable, Sequence
@@ -128,6 +129,7 @@ def a_side_stream(setup: Setup) -> None:
 def a_graphed_model(setup: Setup) -> None:
     """Each backward pass writes its gradients into the same memory."""
     trial = Trial(setup, _weights(setup), _adamw)
+    gc.collect()  # An earlier graph that was freed during the capture would spoil it.
     with torch.cuda.device(setup.device):
         torch.cuda.make_graphed_callables(trial.model, tuple(trial.draw()))
         for weights in ([1, 1], [1], [1], [4, 1, 2]):

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -46,6 +46,21 @@ class Gradients:
             self.may_be_borrowed = False
         unshare(self.tensors)
         self.described = None
+
+    def own_fp32(self) -> None:
+        """As `make_editable`, but 16-bit tensors stay as they are, to be read only."""
+        if torch.float32 not in dtypes_of(self.tensors):
+            return
+        before = list(self.tensors)
+        if self.may_be_borrowed:
+            wide = [index for index, tensor in enumerate(before) if tensor.dtype is torch.float32]
+            tensors = [before[index] for index in wide]
+            copy_borrowed(tensors, [slot.buffer for slot in self.slots if slot.buffer is not None])
+            for index, tensor in zip(wide, tensors, strict=True):
+                self.tensors[index] = tensor
+        unshare(self.tensors)
+        if not all(map(is_, before, self.tensors)):
+            self.described = None
 
     def multiply(self, factors: Sequence[float], limit: float | None = None) -> None:
         """Multiplies editable tensors by their group's factor, then clamps them."""
@@ -132,14 +147,13 @@ def measurable(tensor: Tensor) -> Tensor:
     return widened(tensor).coalesce()
 
 
-def unshare(tensors: list[Tensor], starts: list[int] | None = None) -> None:
+def unshare(tensors: list[Tensor]) -> None:
     """Replaces by copies the tensors that overlap another.
 
     Autograd hands the same memory to both of `a.view(-1) + b.view(-1)`; an edit in place would then hit it twice.
-    `starts` are the addresses of dense tensors, if those are known.
     """
-    values = list(map(values_of, tensors)) if starts is None and any_sparse(tensors) else tensors
-    starts, sizes, reached = starts or list(map(Tensor.data_ptr, values)), list(map(_nbytes, values)), 0
+    values = list(map(values_of, tensors)) if any_sparse(tensors) else tensors
+    starts, sizes, reached = list(map(Tensor.data_ptr, values)), list(map(_nbytes, values)), 0
     for index in sorted(range(len(starts)), key=starts.__getitem__):
         if starts[index] < reached:
             tensors[index] = tensors[index].clone()

@@ -62,7 +62,10 @@ def compiles_cuda_graphs(device: torch.device) -> bool:
     trees = sys.modules.get("torch._inductor.cudagraph_trees")
     if trees is None or device.type != "cuda":
         return False
-    return trees.get_manager(device.index, create_if_none_exists=False) is not None
+    try:
+        return trees.get_manager(device.index, create_if_none_exists=False) is not None
+    except AssertionError:  # Older releases, in another thread than the one that imported the module.
+        return False
 
 
 def is_any_autocast_enabled() -> bool:

@@ -43,6 +43,8 @@ class FusedEngine(ABC):
     """
 
     name: str
+    writes_gradients = False
+    """Whether the second pass edits fp32 gradients in place."""
 
     def __init__(self) -> None:
         self._shapes: dict[object, Shapes] = {}
@@ -92,6 +94,9 @@ class FusedEngine(ABC):
         Returns the forecast's numbers, and whether the device applies the update. The parts are ready and not clipped.
         """
         raise NotImplementedError
+
+    def forget_weights(self) -> None:
+        """They are being replaced by a checkpoint's."""
 
     # What the kernels cover.
 

@@ -74,6 +74,10 @@ class Engines:
         indices = [[index for index, each in enumerate(covered) if each is wanted] for wanted in (True, False)]
         return torch_engine.interleave([as_tensor(measured, device), rest], indices, device)
 
+    def forget_weights(self) -> None:
+        if self.fused is not None:
+            self.fused.forget_weights()
+
     def merge(self, how: Merge, wide: Sequence[Tensor], narrow: Sequence[Tensor]) -> None:
         if wide and (self.fused is None or not self.fused.merge(how, wide, narrow)):
             torch_engine.merge(how, wide, narrow)
@@ -106,6 +110,8 @@ class Engines:
 
     def _split(self, update: Update) -> tuple[list[Update], list[Update], list[Optimizer]]:
         """A part per optimizer with a rule and gradients, those that need a new plan, and optimizers with no rule."""
+        if self.fused is not None and self.fused.writes_gradients:
+            update.gradients.own_fp32()  # Of all optimizers at once: two of them may have one piece of memory.
         parts, pending, vetoed = [], [], []
         for optimizer in update.optimizers:
             if why := self._why_own_step(optimizer):

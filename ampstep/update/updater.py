@@ -89,7 +89,7 @@ class Updater:
         return self._weights.refresh(slots)
 
     def _apply(self, parts: list[Update], rest: Update | None) -> None:
-        # The kernels come first. They only read gradients, whose memory may be that of one which the rest edits.
+        # The kernels come first. They may read gradients whose memory is that of one which the rest edits.
         if (engine := self._engines.fused) is not None:
             for part in parts:
                 engine.apply(part)

@@ -68,6 +68,40 @@ def test_parameters_on_several_devices(mode, devices, order, fused):
     torch.testing.assert_close([each.cpu().double() for each in weights(step)], exact, rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "devices", [("cpu", "cuda"), ("cuda", "cpu"), pytest.param(("cuda:0", "cuda:1"), marks=two_gpus)], ids="-".join
+)
+def test_an_optimizer_on_each_device(mode, devices):
+    a, b = (nn.Parameter(torch.zeros(1, device=device, dtype=weight_dtype(mode))) for device in devices)
+    step = make_step([SGD([a], lr=1), SGD([b], lr=1)], mode=mode, max_grad_norm=2.5)
+    for _ in range(3):
+        step(3 * a.float().sum().cpu() + 4 * b.float().sum().cpu())
+    assert [each.item() for each in weights(step)] == pytest.approx([-4.5, -6])
+
+
+def test_decay_under_a_16_bit_default_dtype():
+    p = parameter([1.0])
+    step = OptimizerStep(SGD([p], lr=2.0**-12), weight_decay=1.0)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        for _ in range(3):
+            step(gradient(p, 0))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert p.item() == pytest.approx((1 - 2.0**-12) ** 3)
+
+
+def test_an_infinite_weight_that_comes_with_a_checkpoint():
+    p = parameter([1.0, 1.0])
+    step = OptimizerStep(AdamW([p]))
+    step(p[1])
+    step.load_state_dict(step.state_dict())
+    p.data[0] = -torch.inf
+    for _ in range(2):
+        step(p[1])
+    assert p[0].item() == -torch.inf
+
+
 @two_gpus
 def test_a_gpu_that_is_not_the_current_one(engine):
     with torch.device("cuda:1"):

@@ -116,3 +116,12 @@ class TestAuto:
         first.register_step_pre_hook(lambda *_: b.grad.mul_(2) and None)
         OptimizerStep([first, SGD([b], lr=1)])(gradient(a, 1) + gradient(b, 1))
         assert (a.item(), b.item()) == (-1, -2)
+
+
+@pytest.mark.all_engines
+def test_gradients_that_share_memory_across_optimizers(engine):
+    a, b = parameter(torch.zeros(2, 2)), parameter(torch.zeros(2, 2))
+    step = OptimizerStep([SGD([a], lr=1), SGD([b], lr=1)], loss_scale=8.0, engine=engine)
+    for _ in range(3):
+        step(gradient(a.view(-1) + b.view(-1), 1))
+    assert torch.cat([a, b]).unique().tolist() == [-3]

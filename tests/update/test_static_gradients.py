@@ -99,3 +99,13 @@ def test_an_optimizer_that_keeps_a_gradient_while_it_evaluates_again(mode, p):
     step = make_step(Averaging([p]), mode=mode)
     step(lambda: graphed(next(slopes)))
     assert weights(step)[0].tolist() == [-1, -1]
+
+
+@pytest.mark.all_engines
+def test_memory_that_is_only_lent_is_not_written(mode, engine, p):
+    kept = torch.tensor([3.0, 4.0], dtype=p.dtype)
+    p.register_hook(lambda _: kept.detach())
+    step = make_step(SGD([p], lr=1), mode=mode, engine=engine, max_grad_norm=0.125)
+    for _ in range(3):
+        assert step(p.sum()).clipped
+    assert kept.tolist() == [3, 4]

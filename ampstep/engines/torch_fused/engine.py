@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ampstep.core import multi_tensor
-from ampstep.core.gradients import Gradients, unshare
+from ampstep.core.gradients import Gradients
 from ampstep.core.norms import NORM_EPSILON, Forecast, NormLimit
 from ampstep.engines.base import Merge, Update
 from ampstep.engines.fused import FusedEngine, Shapes
@@ -31,6 +31,7 @@ class TorchFusedEngine(FusedEngine):
     """Runs Adam, AdamW, SGD and Adagrad on fp32 weights and masters. On CUDA the device decides the update."""
 
     name = "torch-fused"
+    writes_gradients = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -48,6 +49,9 @@ class TorchFusedEngine(FusedEngine):
 
     def decides_on(self, device: torch.device) -> bool:
         return device.type == "cuda"
+
+    def forget_weights(self) -> None:
+        self._plans, self._infinite = {}, InfiniteWeights()
 
     def measure(self, gradients: Gradients, peaks: bool) -> Tensor:
         self._infinite.look_at(gradients.slots)
@@ -73,7 +77,6 @@ class TorchFusedEngine(FusedEngine):
     def _second_pass(self, plan: Plan, update: Update) -> SecondPass:
         if plan.launch_data is None:
             plan.launch_data = SecondPass(plan, update.gradients.tensors, self._scratch, self._infinite.found())
-        unshare(update.gradients.tensors, update.gradients.described[1])  # The kernels divide them in place.
         second_pass: SecondPass = plan.launch_data
         return second_pass
 
@@ -103,7 +106,9 @@ class TorchFusedEngine(FusedEngine):
 
     def can_decide(self, forecast: Forecast, limit: NormLimit) -> bool:
         # Under a lower limit, the host's formula has a special case for a norm of 0.
-        return limit.max_norm >= NORM_EPSILON and forecast.numbers[0].is_cuda
+        if limit.max_norm < NORM_EPSILON or not forecast.numbers[0].is_cuda:
+            return False
+        return set(map(Tensor.get_device, forecast.gradients.tensors)) == {forecast.numbers[0].get_device()}
 
     @torch.no_grad()
     def decide_and_apply(

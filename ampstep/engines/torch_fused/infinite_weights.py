@@ -16,7 +16,7 @@ from ampstep.engines.tables import KINDS
 
 
 class InfiniteWeights:
-    """Looks at each weight once, before its first update. The answer arrives with that update's read."""
+    """Looks at each weight once, before its first update and after a load. The answer comes with the read."""
 
     def __init__(self) -> None:
         self._seen: set[Slot] = set()

@@ -95,7 +95,7 @@ def run(settings: Settings, lists: Lists, grad_scale: Tensor | None, found_inf: 
     arguments.update(grad_scale=grad_scale, found_inf=found_inf)
     if settings.decays_apart:
         kept = 1 - lr * settings.decay
-        multi_tensor.mul_(weights, kept if found_inf is None else torch.where(found_inf == 1, 1.0, kept))
+        multi_tensor.mul_(weights, kept if found_inf is None else torch.where(found_inf == 1, found_inf, kept))
         arguments.update(weight_decay=0.0)
     if rule is adam.RULE:
         kernel, amsgrad = torch_internals.fused_optimizer("adamw" if settings.decouples else "adam"), len(state) == 3

@@ -166,7 +166,8 @@ class TritonEngine(FusedEngine):
                 self._loaded.add((device, variant))
 
     def can_decide(self, forecast: Forecast, limit: NormLimit) -> bool:
-        return forecast.divisor is None and limit.order == 2
+        devices = set(map(Tensor.get_device, forecast.gradients.tensors))
+        return forecast.divisor is None and limit.order == 2 and len(devices) == 1
 
     def decide_and_apply(
         self, parts: Sequence[Update], forecast: Forecast, limit: NormLimit
