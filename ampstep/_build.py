@@ -20,9 +20,11 @@ from ampstep.checkpoint.open_window import WindowSection
 from ampstep.checkpoint.optimizer_state import OptimizerSection
 from ampstep.checkpoint.progress import ProgressSection
 from ampstep.checkpoint.stateful import StatefulSection
+from ampstep.core import frameworks
+from ampstep.core.frameworks import NO_FRAMEWORK, Framework
 from ampstep.core.log import Log
 from ampstep.core.norms import NormMeter
-from ampstep.core.optimizers import checked_optimizers
+from ampstep.core.optimizers import checked_optimizers, listed_optimizers
 from ampstep.core.parameters import ParameterSet
 from ampstep.core.precision import Precision, parse_precision, resolve_precision
 from ampstep.core.state import StepState
@@ -68,6 +70,7 @@ class Components:
     diagnoser: Diagnoser
     has_other_precision: Callable[[], bool]
     """Whether `precision="auto"` would now resolve to another mode."""
+    framework: Framework = NO_FRAMEWORK
 
 
 def build(
@@ -93,7 +96,10 @@ def build(
     on_stray_grad: str,
 ) -> Components:
     # First everything that can be refused.
-    optimizers = checked_optimizers(optimizer)
+    given = listed_optimizers(optimizer)
+    frameworks.refuse_unsupported(given, model)
+    optimizers = checked_optimizers(list(map(frameworks.bare_optimizer, given)))
+    framework, model = Framework(given, model), frameworks.bare_model(model)
     for name, module in (("model", model), ("shared_model", shared_model)):
         if module is not None and not isinstance(module, nn.Module):
             raise TypeError(f"{name} must be a torch.nn.Module or None, got {type(module).__name__}.")
@@ -132,6 +138,7 @@ def build(
     hook_list.check(parameters)
 
     # From here on the user's objects are touched.
+    framework.warn_of_other_window(state.accumulation_steps, log)
     accumulator = Accumulator(parameters, engines)
     ranks = wrappers.take_over(
         parameters,
@@ -166,10 +173,11 @@ def build(
         skips=skips,
         hooks=hook_list,
         micro_batches=micro_batches,
-        pipeline=Pipeline(micro_batches, ranks, skips, hook_list, clipper, updater, schedulers, cuda_sync),
+        pipeline=Pipeline(micro_batches, ranks, skips, hook_list, clipper, updater, schedulers, cuda_sync, framework),
         checkpointer=Checkpointer(parameters, sections, stateful, log),
         diagnoser=Diagnoser(parameters, backend, scale, mode),
         has_other_precision=partial(_has_other_precision, parameters, mode, expects_fp16),
+        framework=framework,
     )
 
 

@@ -11,9 +11,11 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from ampstep._build import Components, build
+from ampstep.checkpoint.section import Draft
 from ampstep.core.autocast import autocast
 from ampstep.core.inference import outside_inference_mode
 from ampstep.core.interrupts import Uninterrupted
+from ampstep.core.profiling import phase
 from ampstep.core.torch_internals import is_any_autocast_enabled
 from ampstep.core.validation import Loss, checked_loss, checked_weight
 from ampstep.diagnostics.diagnosis import Diagnosis
@@ -196,7 +198,8 @@ class OptimizerStep:
     def _micro_batch(self, add: _Add) -> StepResult:
         inner, self._rebuild = self._inner, None
         closes = inner.state.next_closes
-        add(closes)
+        with phase("backward"):
+            add(closes)
         return inner.pipeline.close(self) if closes else StepResult(loss_scale=inner.state.window.loss_scale)
 
     def _reevaluating(self, admit: Callable[[], _Add]) -> StepResult:
@@ -204,7 +207,8 @@ class OptimizerStep:
 
         def evaluate(logs: bool = False) -> Decision:
             inner.micro_batches.start_again()
-            admit()(True)
+            with phase("backward"):
+                admit()(True)
             return inner.pipeline.decide(self, logs)
 
         def update() -> StepResult:
@@ -212,7 +216,8 @@ class OptimizerStep:
             decision = evaluate(logs=True)
             with Uninterrupted():
                 if decision.reason is None:
-                    decision = Reevaluation(decision, evaluate, inner.weights, inner.ranks).run()
+                    with phase("update"):
+                        decision = Reevaluation(decision, evaluate, inner.weights, inner.ranks).run()
                 return inner.pipeline.conclude(self, decision)
 
         return self._protected(update)
@@ -246,10 +251,11 @@ class OptimizerStep:
         """Runs `action` outside the user's autocast. If it fails, the window goes and the next call starts clean."""
         self._inner.state.busy = True
         try:
-            if not (is_any_autocast_enabled() or torch.is_autocast_enabled("mps")):
-                return action(*args)
-            with autocast(self._device_types(), None):
-                return action(*args)
+            with self._inner.framework.allowing_backward():
+                if not (is_any_autocast_enabled() or torch.is_autocast_enabled("mps")):
+                    return action(*args)
+                with autocast(self._device_types(), None):
+                    return action(*args)
         except BaseException:
             if self._inner.state.busy:
                 self._inner.micro_batches.drop()
@@ -288,7 +294,8 @@ class OptimizerStep:
         """
         window = self._inner.state.window
         scale = window.loss_scale if window.pending else self.loss_scale
-        return scaled_grad(outputs, inputs, scale, create_graph, window if self._inner.scale.in_use else None)
+        with self._inner.framework.allowing_backward():
+            return scaled_grad(outputs, inputs, scale, create_graph, window if self._inner.scale.in_use else None)
 
     def gradient(self, parameter: Tensor) -> Tensor | None:
         """A copy of `parameter`'s true gradient so far: the weighted mean over this rank's open window, in fp32.
@@ -328,7 +335,8 @@ class OptimizerStep:
         Without one it looks at the open window.
         """
         self._begin("diagnose()")
-        with autocast(self._device_types(), None):
+        self._inner.ranks.settle(self._inner.state.window)
+        with autocast(self._device_types(), None), self._inner.framework.allowing_backward():
             return self._inner.diagnoser.diagnose(
                 self._inner.state.window, None if loss is None else checked_loss(loss)
             )
@@ -340,11 +348,14 @@ class OptimizerStep:
         `mid_window=True` is only for `torch.distributed.checkpoint` on several ranks. It gives the template into
         which a checkpoint with an open window is loaded.
         """
+        return self._save(Draft(mid_window))
+
+    def _save(self, draft: Draft) -> dict[str, Any]:
         self._inner.state.check_not_busy("state_dict()", CheckpointError)
         self._current().parameters.refresh()
         self._inner.parameters.refuse_lazy("state_dict()", CheckpointError)
         with self._inner.micro_batches.backend.own_arithmetic():
-            return self._inner.checkpointer.save(mid_window)
+            return self._inner.checkpointer.save(draft)
 
     @outside_inference_mode
     def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
@@ -353,12 +364,15 @@ class OptimizerStep:
         With `strict=False`, schedulers, the clipper and hooks may have been added or removed. New ones start fresh,
         and the differences are logged.
         """
+        self._load(state, strict, has_optimizer_state=True)
+
+    def _load(self, state: Mapping[str, Any], strict: bool, has_optimizer_state: bool) -> None:
         self._check_free("load_state_dict()", CheckpointError)
         self._current().parameters.refresh()
         self._inner.parameters.refuse_lazy("load_state_dict()", CheckpointError)
         self._inner.parameters.refuse_meta("load_state_dict()", CheckpointError)
         with self._inner.micro_batches.backend.own_arithmetic():
-            self._inner.checkpointer.load(state, strict)
+            self._inner.checkpointer.load(state, strict, has_optimizer_state)
         self._rebuild = None
 
     @property

@@ -52,11 +52,12 @@ class Regression(LightningModule):
         self.saved_step = checkpoint["ampstep"]
 
 
-def fit(epochs: int, checkpoint: str | None = None) -> tuple[Regression, Trainer]:
+def fit(epochs: int, checkpoint: str | None = None, **options: Any) -> tuple[Regression, Trainer]:
     torch.manual_seed(0)
     x = torch.randn(250, 8)
     module = Regression()
-    trainer = Trainer(max_epochs=epochs, devices=1, logger=False, enable_checkpointing=False, enable_progress_bar=False)
+    options = {"devices": 1, "logger": False, "enable_checkpointing": False, "enable_progress_bar": False, **options}
+    trainer = Trainer(max_epochs=epochs, **options)
     trainer.fit(module, DataLoader(TensorDataset(x, x[:, :2].sum(1, keepdim=True)), 16), ckpt_path=checkpoint)
     return module, trainer
 

@@ -88,3 +88,8 @@ def assert_same(actual, expected, path=""):
             assert_same(one, other, f"{path}[{index}]")
     else:
         assert actual == expected or (actual != actual and expected != expected), f"{path}: {actual!r} != {expected!r}"
+
+
+def whole(tensor):
+    tensor = tensor.detach()
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).clone()

@@ -85,6 +85,7 @@ def state():
 before, modules = state(), set(sys.modules)
 import ampstep
 assert state() == before
-print(sorted({"numba", "triton", "apex", "matplotlib"} & (set(sys.modules) - modules)))
+extras = {"numba", "triton", "apex", "matplotlib", "accelerate", "lightning", "transformers"}
+print(sorted(extras & (set(sys.modules) - modules)))
 """
     assert subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout == "[]\n"

@@ -13,6 +13,7 @@ from ampstep.core.interrupts import Uninterrupted
 from ampstep.core.log import Log, annotate
 from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.precision import Precision
+from ampstep.core.torch_internals import without_wrappers
 
 
 class Checkpointer:
@@ -21,19 +22,18 @@ class Checkpointer:
     def __init__(self, parameters: ParameterSet, sections: Sequence[Section], stateful: Section, log: Log) -> None:
         self._parameters, self._sections, self._stateful, self._log = parameters, sections, stateful, log
 
-    def save(self, mid_window: bool) -> dict[str, Any]:
-        draft = Draft(mid_window)
+    def save(self, draft: Draft) -> dict[str, Any]:
         for section in (*self._sections, self._stateful):
             section.save(draft)
         return without_empty({"version": VERSION, "run": seal(draft.run, "run", self._log), **draft.state})
 
-    def load(self, state: Mapping[str, Any], strict: bool) -> None:
+    def load(self, state: Mapping[str, Any], strict: bool, has_optimizer_state: bool) -> None:
         _check_version(state)
         run = unseal(field(state, "run"), "run")
         if run["precision"] not in [mode.value for mode in Precision]:
             raise damaged(f"run.precision is {run['precision']!r}")
         check_optimizers(self._parameters, run["optimizers"])
-        saved = Saved(state, run, _match_parameters(self._parameters, run), strict)
+        saved = Saved(state, run, _match_parameters(self._parameters, run), strict, has_optimizer_state)
         loads = [section.prepare_load(saved) for section in self._sections]
         load_stateful = self._stateful.prepare_load(saved)
 
@@ -70,7 +70,8 @@ def _match_parameters(parameters: ParameterSet, run: Mapping[str, Any]) -> dict[
     """Parameters are matched by their order in the optimizers. Names must agree if both steps had a model."""
     names = {}
     for slot, saved in zip(parameters.slots, run["parameters"], strict=True):
-        if run["named"] and parameters.model is not None and saved["name"] != slot.name:
+        is_same = slot.name in (saved["name"], without_wrappers(saved["name"]))  # Earlier ones have Fabric's prefix.
+        if run["named"] and parameters.model is not None and not is_same:
             raise mismatch(f"it has parameter {saved['name']} where the step has {slot.name}")
         if tuple(saved["shape"]) != slot.parameter.shape:
             raise mismatch(

@@ -30,6 +30,9 @@ class WindowSection(Section):
 
     def save(self, draft: Draft) -> None:
         window, ranks, parameters = self._micro_batches.window, self._ranks, self._parameters
+        window = window if draft.has_window else Window()
+        if window.pending:
+            ranks.settle(window)
         draft.run.update(
             pending=window.pending, world_size=ranks.size, sharded=parameters.any_sharded, ranks=ranks.state_dict()
         )

@@ -36,9 +36,12 @@ class OptimizerSection(Section):
 
     def save(self, draft: Draft) -> None:
         draft.run["optimizers"] = _describe_optimizers(self._parameters)
-        draft.state["optimizer_state"] = _save_states(self._parameters, self._log)
+        if draft.has_optimizer_state:
+            draft.state["optimizer_state"] = _save_states(self._parameters, self._log)
 
     def prepare_load(self, saved: Saved) -> Callable[[], None]:
+        if not saved.has_optimizer_state:
+            return lambda: None
         return _prepare_load(
             self._parameters, self._weights, saved.run, section(saved.state, "optimizer_state"), saved.names
         )

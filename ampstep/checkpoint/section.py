@@ -14,6 +14,10 @@ class Draft:
 
     is_template: bool
     """It is to have room for an open window, for `torch.distributed.checkpoint` to load into."""
+    has_optimizer_state: bool = True
+    """False inside a framework's checkpoint, which has that already."""
+    has_window: bool = True
+    """False where only one rank's state is kept, which cannot hold the open windows of all."""
     run: dict[str, Any] = field(default_factory=dict)
     """The fields of `state["run"]`, which are sealed at the end."""
     state: dict[str, Any] = field(default_factory=dict)
@@ -28,6 +32,7 @@ class Saved:
     names: Mapping[Slot, str]
     """What it calls each slot."""
     strict: bool
+    has_optimizer_state: bool
 
 
 class Section(ABC):

@@ -12,9 +12,11 @@ from torch.optim.lr_scheduler import LRScheduler
 from ampstep.checkpoint import tensors
 from ampstep.checkpoint.outline import damaged, field, is_plain, mismatch, section, snapshot
 from ampstep.checkpoint.section import Draft, Saved, Section
+from ampstep.core.frameworks import bare_scheduler
 from ampstep.core.log import Log
 from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.state_probe import has_shape_of
+from ampstep.core.torch_internals import without_wrappers
 from ampstep.hooks.attached import Attachable
 from ampstep.policies.schedulers import Schedulers
 
@@ -26,7 +28,7 @@ class StatefulSection(Section):
         self, parameters: ParameterSet, schedulers: Schedulers, clip: object, hooks: Sequence[object], log: Log
     ) -> None:
         self._parameters, self._schedulers, self._log = parameters, schedulers, log
-        self._objects = {"scheduler": schedulers.all, "clip": [clip], "hook": hooks}
+        self._objects = {"scheduler": list(map(bare_scheduler, schedulers.all)), "clip": [clip], "hook": hooks}
 
     def save(self, draft: Draft) -> None:
         draft.run["companions"], draft.state["companion_tensors"] = _save(self._by_key(), self._parameters)
@@ -36,7 +38,8 @@ class StatefulSection(Section):
             draft.run["wrapped_schedulers"] = wrapped
 
     def prepare_load(self, saved: Saved) -> Callable[[], None]:
-        own, entries = self._by_key(), saved.run["companions"]
+        own = self._by_key()
+        entries = {_current_key(key, own): entry for key, entry in saved.run["companions"].items()}
         if saved.strict and own.keys() != entries.keys():
             raise mismatch(
                 f"it has the state of {list(entries) or 'no scheduler, clip or hook'}, and the step has {list(own)}",
@@ -70,6 +73,19 @@ class StatefulSection(Section):
             for kind, objects in self._objects.items()
             for index, each in enumerate(filter(_has_state, objects))
         }
+
+
+def _current_key(key: str, own: Mapping[str, Any]) -> str:
+    """Earlier releases named a prepared scheduler after Accelerate's wrapper."""
+    place, _, kind = key.partition(":")
+    return next((each for each in own if kind == "AcceleratedScheduler" and each.startswith(f"{place}:")), key)
+
+
+def _renamed(state: Any, names: Mapping[str, str]) -> Any:
+    """With other names for parameters, wherever they are keys or members of a list."""
+    if type(state) is dict:
+        return {names.get(key, key): _renamed(value, names) for key, value in state.items()}
+    return [names.get(each, each) if type(each) is str else each for each in state] if type(state) is list else state
 
 
 def _has_state(each: object) -> bool:
@@ -127,12 +143,13 @@ def _prepare_load(
 ) -> Callable[[], None]:
     """Returns an action that loads all of them or, by going back, none."""
     slots = {name: slot for slot, name in names.items()}
+    renames = {name: slot.name for name, slot in slots.items() if name != slot.name == without_wrappers(name)}
     states = {}
     for key, each in own.items():
         entry = saved[key]
         # The ready-made hooks place their tensors themselves, and some keep them off the GPU.
         device = "cpu" if isinstance(each, Attachable) else None
-        states[key] = copy.deepcopy(entry["state"])
+        states[key] = _renamed(copy.deepcopy(entry["state"]), renames)
         if entry["parameters"] is not None:
             offered, path = field(shaped, key, "companion_tensors"), f"companion_tensors.{key}"
             states[key]["parameters"] = {}

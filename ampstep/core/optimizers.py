@@ -12,19 +12,18 @@ from ampstep.errors import UnsupportedError
 STEPS_IN_BACKWARD = "It would apply gradients that are still scaled, and before they are summed and checked."
 
 
-def checked_optimizers(optimizer: object) -> list[Optimizer]:
+def listed_optimizers(optimizer: object) -> list[Any]:
     optimizers: list[Any] = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
     if not optimizers:
         raise ValueError("optimizer is an empty sequence. Pass at least one torch.optim.Optimizer.")
+    return optimizers
+
+
+def checked_optimizers(optimizers: list[Any]) -> list[Optimizer]:
     for each in optimizers:
         if not isinstance(each, Optimizer):
             raise TypeError(
                 f"optimizer must be a torch.optim.Optimizer or a sequence of them, got {type(each).__name__}."
-            )
-        if _has_own_scaler(each):
-            raise ValueError(
-                "optimizer is wrapped by Accelerate, Fabric or Lightning with a GradScaler of its own, so the loss "
-                "would be scaled twice. Turn mixed precision off there, and pass precision='fp16' here."
             )
         if torch_internals.overlaps_with_ddp(each):
             raise UnsupportedError(
@@ -57,13 +56,6 @@ def _why_unsupported(optimizer: Optimizer) -> str | None:
         if any(map(torch_internals.has_optimizer_in_backward, group["params"])):
             return f"a parameter has one that steps inside the backward pass. {STEPS_IN_BACKWARD} Leave that out."
     return None
-
-
-def _has_own_scaler(optimizer: Optimizer) -> bool:
-    strategy = getattr(optimizer, "_strategy", None)
-    owners = (optimizer, getattr(strategy, "precision", None), getattr(strategy, "precision_plugin", None))
-    scalers: list[Any] = [getattr(owner, "scaler", None) for owner in owners]
-    return any(hasattr(scaler, "is_enabled") and scaler.is_enabled() for scaler in scalers)
 
 
 def needs_closure(optimizer: Optimizer) -> bool:

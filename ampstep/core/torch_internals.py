@@ -1,13 +1,12 @@
 """Every private attribute of torch that the package touches. tests/core/test_torch_internals.py checks each one."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 # Multi-tensor operations.
@@ -99,6 +98,10 @@ def output_dtypes(node: object) -> list[torch.dtype]:
     return [entry.dtype for entry in getattr(node, "_input_metadata", ())]
 
 
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
 # Optimizers.
 
 
@@ -142,7 +145,7 @@ def mark_stepped(optimizer: Optimizer) -> None:
 
 
 def is_zero_redundancy(optimizer: Optimizer) -> bool:
-    return isinstance(optimizer, _loaded("torch.distributed.optim", "ZeroRedundancyOptimizer"))
+    return isinstance(optimizer, loaded("torch.distributed.optim", "ZeroRedundancyOptimizer"))
 
 
 def overlaps_with_ddp(optimizer: Optimizer) -> bool:
@@ -160,13 +163,14 @@ def scaler_fingerprint(scaler: Any) -> tuple[object, ...]:
 # Module wrappers and DTensor. A class whose module was never imported has no instances, so none is imported here.
 
 
-def _loaded(module: str, name: str) -> Any:
+def loaded(module: str, name: str) -> Any:
     return getattr(sys.modules.get(module), name, ())
 
 
 def without_wrappers(name: str) -> str:
-    """A parameter's name without the parts that torch.compile and activation checkpointing add."""
-    return ".".join(part for part in name.split(".") if part not in ("_orig_mod", "_checkpoint_wrapped_module"))
+    """A parameter's name without the parts that torch.compile, activation checkpointing and Fabric add."""
+    wrappers = "_orig_mod", "_checkpoint_wrapped_module", "_forward_module"
+    return ".".join(part for part in name.split(".") if part not in wrappers)
 
 
 def persistent_buffers(model: nn.Module) -> list[tuple[nn.Module, str]]:
@@ -189,7 +193,7 @@ def member_views(module: nn.Module) -> list[Any]:
 
 
 def is_dtensor(tensor: object) -> bool:
-    return isinstance(tensor, _loaded("torch.distributed.tensor", "DTensor"))
+    return isinstance(tensor, loaded("torch.distributed.tensor", "DTensor"))
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -216,127 +220,3 @@ def get_data(parameter: Tensor) -> Tensor:
     if is_dtensor(parameter):
         cast(Any, data)._local_tensor = local(parameter)
     return data
-
-
-# DistributedDataParallel.
-
-
-def ddp_comm_hook_name(ddp: DistributedDataParallel) -> str | None:
-    """Covers Python and built-in hooks, and the options that DDP implements with one."""
-    return cast(str | None, ddp._get_ddp_logging_data().get("comm_hook"))
-
-
-def ddp_special_mode(ddp: DistributedDataParallel) -> str | None:
-    modes = {
-        "Join": ddp._join_config.enable,
-        "mixed_precision": ddp.mixed_precision is not None,
-        "delay_all_reduce_named_params": ddp._delay_all_reduce_params,
-        'optimize_ddp="python_reducer"': ddp._use_python_reducer,
-    }
-    return next((name for name, active in modes.items() if active), None)
-
-
-def ddp_broadcast_buffers(ddp: DistributedDataParallel) -> None:
-    wanted = ddp.forward_sync_buffers if hasattr(ddp, "forward_sync_buffers") else ddp.broadcast_buffers
-    if wanted and ddp.modules_buffers:
-        ddp._sync_buffers()
-
-
-def ddp_forget_forward(ddp: DistributedDataParallel) -> None:
-    """A forward pass with no backward pass leaves DDP waiting, and it would reduce in whichever comes next."""
-    ddp.reducer._reset_state()
-
-
-def ddp_restart_static_graph(ddp: Any) -> None:
-    """A new reducer. The old one has counted many backward passes as its first, and would wait for as many again."""
-    build = getattr(ddp, "_build_params_for_reducer", None) or ddp._build_parameters_for_reducer
-    parameters, sparse = build()
-    ddp._remove_autograd_hooks()
-    ddp._ddp_init_helper(parameters, sparse, ddp._build_debug_param_to_name_mapping(parameters), True)
-    ddp.static_graph = False
-    ddp._set_static_graph()
-
-
-def collectives_so_far(group: Any) -> int:
-    """Always 0 on a backend that does not count them."""
-    try:
-        return int(group._get_sequence_number_for_group())
-    except RuntimeError:
-        return 0
-
-
-def is_composable_ddp(module: nn.Module) -> bool:
-    return isinstance(module, _loaded("torch.distributed._composable.replicate", "DDP"))
-
-
-# FSDP.
-
-
-def is_fsdp1(module: nn.Module) -> bool:
-    return isinstance(module, _loaded("torch.distributed.fsdp", "FullyShardedDataParallel"))
-
-
-def is_fsdp2(module: nn.Module) -> bool:
-    return isinstance(module, _loaded("torch.distributed.fsdp", "FSDPModule"))
-
-
-def _fsdp_groups(modules: Sequence[Any]) -> Iterator[Any]:
-    for module in modules:
-        state = module._get_fsdp_state()
-        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-        yield from (group for group in groups if group is not None)
-
-
-def fsdp_compute_dtypes(modules: Sequence[nn.Module]) -> set[torch.dtype | None]:
-    return {parameter.mp_policy.param_dtype for group in _fsdp_groups(modules) for parameter in group.fsdp_params}
-
-
-def fsdp_data_ranks(modules: Sequence[nn.Module]) -> set[int]:
-    """How many ranks each group of parameters is averaged over."""
-    return {group.mesh_info.mesh.size() for group in _fsdp_groups(modules)}
-
-
-def fsdp_parameters(modules: Sequence[nn.Module]) -> set[Tensor]:
-    return {parameter.sharded_param for group in _fsdp_groups(modules) for parameter in group.fsdp_params}
-
-
-def fsdp_special_mode(modules: Sequence[Any]) -> str | None:
-    if not all(module._get_fsdp_state()._state_ctx.is_last_backward for module in modules):
-        return "set_is_last_backward(False)"
-    for group in _fsdp_groups(modules):
-        if not group.reduce_grads:
-            return "set_requires_gradient_sync(False)"
-        if not group.all_reduce_grads:
-            return "set_requires_all_reduce(False)"
-        if getattr(group, "gradient_divide_factor", None) or getattr(group, "reduce_scatter_reduce_op", None):
-            return "set_gradient_divide_factor"
-    return None
-
-
-def fsdp_unsharded_parameters(modules: Sequence[nn.Module]) -> list[Tensor]:
-    """The leaves that autograd reaches; FSDP reduces their gradients into those of the sharded parameters."""
-    return [
-        parameter._unsharded_param
-        for group in _fsdp_groups(modules)
-        for parameter in group.fsdp_params
-        if hasattr(parameter, "_unsharded_param")
-    ]
-
-
-def fsdp_forget_pass(modules: Sequence[Any]) -> None:
-    """Drops what a forward or backward pass that raised has left inside FSDP."""
-    states = [module._get_fsdp_state() for module in modules]
-    if not any(s._state_ctx.iter_forward_root or s._state_ctx.post_backward_final_callback_queued for s in states):
-        return
-    for module, state in zip(modules, states, strict=True):
-        if not hasattr(module, "reset_iter_state"):
-            # Older releases have no method for it, and would never again finish a backward pass.
-            state._state_ctx.iter_forward_root = None
-            state._state_ctx.post_backward_final_callback_queued = False
-            for each in (state, *_fsdp_groups([module])):
-                each._training_state = type(state._training_state).IDLE
-            module.reshard()
-        elif state._is_root:
-            module.reset_iter_state()
-    for parameter in fsdp_unsharded_parameters(modules):
-        parameter.grad = None

@@ -28,6 +28,8 @@ class BackwardPlan:
     runs: bool
     """With weight 0 it runs only if other ranks wait for this one inside it."""
     loss: Tensor | None
+    counts: bool = True
+    """False if the ranks have agreed that none of them has any weight."""
 
 
 class Ranks(ABC):
@@ -91,7 +93,11 @@ class Ranks(ABC):
         """Surrounds a micro-batch's backward passes. `one_pass`: no user code can add a second."""
         return _NOTHING
 
+    def settle(self, window: Window) -> None:
+        """Brings into the window's sums whatever a wrapper has put off reducing. It is a collective."""
+
     def gradient_so_far(self, window: Window, slot: Slot) -> Tensor | None:
+        self.settle(window)
         total, share = window.sums.get(slot), self._share_so_far(window, slot)
         if total is None or share == 0:
             return None

@@ -19,7 +19,6 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ampstep.backends.accumulator import Accumulator
-from ampstep.core import torch_internals
 from ampstep.core.gradients import Gradients
 from ampstep.core.layout import LayoutGuard
 from ampstep.core.log import Log
@@ -27,6 +26,7 @@ from ampstep.core.norms import ANY_NUMBER, Forecast, NormMeter, ScaledNorms
 from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.transfers import Measured, read
 from ampstep.core.window import Totals, Window
+from ampstep.distributed import torch_internals
 from ampstep.distributed.base import BackwardPlan
 from ampstep.distributed.buckets import BucketPlan, Reduction
 from ampstep.distributed.exchanges import adding_nothing, has_exchange
@@ -51,9 +51,13 @@ class _Takeover:
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
         weakref.finalize(self, _give_back, weakref.ref(ddp), ddp.static_graph)
-        # Without the last, the next forward pass would overwrite this rank's buffers of a resumed window.
-        ddp.static_graph = ddp.require_backward_grad_sync = ddp.require_forward_param_sync = False
-        torch_internals.ddp_forget_forward(ddp)
+        _stop_reducing(ddp)
+
+
+def _stop_reducing(ddp: DistributedDataParallel) -> None:
+    # Without the last, the next forward pass would overwrite this rank's buffers of a resumed window.
+    ddp.static_graph = ddp.require_backward_grad_sync = ddp.require_forward_param_sync = False
+    torch_internals.ddp_forget_forward(ddp)
 
 
 def _give_back(reference: "weakref.ref[DistributedDataParallel]", static_graph: bool) -> None:
@@ -122,10 +126,7 @@ class DataParallel(MultiRank):
         for ddp in self._wrappers:
             check_ddp(ddp)
             if ddp.require_backward_grad_sync:
-                raise UnsupportedError(
-                    "DDP's require_backward_grad_sync was turned back on, so gradients would be reduced twice. Leave "
-                    "it alone, and do not build the step inside no_sync()."
-                )
+                _stop_reducing(ddp)  # Frameworks turn it back on, and so does the end of a `no_sync()`.
         self._review_outsiders(self._inside)
 
     def _inside(self) -> set[Tensor]:

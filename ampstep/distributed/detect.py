@@ -8,10 +8,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ampstep.backends.accumulator import Accumulator
-from ampstep.core import torch_internals
 from ampstep.core.log import Log
 from ampstep.core.norms import NormMeter
 from ampstep.core.parameters import ParameterSet
+from ampstep.distributed import torch_internals
 from ampstep.distributed.base import Ranks
 from ampstep.distributed.single import SingleProcess
 from ampstep.distributed.totals import TotalsTable
@@ -104,4 +104,4 @@ class Wrappers:
         common = parameters, meter, table, log
         if self._ddp:
             return DataParallel(*common, wrappers=self._ddp, accumulator=accumulator)
-        return Sharded(*common, modules=self._fsdp)
+        return Sharded(*common, modules=self._fsdp, accumulator=accumulator)

@@ -1,4 +1,4 @@
-"""FSDP2 and tensor parallelism. They reduce in every backward pass; the step adds one norm and one decision."""
+"""FSDP2 and tensor parallelism. They reduce in the backward pass; the step adds one norm and one decision."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,15 +9,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ampstep.core import torch_internals
+from ampstep.backends.accumulator import Accumulator
 from ampstep.core.gradients import Gradients
 from ampstep.core.log import Log
 from ampstep.core.norms import Forecast, NormMeter, ScaledNorms
 from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.transfers import Measured, upload
 from ampstep.core.window import Totals, Window
+from ampstep.distributed import torch_internals
 from ampstep.distributed.base import BackwardPlan
 from ampstep.distributed.buckets import DEFAULT_BUCKET_BYTES, BucketPlan, Reduction
+from ampstep.distributed.deferred import DeferredSums
 from ampstep.distributed.exchanges import adding_nothing
 from ampstep.distributed.multi_rank import MultiRank
 from ampstep.distributed.totals import COLUMNS, TotalsTable
@@ -25,10 +27,10 @@ from ampstep.errors import UnsupportedError
 
 
 def check_fsdp(modules: Sequence[nn.Module]) -> None:
-    if mode := torch_internals.fsdp_special_mode(modules):
+    if torch_internals.fsdp_divides_by_another_factor(modules):
         raise UnsupportedError(
-            f"FSDP's {mode} cannot work with the step, which needs FSDP to average gradients in every backward pass, "
-            "as it does by default. Remove that call; the step accumulates the shards."
+            "FSDP's set_gradient_divide_factor cannot work with the step, which needs FSDP to average gradients, as it "
+            "does by default. Remove that call, and weight the losses with step(loss, weight=...)."
         )
 
 
@@ -76,6 +78,7 @@ class Sharded(MultiRank):
         log: Log,
         *,
         modules: Sequence[Any],
+        accumulator: Accumulator | None,
     ) -> None:
         if parameters.any_sharded:
             group, self.device_type = mesh_group(parameters)
@@ -83,7 +86,7 @@ class Sharded(MultiRank):
             group, self.device_type = dist.group.WORLD, parameters.slots[0].source.device.type
         device = torch.device(self.device_type)
         super().__init__(parameters, meter, table, log, group=group, device=device)
-        self._modules = modules
+        self._modules, self._accumulator, self._deferred = modules, accumulator, DeferredSums(modules)
         # Tensor-parallel ranks see the same batch, whose weight counts once.
         self._data_ranks = max(torch_internals.fsdp_data_ranks(modules), default=1)
         self._plain: set[Slot] = set()
@@ -114,10 +117,13 @@ class Sharded(MultiRank):
     @contextmanager
     def during_backward(self, window: Window, plan: BackwardPlan, closes: bool, one_pass: bool) -> Iterator[None]:
         self._plain.update(slot for slot in self._parameters.slots if not slot.sharded and slot.source.requires_grad)
+        counted = self._deferred.parameters()
         with ExitStack() as stack:
-            if not plan.runs:
+            if plan.runs:
+                stack.enter_context(self._deferred.lent(window.reference, may_defer=not closes, counts=plan.counts))
+            else:
                 torch_internals.fsdp_forget_pass(self._modules)
-            elif plan.weight == 0:
+            if plan.runs and plan.weight == 0:
                 leaves = torch_internals.fsdp_unsharded_parameters(self._modules) + self._parameters.sources
                 add_leaves = stack.enter_context(adding_nothing(plan.loss, leaves))
 
@@ -128,6 +134,23 @@ class Sharded(MultiRank):
                 for module in self._modules if plan.loss is None else ():
                     stack.enter_context(module.register_forward_pre_hook(hook_new_leaves))
             yield
+        self._count_as_used(window, counted)
+
+    def _count_as_used(self, window: Window, parameters: set[Tensor]) -> None:
+        """Earlier micro-batches gave them gradient, even if the pass that reduced it had no weight."""
+        if parameters:
+            window.weightless = {slot for slot in window.weightless if slot.source not in parameters}
+
+    def settle(self, window: Window) -> None:
+        if not self._deferred:
+            return
+        assert self._accumulator is not None
+        counted = self._deferred.parameters()
+        self._parameters.clear_model_grads()
+        self._accumulator.make_editable(window)
+        self._deferred.reduce(window.reference)
+        self._accumulator.collect(window, self._parameters.slots)
+        self._count_as_used(window, counted)
 
     def _copies(self, slot: Slot) -> int:
         if not slot.sharded:
@@ -141,6 +164,7 @@ class Sharded(MultiRank):
         return int(self.size // math.prod(cuts))
 
     def reduce(self, window: Window) -> Gradients:
+        self.settle(window)
         slots = self._parameters.slots
         self._used = [slot in window.sums and slot not in window.weightless for slot in slots]
         self._average_plain(window)
@@ -196,4 +220,5 @@ class Sharded(MultiRank):
 
     def forget_window(self) -> None:
         self._plain = set()
+        self._deferred.clear()
         torch_internals.fsdp_forget_pass(self._modules)

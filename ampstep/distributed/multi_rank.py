@@ -56,7 +56,7 @@ class MultiRank(Ranks):
                 "A rank passed a loss that does not require grad, and the others would wait for it inside their "
                 "backward pass. Give that rank the loss of any batch, with weight=0."
             )
-        return BackwardPlan(weight, max(heaviest, reference), not any_constant, loss)
+        return BackwardPlan(weight, max(heaviest, reference), not any_constant, loss, counts=heaviest > 0)
 
     def _largest(self, values: Sequence[float]) -> list[float]:
         return host.largest(values, self._group, self._device)

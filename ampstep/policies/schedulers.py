@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from ampstep.core import frameworks
 from ampstep.core.log import Log
 
 _MOST_IN_A_LIST = 64  # A longer one is data.
@@ -36,16 +37,16 @@ class Schedulers:
         self.all: list[Any] = [] if given is None else list(given) if isinstance(given, Sequence) else [given]
         self._optimizers, self._log = optimizers, log
         for each in self.all:
-            _check(each)
+            _check(frameworks.bare_scheduler(each))
 
     @property
     def edit_no_weights(self) -> bool:
-        return all(type(each).__module__ == LRScheduler.__module__ for each in self.all)
+        return all(type(frameworks.bare_scheduler(each)).__module__ == LRScheduler.__module__ for each in self.all)
 
     def advance(self, updates: int) -> None:
         for each in self.all:
             if not _is_function(each):
-                each.step()
+                frameworks.advance(each)
             elif "returned rate" in self._log:
                 each(updates)
             else:

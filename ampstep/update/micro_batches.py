@@ -91,6 +91,11 @@ class MicroBatches:
                 self.hooks.take_over_backward(step, loss.detach(), None)
                 self.strays.drop()
 
+    def dilute(self, micro_batches: int) -> None:
+        """Counts micro-batches of weight 1 whose gradient is 0. Every rank must do the same."""
+        for _ in range(micro_batches):
+            self._count(BackwardPlan(1.0, max(self.state.window.reference, 1.0), False, None))
+
     def _count(self, plan: BackwardPlan) -> float:
         """Returns the micro-batch's weight, relative to the window's reference."""
         window = self.state.window

@@ -8,10 +8,12 @@ from typing import TypeVar
 
 from torch import Tensor
 
+from ampstep.core.frameworks import NO_FRAMEWORK, Framework
 from ampstep.core.gradients import Gradients
 from ampstep.core.interrupts import Uninterrupted
 from ampstep.core.log import add_note, annotate
 from ampstep.core.norms import Measurement
+from ampstep.core.profiling import phase
 from ampstep.core.transfers import Measured, read
 from ampstep.core.window import Window
 from ampstep.distributed.base import Ranks
@@ -40,6 +42,7 @@ class Pipeline:
     updater: Updater
     schedulers: Schedulers
     cuda_sync: bool
+    framework: Framework = NO_FRAMEWORK
 
     def close(self, step: object) -> StepResult:
         # Signal handlers wait until the last hook has run, so that a checkpoint which one of them saves is exact.
@@ -47,8 +50,10 @@ class Pipeline:
             self.updater.check()
             decision = self.decide(step)
             if decision.update is not None:
-                self._writing(self.updater.prepare(decision.update))
-            return self.conclude(step, decision)
+                with phase("update"):
+                    self._writing(self.updater.prepare(decision.update))
+            with phase("after_update"):
+                return self.conclude(step, decision)
 
     def decide(self, step: object, logs: bool = True) -> Decision:
         with self.micro_batches.backend.own_arithmetic():
@@ -58,12 +63,15 @@ class Pipeline:
         window, ranks, hooks, updater = self.micro_batches.complete(), self.ranks, self.hooks, self.updater
 
         # Reduce across ranks and measure. Neither waits for the device.
-        gradients = ranks.reduce(window)
-        numbers = ranks.numbers_to_read(window, gradients)
+        with phase("reduce"):
+            gradients = ranks.reduce(window)
+        with phase("measure"):
+            numbers = ranks.numbers_to_read(window, gradients)
 
         # The update's one read. A device that can decide by itself applies an ordinary update meanwhile.
         queue = self._prepare_on_device(window, gradients, numbers) if updater.decides_on_device else None
-        values, applied = (read(*numbers), False) if queue is None else self._writing(queue)
+        with phase("read" if queue is None else "update"):
+            values, applied = (read(*numbers), False) if queue is None else self._writing(queue)
         measurement = ranks.interpret(window, gradients, values)
         if reason := self.skips.reason_to_skip(measurement):
             return Decision.to_skip(window, measurement, reason)
@@ -110,6 +118,7 @@ class Pipeline:
         if self.cuda_sync:
             self.updater.wait_for_devices()
         try:
+            self.framework.after_update()
             self.schedulers.advance(self.skips.updates)
             if self.hooks.after_update:
                 self.hooks.call_after_update(step, result, decision.used if self.schedulers.edit_no_weights else ())
@@ -132,8 +141,9 @@ class Pipeline:
 
     def _let_user_edit(self, measurement: Measurement, edit: Callable[[], object]) -> bool:
         """Measures again afterwards, and returns whether the gradient is still finite."""
-        measurement.gradients = self.updater.let_user_edit(measurement.gradients, edit)
-        measurement.norms = self.ranks.norms(measurement.gradients)
+        with phase("before_update"):
+            measurement.gradients = self.updater.let_user_edit(measurement.gradients, edit)
+            measurement.norms = self.ranks.norms(measurement.gradients)
         return math.isfinite(measurement.norms.total)
 
     def _writing(self, action: Callable[[], T]) -> T:

@@ -4,8 +4,7 @@ import contextlib
 
 import torch
 
-from ampstep.core import torch_internals
-from ampstep.distributed import fsdp
+from ampstep.distributed import fsdp, torch_internals
 from ampstep.distributed.buckets import Reduction
 from ampstep.distributed.ddp import DataParallel
 from ampstep.distributed.fsdp import Sharded

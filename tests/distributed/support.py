@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support import gradient, make_step, poisoned, weight_dtype
+from tests.support import gradient, make_step, poisoned, weight_dtype, whole
 
 # Relative to the size of the update, or of the norm.
 TOLERANCE = {"fp32": 2e-5, "fp16": 4e-3, "bf16": 3e-2, "fp16-master": 4e-3, "bf16-master": 3e-2}
@@ -96,11 +96,6 @@ def sgd(parameters):
     return torch.optim.SGD(parameters, lr=0.1, momentum=0.5)
 
 
-def whole(tensor):
-    tensor = tensor.detach()
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).clone()
-
-
 def whole_weights(step):
     return [whole(tensor) for _, tensor in step.named_parameters()]
 
@@ -174,8 +169,8 @@ class Vector(nn.Module):
         return gradient(self.p, g) if poison is None else poisoned(gradient(self.p, g), self.p, poison)
 
 
-def vector_step(wrapper, size, mode="fp32", **options):
-    model = wrap(Vector(size, mode), wrapper)
+def vector_step(wrapper, size, mode="fp32", wrap_with=None, **options):
+    model = wrap(Vector(size, mode), wrapper, **(wrap_with or {}))
     return model, make_step(torch.optim.SGD(model.parameters(), lr=1.0), model, mode=mode, **options)
 
 

@@ -15,8 +15,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from ampstep import EMA, AdaptiveClip, CheckpointError, LossScale
 from tests.distributed.pool import RankFailure
-from tests.distributed.support import as_lists, batch, data_ranks, net, on, squared_error, whole, whole_weights, wrap
-from tests.support import assert_same, make_step, through_a_file
+from tests.distributed.support import as_lists, batch, data_ranks, net, on, squared_error, whole_weights, wrap
+from tests.support import assert_same, make_step, through_a_file, whole
 
 KINDS = [on(2, "ddp"), on(2, "zero"), on(2, "fsdp"), on(4, "hsdp"), on(4, "fsdp+tp")]
 SHARES = 4

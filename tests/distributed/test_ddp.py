@@ -296,12 +296,16 @@ def test_join_is_refused():
     assert_same(whole_weights(run.step), run.start)
 
 
-def test_step_built_inside_no_sync_is_refused():
-    model = wrap(net(), "ddp")
-    with model.no_sync():
-        step = OptimizerStep(sgd(model.parameters()), model)
-    with pytest.raises(UnsupportedError, match="no_sync"):
-        step(model(batch(0, 0)).mean())
+@pytest.mark.parametrize("options", [{}, {"find_unused_parameters": True}], ids=str)
+def test_a_framework_that_turns_the_reduction_back_on(mode, options):
+    run = Run("ddp", mode, accumulation_steps=2, wrap_with=options)
+    for first in (0, 2, 4):
+        run.model.require_backward_grad_sync = True
+        with Collectives() as collectives:
+            run.feed(first)
+        run.model.require_backward_grad_sync = True
+        run.check(run.feed(first + 1), run.plain_update(run.joined([first, first + 1])))
+        assert [name for name, _ in collectives.seen if name == "allreduce"] == []
 
 
 def test_other_combinations_that_cannot_be_right_are_refused():

@@ -163,20 +163,12 @@ def test_gradient_left_as_partial_sums(engine):
     assert whole_weights(step)[0].tolist() == [-3, -4]
 
 
-SETTINGS = {
-    "set_requires_gradient_sync": False,
-    "set_requires_all_reduce": False,
-    "set_is_last_backward": False,
-    "set_gradient_divide_factor": 1.0,
-}
-
-
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("method", SETTINGS)
-def test_settings_that_change_the_reduction_are_refused(method):
+def test_another_divide_factor_is_refused():
+    method = "set_gradient_divide_factor"
     run = Run("fsdp", accumulation_steps=2)
     run.feed(0)
-    (getattr(run.model, method, None) or run.model.set_reduce_scatter_divide_factor)(SETTINGS[method])
+    (getattr(run.model, method, None) or run.model.set_reduce_scatter_divide_factor)(1.0)
     with pytest.raises(UnsupportedError, match=method):
         run.feed(1)
     with pytest.raises(UnsupportedError, match=method):

@@ -27,11 +27,10 @@ from tests.distributed.support import (
     sgd,
     squared_error,
     vector_step,
-    whole,
     whole_weights,
     wrap,
 )
-from tests.support import assert_same, make_step, weight_dtype
+from tests.support import assert_same, make_step, weight_dtype, whole
 
 
 @both_wrappers

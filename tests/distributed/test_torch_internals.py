@@ -1,4 +1,4 @@
-"""The private attributes of DDP, FSDP and DTensor that ampstep/torch_internals.py touches, one function a test."""
+"""The private attributes of DDP, FSDP and DTensor that the package touches, one function a test."""
 
 import pytest
 import torch
@@ -11,7 +11,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel.distributed import _MixedPrecision
 
-from ampstep.core import torch_internals as internals
+from ampstep.core import torch_internals as core
+from ampstep.distributed import torch_internals as internals
 from tests.distributed.support import Collectives, as_lists, batch, net, wrap
 
 pytestmark = pytest.mark.ranks(2)
@@ -23,23 +24,23 @@ def own_loss(model):
 
 def test_local_is_the_shard_itself_and_gathered_the_whole():
     plain, sharded = net().first.weight, wrap(net(), "fsdp").first.weight
-    assert internals.is_dtensor(sharded) and not internals.is_dtensor(plain)
-    assert internals.local(plain) is plain and internals.gathered(plain) is plain
-    assert torch.equal(internals.local(sharded), plain.chunk(2)[dist.get_rank()])
-    internals.local(sharded).detach().add_(1)
-    assert torch.equal(internals.gathered(sharded), plain + 1)
+    assert core.is_dtensor(sharded) and not core.is_dtensor(plain)
+    assert core.local(plain) is plain and core.gathered(plain) is plain
+    assert torch.equal(core.local(sharded), plain.chunk(2)[dist.get_rank()])
+    core.local(sharded).detach().add_(1)
+    assert torch.equal(core.gathered(sharded), plain + 1)
 
 
 def test_set_data_swaps_the_shard_and_its_dtype_and_get_data_undoes_it():
     weight = wrap(net("bf16-master"), "fsdp").first.weight
-    shard, master, kept = internals.local(weight), weight.detach().float(), internals.get_data(weight)
-    internals.set_data(weight, master)
+    shard, master, kept = core.local(weight), weight.detach().float(), core.get_data(weight)
+    core.set_data(weight, master)
     with torch.no_grad():
         weight.fill_(257)
-    assert internals.local(torch.zeros_like(weight)).dtype is (weight * 2).dtype is torch.float32
+    assert core.local(torch.zeros_like(weight)).dtype is (weight * 2).dtype is torch.float32
     assert master.full_tensor().unique().tolist() == [257]
-    internals.set_data(weight, kept)
-    assert internals.local(weight) is shard and (weight * 2).dtype is torch.bfloat16 and shard.max() < 1
+    core.set_data(weight, kept)
+    assert core.local(weight) is shard and (weight * 2).dtype is torch.bfloat16 and shard.max() < 1
 
 
 def test_wrappers_are_told_apart():
@@ -52,8 +53,8 @@ def test_wrappers_are_told_apart():
 def test_zero_redundancy_and_its_overlap():
     for overlaps in (False, True):
         optimizer = ZeroRedundancyOptimizer(net().parameters(), torch.optim.SGD, overlap_with_ddp=overlaps, lr=1)
-        assert internals.is_zero_redundancy(optimizer) and internals.overlaps_with_ddp(optimizer) is overlaps
-    assert not internals.is_zero_redundancy(torch.optim.SGD(net().parameters()))
+        assert core.is_zero_redundancy(optimizer) and core.overlaps_with_ddp(optimizer) is overlaps
+    assert not core.is_zero_redundancy(torch.optim.SGD(net().parameters()))
 
 
 def test_comm_hook_name():
@@ -142,15 +143,27 @@ def test_what_fsdp_was_set_up_with():
     assert set(map(id, internals.fsdp_parameters(modules))) == set(map(id, model.parameters()))
 
 
-def test_fsdp_special_modes():
-    for method in ("set_requires_gradient_sync", "set_requires_all_reduce", "set_is_last_backward"):
-        model, modules = sharded()
-        assert internals.fsdp_special_mode(modules) is None
-        getattr(model.first, method)(False)
-        assert internals.fsdp_special_mode(modules) == f"{method}(False)"
+def test_fsdp_divide_factor():
     model, modules = sharded()
+    assert not internals.fsdp_divides_by_another_factor(modules)
     (getattr(model, "set_gradient_divide_factor", None) or model.set_reduce_scatter_divide_factor)(1.0)
-    assert internals.fsdp_special_mode(modules) == "set_gradient_divide_factor"
+    assert internals.fsdp_divides_by_another_factor(modules)
+
+
+def test_fsdp_holds_a_deferred_gradient_until_it_is_told_to_reduce():
+    (model, modules), (plain, _) = sharded(), sharded()
+    own_loss(plain).backward()
+    assert not internals.fsdp_defers(modules)
+    model.set_requires_gradient_sync(False)
+    own_loss(model).backward()
+    assert internals.fsdp_defers(modules) and all(each.grad is None for each in model.parameters())
+    for member in internals.fsdp_members(modules):
+        member.unsharded_accumulated_grad, member.unsharded_param.grad = 2 * member.unsharded_param.grad, None
+    with internals.fsdp_finishing(modules, may_defer=False):
+        internals.fsdp_reduce_now(modules)
+    assert internals.fsdp_defers(modules)
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        assert torch.equal(core.local(ours.grad), 2 * core.local(theirs.grad))
 
 
 def test_unsharded_parameters_are_what_autograd_reaches():

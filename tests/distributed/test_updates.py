@@ -17,10 +17,9 @@ from tests.distributed.support import (
     sgd,
     squared_error,
     vector_step,
-    whole,
     whole_weights,
 )
-from tests.support import weight_dtype
+from tests.support import weight_dtype, whole
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,81 @@
+"""FSDP2 under `set_requires_gradient_sync(False)`: whole gradients that wait on each rank for one reduction."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from ampstep.core import multi_tensor
+from ampstep.core.precision import HALF_DTYPES, at_least_fp32
+from ampstep.core.torch_internals import local
+from ampstep.distributed import torch_internals
+
+
+class DeferredSums:
+    """Keeps them between micro-batches, in fp32, and lends them to FSDP for each backward pass to add to.
+
+    Left with FSDP they would be summed in 16 bits, and any other backward pass would add to them or reduce them.
+    """
+
+    def __init__(self, modules: Sequence[Any]) -> None:
+        self._modules = modules
+        self._sums: dict[Any, Tensor] = {}
+        """By FSDP's record of the parameter."""
+        self._reference = 0.0
+
+    def __bool__(self) -> bool:
+        return bool(self._sums)
+
+    def parameters(self) -> set[Tensor]:
+        """The sharded ones that have a sum."""
+        return {member.sharded_param for member in self._sums}
+
+    @contextmanager
+    def lent(self, reference: float, *, may_defer: bool, counts: bool = True) -> Iterator[None]:
+        """Around backward passes whose weight is relative to `reference`. `counts`: it is above 0 on some rank."""
+        defers = may_defer and torch_internals.fsdp_defers(self._modules)
+        with torch_internals.fsdp_finishing(self._modules, may_defer), ExitStack() as stack:
+            if not (defers or self._sums):
+                yield
+                return
+            if self._sums and reference != self._reference:
+                multi_tensor.mul_(list(map(local, self._sums.values())), self._reference / reference)
+            self._reference, earlier = reference, set(self._sums)
+            for member in torch_internals.fsdp_members(self._modules):
+                leaf = member.unsharded_param
+                leaf.grad, member.unsharded_accumulated_grad = None, self._sums.pop(member, None)
+                if leaf.requires_grad and leaf.dtype in HALF_DTYPES:
+                    # FSDP reduces only gradients of one dtype together.
+                    stack.enter_context(leaf.register_post_accumulate_grad_hook(partial(_fold, member)))
+            try:
+                yield
+            finally:
+                self._take_back()
+            if not counts:
+                self._sums = {member: total for member, total in self._sums.items() if member in earlier}
+
+    def _take_back(self) -> None:
+        for member in torch_internals.fsdp_members(self._modules):
+            _fold(member, member.unsharded_param)
+            if (total := member.unsharded_accumulated_grad) is not None:
+                self._sums[member], member.unsharded_accumulated_grad = total.to(at_least_fp32(total.dtype)), None
+
+    def reduce(self, reference: float) -> None:
+        """Onto `.grad` of the sharded parameters, with no backward pass."""
+        with self.lent(reference, may_defer=False):
+            torch_internals.fsdp_reduce_now(self._modules)
+
+    def clear(self) -> None:
+        self._sums = {}
+
+
+def _fold(member: Any, leaf: Tensor) -> None:
+    if (grad := leaf.grad) is None:
+        return
+    leaf.grad = None
+    if member.unsharded_accumulated_grad is None:
+        member.unsharded_accumulated_grad = grad.to(at_least_fp32(grad.dtype))
+    else:
+        member.unsharded_accumulated_grad.add_(grad)

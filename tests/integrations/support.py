@@ -1,0 +1,32 @@
+"""Frameworks keep state for the whole process, and read their rank from the environment."""
+
+import os
+import sys
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+
+def forget_accelerator():
+    if (state := sys.modules.get("accelerate.state")) is not None:
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()
+
+
+@contextmanager
+def fresh_frameworks():
+    """On a rank of the tests' pool, it also says what torchrun would. The process group is there already."""
+    variables, threads = {}, torch.get_num_threads()
+    if dist.is_available() and dist.is_initialized():
+        variables = dict.fromkeys(("RANK", "LOCAL_RANK"), str(dist.get_rank()))
+        variables |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(dist.get_world_size()))
+        variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "OMP_NUM_THREADS": "1"}
+    forget_accelerator()
+    try:
+        with mock.patch.dict(os.environ, variables):
+            yield
+    finally:
+        forget_accelerator()
+        torch.set_num_threads(threads)
