@@ -1,6 +1,7 @@
 """The public interface is kept for good. A line of public_api.txt may gain optional arguments, and none may go."""
 
 import dataclasses
+import importlib
 import inspect
 import subprocess
 import sys
@@ -51,6 +52,21 @@ def test_every_public_name_has_a_docstring(name):
     for attribute, member in members(value).items() if isinstance(value, type) else ():
         if inspect.isfunction(member) or isinstance(member, property):
             assert inspect.getdoc(getattr(value, attribute)), attribute
+
+
+@pytest.mark.parametrize(
+    ("framework", "released"),
+    [
+        ("transformers", dict.fromkeys(("AmpStepMixin", "AmpStepTrainer"), "(*args, step_options=None, **kwargs)")),
+        ("lightning", {"AmpStepPrecision": "(precision='auto', **step_options)"}),
+    ],
+)
+def test_the_integrations_are_as_released(framework, released):
+    pytest.importorskip(framework)
+    module = importlib.import_module(f"ampstep.integrations.{framework}")
+    kinds = {name: getattr(module, name) for name in module.__all__}
+    assert {name: signature(kind.__init__) for name, kind in kinds.items()} == released
+    assert all(kind.__doc__ and kind.step.__doc__ for kind in kinds.values())
 
 
 @pytest.mark.cpu_only

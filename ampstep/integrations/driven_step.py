@@ -1,0 +1,96 @@
+"""A step whose windows, schedulers and checkpoints are a framework's to manage."""
+
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from ampstep.checkpoint.section import Draft
+from ampstep.core import torch_internals
+from ampstep.core.inference import outside_inference_mode
+from ampstep.core.validation import Loss
+from ampstep.hooks.base import Hook
+from ampstep.result import StepResult
+from ampstep.step import OptimizerStep
+
+
+def checked_options(options: object, owned: Mapping[str, str]) -> dict[str, Any]:
+    """Arguments for the step. `owned` has those that the framework sets, each with where to set it instead."""
+    if not isinstance(options, Mapping):
+        raise TypeError(f"step_options must be a dict of OptimizerStep's keyword arguments, got {options!r}.")
+    parameters = inspect.signature(OptimizerStep).parameters.values()
+    known = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY and each.name not in owned]
+    for name in options:
+        if name in owned:
+            raise ValueError(f"{name} is the framework's to set, not the step's. Use {owned[name]}.")
+        if name not in known:
+            raise TypeError(f"The step has no option {name!r}. It has {', '.join(known)}.")
+    hooks = options.get("hooks", ())
+    return {**options, "hooks": list(hooks) if isinstance(hooks, Iterable) else [hooks]}
+
+
+def has_own_clipping(options: Mapping[str, Any]) -> bool:
+    return "clip" in options or "max_grad_norm" in options
+
+
+def overrides(value: object, base: type, method: str) -> bool:
+    found = getattr(value, method, None)
+    return found is not None and getattr(found, "__func__", found) is not getattr(base, method)
+
+
+class BeforeUpdate(Hook):
+    """Calls a function while the true gradients are on `.grad`."""
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+
+    def before_update(self, step: OptimizerStep) -> None:
+        self._function()
+
+
+class DrivenStep(OptimizerStep):
+    """The methods that it adds are for the integrations, and are not public."""
+
+    @property
+    def reevaluates(self) -> bool:
+        return self._inner.state.reevaluates
+
+    def close_after_next(self, closes: bool) -> None:
+        """A window that a micro-batch closes, rather than `flush()`, overlaps DDP's reduction with that pass."""
+        self.accumulation_steps = self.pending + 1 if closes else None
+
+    def feed(self, loss: Loss, closes: bool, weight: float | Tensor = 1.0) -> StepResult:
+        self.close_after_next(closes)
+        return self(loss, weight=weight)
+
+    def dilute(self, micro_batches: int) -> None:
+        """As if that many more micro-batches of weight 1 had given a gradient of 0."""
+        self._inner.micro_batches.dilute(micro_batches)
+
+    @property
+    def saves_collectively(self) -> bool:
+        return self._inner.parameters.any_sharded
+
+    @outside_inference_mode
+    def state_beside_optimizer(self) -> dict[str, Any]:
+        """For a checkpoint that has the optimizer's `state_dict()` already. Rank 0's serves any number of ranks."""
+        inner = self._current()
+        # Frameworks load sharded state into tensors of the weights' dtype, which would round that of masters.
+        is_needed = inner.parameters.any_sharded and inner.parameters.any_master()
+        state = self._save(Draft(False, has_optimizer_state=is_needed, has_window=inner.ranks.size == 1))
+        return _whole(state, keeps=inner.ranks.rank == 0) if inner.parameters.any_sharded else state
+
+    @outside_inference_mode
+    def load_beside_optimizer(self, state: Mapping[str, Any]) -> None:
+        self._load(state, strict=False, has_optimizer_state=isinstance(state, Mapping) and "optimizer_state" in state)
+
+
+def _whole(state: Any, keeps: bool) -> Any:
+    """Gathers one tensor at a time. Only the rank that `keeps` them ever holds more."""
+    if isinstance(state, dict):
+        return {key: _whole(value, keeps) for key, value in state.items()}
+    if not torch_internals.is_dtensor(state):
+        return state
+    whole = torch_internals.gathered(state.to(state.device_mesh.device_type))
+    return whole.cpu() if keeps else None
