@@ -18,26 +18,40 @@ def text_of(page):
     return page.read_text(encoding="utf-8")
 
 
+FRAMEWORKS = ROOT / "docs" / "frameworks.md"  # tests/integrations runs its code.
+PAGES_WITH_CODE = [page for page in PAGES if BLOCK.search(text_of(page)) and page != FRAMEWORKS]
+
+
 def make_model():
     return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
 
 
-@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(text_of(page))], ids=lambda page: page.name)
-def test_code_blocks_run(page, tmp_path, monkeypatch, device):
-    """A page's blocks run from top to bottom, with the names that a training script has."""
-    for extra in ("matplotlib", "tensorboard"):
-        if extra in text_of(page).lower() or (extra == "matplotlib" and ".plot(" in text_of(page)):
-            pytest.importorskip(extra)
-    monkeypatch.chdir(tmp_path)
+def script_names(device):
+    """Those that a training script has."""
     model = make_model()
     optimizer = torch.optim.AdamW(model.parameters())
     names = {"torch": torch, "nn": nn, "device": device, "make_model": make_model, "loss_fn": nn.functional.mse_loss}
     names |= {"model": model, "optimizer": optimizer, "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 100)}
-    names["loader"] = [(x, x[:, :1]) for x in torch.randn(12, 16, 8)]
-    for block in BLOCK.finditer(text_of(page)):
+    return names | {"loader": [(x, x[:, :1]) for x in torch.randn(12, 16, 8)]}
+
+
+def run_blocks(text, page, names):
+    for block in BLOCK.finditer(text):
         # Blank lines in front make tracebacks point at the page's own lines.
-        exec(compile("\n" * text_of(page).count("\n", 0, block.start(1)) + block[1], str(page), "exec"), names)
+        line = text_of(page).count("\n", 0, text_of(page).index(text) + block.start(1))
+        exec(compile("\n" * line + block[1], str(page), "exec"), names)
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
+@pytest.mark.parametrize("page", PAGES_WITH_CODE, ids=lambda page: page.name)
+def test_code_blocks_run(page, tmp_path, monkeypatch, device):
+    """A page's blocks run from top to bottom."""
+    for extra in ("matplotlib", "tensorboard"):
+        if extra in text_of(page).lower() or (extra == "matplotlib" and ".plot(" in text_of(page)):
+            pytest.importorskip(extra)
+    monkeypatch.chdir(tmp_path)
+    names = script_names(device)
+    run_blocks(text_of(page), page, names)
     assert any(isinstance(value, ampstep.OptimizerStep) for value in names.values())
 
 
