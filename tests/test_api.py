@@ -54,6 +54,7 @@ def test_every_public_name_has_a_docstring(name):
             assert inspect.getdoc(getattr(value, attribute)), attribute
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("framework", "released"),
     [
