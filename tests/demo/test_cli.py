@@ -69,10 +69,10 @@ def test_bad_input_gets_one_line(capsys, tmp_path, arguments, says):
 
 @pytest.mark.cpu_only
 @pytest.mark.full
-def test_without_numba_it_runs_on_the_torch_engine():
+def test_without_numba_it_runs_on_torchs_fused_kernels():
     script = "import runpy, sys; sys.modules['numba'] = None; runpy.run_module('ampstep', run_name='__main__')"
     command = [sys.executable, "-c", script, "--json", "--updates", "1", "--precision", "fp32", "--device", "cpu"]
-    assert json.loads(subprocess.run(command, check=True, capture_output=True).stdout)[0]["engine"] == "torch"
+    assert json.loads(subprocess.run(command, check=True, capture_output=True).stdout)[0]["engine"] == "torch-fused"
     named = subprocess.run([*command, "--engine", "numba"], capture_output=True, text=True)
     assert named.returncode == 1 and len(named.stderr.splitlines()) == 1 and "'fast'" in named.stderr
 

@@ -77,7 +77,7 @@ def test_numba_without_its_compiler_falls_back():
         print(p.item(), step)
     """
     output = python("-c", program, NUMBA_DISABLE_JIT=1)
-    assert output.startswith("-1.0 ") and "engine='torch' (NUMBA_DISABLE_JIT is set)" in output
+    assert output.startswith("-1.0 ") and "engine='torch-fused' (NUMBA_DISABLE_JIT is set)" in output
 
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="only x86 can lack fp16 conversions")
@@ -89,7 +89,7 @@ def test_fp16_on_a_cpu_without_conversions_falls_back(tmp_path):
         step(p.sum()), step(p.sum())
         print(p.item(), step.engine)
     """
-    assert python("-c", program, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=tmp_path).split() == ["-1.0", "torch"]
+    assert python("-c", program, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=tmp_path).split() == ["-1.0", "torch-fused"]
 
 
 def test_the_inner_loops_vectorise(tmp_path):
