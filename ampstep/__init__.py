@@ -2,6 +2,7 @@
 
 from ampstep import _moved  # noqa: F401
 from ampstep.casting.cast import cast_model
+from ampstep.core.compact import Compact
 from ampstep.diagnostics.diagnosis import Diagnosis, ParameterDiagnosis
 from ampstep.errors import (
     AmpStepError,
@@ -36,6 +37,7 @@ __all__ = [
     "CheckpointError",
     "ClipNorm",
     "ClipValue",
+    "Compact",
     "Diagnosis",
     "GradNormLogger",
     "History",

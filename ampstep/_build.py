@@ -34,7 +34,7 @@ from ampstep.diagnostics.watchdog import Watchdog
 from ampstep.distributed.base import Ranks
 from ampstep.distributed.detect import Wrappers
 from ampstep.distributed.totals import TotalsTable
-from ampstep.engines.selection import ENGINES, Engines
+from ampstep.engines.selection import ENGINES, Engines, checked_storages
 from ampstep.errors import UnsupportedError
 from ampstep.hooks.attached import HookContext
 from ampstep.hooks.base import Hook
@@ -94,6 +94,7 @@ def build(
     cuda_sync: bool,
     engine: str,
     on_stray_grad: str,
+    storage: object = None,
 ) -> Components:
     # First everything that can be refused.
     given = listed_optimizers(optimizer)
@@ -117,14 +118,18 @@ def build(
     pairs = {} if shared_model is None else hogwild.pair_up(shared_model, model)
     veto = "the optimizer re-evaluates the loss" if reevaluates else None
     expects_fp16 = wrappers.computes_in_fp16 or (isinstance(loss_scale, GradScaler) and loss_scale.is_enabled())
+    under_apex = apex.uses_apex(optimizers, requested)
+    if under_apex:
+        veto = "apex runs the optimizer"
+    storages = checked_storages(storage, optimizers, "Hogwild's workers write to the same weights" if pairs else veto)
     scale: Scale
-    if apex.uses_apex(optimizers, requested):
+    if under_apex:
         apex.check_options(optimizers, loss_scale, engine, shared=shared_model is not None)
         apex.make_masters(optimizers, reevaluates)
         parameters = ParameterSet(optimizers, model, no_decay, partial(apex.model_weights, optimizers))
-        mode, scale, veto = Precision.APEX, apex.ApexScale(parameters), "apex runs the optimizer"
+        mode, scale = Precision.APEX, apex.ApexScale(parameters)
     else:
-        parameters = ParameterSet(optimizers, model, no_decay, pairs.copy)
+        parameters = ParameterSet(optimizers, model, no_decay, pairs.copy, storages)
         if shared_model is not None:
             hogwild.check_pairs(parameters, pairs)
         mode = _resolve(requested, parameters, expects_fp16=expects_fp16)
@@ -154,11 +159,11 @@ def build(
 
     watchdog = Watchdog(parameters, log, is_scaled=scale.in_use, ranks=ranks.size)
     micro_batches = MicroBatches(state, parameters, backend, ranks, scale, hook_list, strays, watchdog)
-    updater = Updater(parameters, engines, weights, backend, decay)
+    updater = Updater(parameters, engines, weights, backend, decay, skips)
     sections = [
+        ProgressSection(state, skips, scale),
         MasterSection(parameters, weights, mode),
         OptimizerSection(parameters, weights, log),
-        ProgressSection(state, skips, scale),
         WindowSection(parameters, micro_batches, ranks, mode, log),
     ]
     stateful = StatefulSection(parameters, schedulers, clip, hook_list.all, log)

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from ampstep._build import Components, build
 from ampstep.checkpoint.section import Draft
 from ampstep.core.autocast import autocast
+from ampstep.core.compact import Compact
 from ampstep.core.inference import outside_inference_mode
 from ampstep.core.interrupts import Uninterrupted
 from ampstep.core.profiling import phase
@@ -75,6 +76,7 @@ class OptimizerStep:
             verified and fits.
         on_stray_grad: A gradient that another backward pass has left on the parameters is dropped. `"warn"` says so
             once, `"drop"` is silent, as a GAN wants, and `"raise"` is a `BackwardError`.
+        storage: A `Compact`, for smaller masters and optimizer state. `None` keeps both in fp32.
     """
 
     @outside_inference_mode
@@ -99,6 +101,7 @@ class OptimizerStep:
         cuda_sync: bool = False,
         engine: str = "auto",
         on_stray_grad: Literal["warn", "drop", "raise"] = "warn",
+        storage: Compact | None = None,
     ) -> None:
         builder = partial(
             build,
@@ -119,6 +122,7 @@ class OptimizerStep:
             cuda_sync=bool(cuda_sync),
             engine=engine,
             on_stray_grad=on_stray_grad,
+            storage=storage,
         )
         self._inner = builder(self, hooks=hooks)
         # Until the run begins the model may still be cast, and "auto" then means another mode.
@@ -307,12 +311,15 @@ class OptimizerStep:
         return self._inner.ranks.gradient_so_far(self._inner.state.window, self._inner.parameters.find(parameter))
 
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
-        """`(name, tensor)` for all that the optimizers update: the fp32 master where there is one."""
+        """`(name, tensor)` for all that the optimizers update: the fp32 master where there is one.
+
+        A master that `Compact` has split is no tensor, so its bf16 weight comes in its place.
+        """
         inner = self._current()
         if not inner.state.busy:
             inner.parameters.refresh()
         inner.weights.hand_out_masters()
-        return iter([(slot.name, slot.target) for slot in inner.parameters.slots])
+        return iter([(slot.name, slot.shown) for slot in inner.parameters.slots])
 
     @contextmanager
     def fp32_weights(self) -> Iterator[None]:

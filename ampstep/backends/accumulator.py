@@ -1,13 +1,14 @@
 """Summing the gradients of a window's micro-batches, in at least fp32."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ampstep.backends.folding import LARGE, Batches, LargeGradients
 from ampstep.core import torch_internals
 from ampstep.core.gradients import copy_borrowed, find_borrowed, owned, take_grad, unshare, widened
 from ampstep.core.parameters import ParameterSet, Slot
@@ -16,9 +17,14 @@ from ampstep.core.window import Window
 from ampstep.engines.base import Merge
 from ampstep.engines.selection import Engines
 
+_NOTHING = nullcontext()
+
 
 class Accumulator:
     """Moves gradients from `.grad` into a window's sums."""
+
+    _large: LargeGradients | None = None
+    _has_buffers = True
 
     def __init__(self, parameters: ParameterSet, engines: Engines) -> None:
         self._parameters, self._engines = parameters, engines
@@ -43,7 +49,33 @@ class Accumulator:
                 if getattr(source, "grad_dtype", total.dtype) is total.dtype:
                     raise
 
-    def collect(self, window: Window, slots: Sequence[Slot]) -> list[Slot]:
+    def folding(self, window: Window, reached: list[Slot]) -> AbstractContextManager[None]:
+        """Around a backward pass. Inside, large 16-bit gradients move into the window as they come, and to `reached`.
+
+        A lone gradient is used as it is. Whether there will be more must not be guessed from earlier windows: the norm
+        can differ in its last bit between the two forms, and a resumed run would part from its original.
+        """
+        if not (window.expects_more or window.sums):
+            self.release_buffers()
+            return _NOTHING
+        if self._large is None or self._large.layouts != self._parameters.layouts:
+            self._large = LargeGradients(self._parameters)
+        if not self._large.slots:
+            return _NOTHING
+
+        def fold(slots: list[Slot], batch: int) -> None:
+            reached.extend(arrived := self.collect(window, slots, batch))
+            self._widen(window, [slot for slot in arrived if _is_narrow(window.sums[slot])], batch)
+
+        return self._large.arriving(fold)
+
+    def release_buffers(self) -> None:
+        if self._has_buffers:
+            self._has_buffers = False
+            for slot in self._parameters.slots:
+                slot.buffer = None
+
+    def collect(self, window: Window, slots: Sequence[Slot], batch: object = None) -> list[Slot]:
         """Moves `.grad` of `slots` into the window, and returns those that had one."""
         sums, reached = window.sums, []
         totals, additions = [], []
@@ -66,7 +98,7 @@ class Accumulator:
                 additions.append(grad)
             else:
                 total.add_(grad)
-        self._engines.merge(Merge.ADD, totals, additions)
+        self._engines.merge(Merge.ADD, totals, additions, batch)
         return reached
 
     def keep_safe(self, window: Window) -> None:
@@ -131,13 +163,31 @@ class Accumulator:
         others: list[Slot] = []
         for slot, total in sums.items():
             if slot not in window.editable:
-                (narrow if total.dtype in HALF_DTYPES and not total.is_sparse else others).append(slot)
-        buffers = [_buffer(slot, sums[slot]) for slot in narrow]
-        self._engines.merge(Merge.COPY, buffers, [sums[slot] for slot in narrow])
-        tensors = [widened(sums[slot]) for slot in others]
-        unshare(tensors)
-        sums.update(zip(narrow + others, buffers + tensors, strict=True))
+                (narrow if _is_narrow(total) else others).append(slot)
+        # In batches, so that the 16-bit gradients are freed as the fp32 ones are made.
+        large = [slot for slot in narrow if sums[slot].numel() >= LARGE]
+        batches = Batches(large)
+        for slot in large:
+            self._widen(window, batches.add(slot), -1 - slot.position)
+        self._widen(window, [slot for slot in narrow if slot not in window.editable] if large else narrow)
+        if others:
+            tensors = [widened(sums[slot]) for slot in others]
+            unshare(tensors)
+            sums.update(zip(others, tensors, strict=True))
         window.editable = set(sums)
+
+    def _widen(self, window: Window, slots: list[Slot], batch: object = None) -> None:
+        if not slots:
+            return
+        narrow, self._has_buffers = [window.sums[slot] for slot in slots], True
+        buffers = list(map(_buffer, slots, narrow))
+        self._engines.merge(Merge.COPY, buffers, narrow, batch)
+        window.sums.update(zip(slots, buffers, strict=True))
+        window.editable.update(slots)
+
+
+def _is_narrow(total: Tensor) -> bool:
+    return total.dtype in HALF_DTYPES and not total.is_sparse
 
 
 def _safe_piece(parameter: Tensor, piece: Tensor | None) -> Tensor | None:

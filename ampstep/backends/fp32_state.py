@@ -25,7 +25,8 @@ class Fp32State:
         self._incoming: dict[str, Any] = {}
         self._probe = StateProbe()
         self._hooks: list[Registration] = []
-        for holder in filter(takes_hooks, self._holders) if follows_loads else ():
+        plain = [holder for holder in self._holders if takes_hooks(holder) and holder not in parameters.storages]
+        for holder in plain if follows_loads else ():
             self._hooks += [
                 Registration(holder.register_load_state_dict_pre_hook, self._before_load),
                 Registration(holder.register_load_state_dict_post_hook, self._after_load, prepend=True),
@@ -36,6 +37,8 @@ class Fp32State:
         return Fp32State, (self._parameters, self._log, self._follows_loads)
 
     def widen(self, slot: Slot) -> None:
+        if slot.storage is not None and slot.storage.state_bits < 32:
+            return
         for holder in self._holders:
             state = holder.state.get(slot.parameter, {})
             for key, value in state.items():

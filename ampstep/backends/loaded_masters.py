@@ -1,19 +1,27 @@
 """A checkpoint's masters, for as long as the model may yet be loaded."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 
+from ampstep.backends import split_masters
+from ampstep.backends.split_masters import Ties
 from ampstep.core.parameters import Slot
 from ampstep.core.torch_internals import local
 
 SavedMaster = tuple[Tensor, torch.dtype]
-"""A checkpoint's master, and the 16-bit dtype that the model of that run had."""
+"""A checkpoint's master or only its low bits, and the 16-bit dtype that the model of that run had."""
 
 
 class LoadedMasters:
     """Copies on the CPU of the masters that the slots cannot hold for now."""
+
+    # What an earlier release's pickle lacks.
+    ties: Mapping[Slot, Ties] = {}
+    """Of whole masters that were split."""
+    low_bits: Mapping[Slot, Tensor] = {}
+    """Of split masters that are whole here. They need the weights."""
 
     def __init__(self) -> None:
         self.converting: dict[Slot, SavedMaster] = {}
@@ -21,10 +29,41 @@ class LoadedMasters:
         self.displaced: dict[Slot, SavedMaster] = {}
         """Inside `fp32_weights()`, where the slots show what the model holds."""
 
+    def take(self, slot: Slot, saved: SavedMaster, master: Tensor | None, weight_dtype: torch.dtype) -> bool:
+        """Gives the slot, whose whole `master` this is, a checkpoint's. False if that must wait for the model."""
+        values, dtype = saved
+        if slot.split_bits and dtype is torch.bfloat16:
+            if not values.is_floating_point():
+                if slot.low is not None:
+                    split_masters.copy_low_bits(slot.low, values)
+            elif ties := split_masters.take_low_bits(slot, values):
+                self.ties = {**self.ties, slot: ties}
+        elif not values.is_floating_point():
+            self.low_bits = {**self.low_bits, slot: values.to("cpu", copy=True)}
+            return False
+        elif master is not None and dtype is weight_dtype:
+            local(master).copy_(values)
+        else:
+            self.converting[slot] = values.to("cpu", copy=True), dtype
+            return False
+        return True
+
+    @property
+    def waiting(self) -> list[Slot]:
+        return [*self.converting, *self.low_bits]
+
+    def restore(self, slot: Slot, values: Tensor, weight_dtype: torch.dtype) -> None:
+        """Gives `values`, which are what the model has, the precision that is waiting for them."""
+        if slot in self.converting:
+            restore_precision(values, self.converting[slot], weight_dtype)
+            return
+        weights = values.bfloat16()
+        values.copy_(torch.where(values == weights, split_masters.joined(weights, self.low_bits[slot]), values))
+
     def displace(self, weights: Iterable[tuple[Slot, Tensor]], only_if_different: bool) -> None:
         for slot, weight in weights:
             master = local(slot.target).detach()
-            if slot in self.displaced or slot in self.converting:
+            if slot in self.displaced or slot in self.converting or slot in self.low_bits or slot.master_bits:
                 continue
             if not (only_if_different and torch.equal(master.to(weight.dtype), local(weight))):
                 self.displaced[slot] = master.to("cpu", copy=True), weight.dtype

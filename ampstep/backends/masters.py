@@ -1,10 +1,11 @@
-"""Giving 16-bit weights their fp32 masters. One piece of memory has one master, however many slots reach it."""
+"""Giving 16-bit weights their masters. One piece of memory has one master, however many slots reach it."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from ampstep.backends import split_masters
 from ampstep.core.layout import is_dense, overlapping, place_of, same_order, span_of
 from ampstep.core.parameters import Slot
 from ampstep.core.torch_internals import local
@@ -20,17 +21,31 @@ def give_masters(slots: Sequence[Slot], others: Sequence[Slot]) -> set[Slot]:
     for indices in overlapping([local(slot.parameter) for slot in everyone]):
         members = [everyone[index] for index in indices]
         if not wanted.isdisjoint(members):
-            _share(sorted(members, key=_how_current))
+            _give(sorted(members, key=_how_current))
             sharing.update(members)
     for slot in slots:
         if slot not in sharing:
-            _assign(slot, _fitting_master(slot), shared=False)
+            _give([slot])
     return sharing
+
+
+def _give(slots: list[Slot]) -> None:
+    """The master is split only if all ask for that, and have the very same parameter."""
+    bits = list(map(split_masters.wanted_bits, slots))
+    if all(bits) and all(slot.parameter is slots[0].parameter for slot in slots):
+        split_masters.give(slots, max(bits))
+        return
+    for slot in slots:
+        split_masters.make_whole(slot)
+    if len(slots) > 1:
+        _share(slots)
+    else:
+        _assign(slots[0], _fitting_master(slots[0]), shared=False)
 
 
 def _how_current(slot: Slot) -> tuple[bool, bool]:
     """A master that is in use on this memory beats one that comes from elsewhere, and that beats none."""
-    return slot.master is not None, _is_in_place(slot)
+    return slot.place is not None, _is_in_place(slot)
 
 
 def _is_in_place(slot: Slot) -> bool:

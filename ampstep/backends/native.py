@@ -20,8 +20,10 @@ class NativeBackend(Backend):
         # Seeding the pass, rather than multiplying the loss, works under no_grad and adds nothing to the graph.
         dtype = at_least_fp32(loss.dtype)
         seed = None if factor == 1 else torch.full((), factor, dtype=dtype, device=loss.device)
-        loss.backward(seed, retain_graph=retain_graph)
-        _note_weightless(window, earlier, self._accumulator.collect(window, self._parameters.slots))
+        reached: list[Slot] = []
+        with self._accumulator.folding(window, reached):
+            loss.backward(seed, retain_graph=retain_graph)
+        _note_weightless(window, earlier, reached + self._accumulator.collect(window, self._parameters.slots))
 
     def custom_backward(self, function: Callable[[float], T], factor: float, window: Window) -> T:
         # The sums stay off `.grad`, where a `zero_grad()` in the user's code would wipe them.

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampstep.backends import peers, stand_ins
+from ampstep.backends import peers, split_masters, stand_ins
+from ampstep.backends.compact_state import CompactState
 from ampstep.backends.fp32_state import Fp32State
 from ampstep.backends.loaded_masters import LoadedMasters, SavedMaster, restore_precision
 from ampstep.backends.master_edits import MasterWatcher
@@ -51,6 +52,8 @@ class ModelWeights:
 
     just_updated: Sequence[Slot] = ()
     """The slots of an update, for as long as no code has run since that could have edited one."""
+    _has_spare_bits = False
+    """Some master is wider than this step has asked for, because another step shares it."""
 
     def __init__(
         self,
@@ -63,6 +66,7 @@ class ModelWeights:
         self._parameters, self._engines, self._precision = parameters, engines, precision
         self._before_change = before_change
         self._state = Fp32State(parameters, log, follows_loads=precision.compute_dtype is not None)
+        self.state = CompactState(parameters, log)
         self._at_rest = Holding.OWN
         self._blocks: tuple[Holding, ...] = ()
         self._lent: dict[Slot, Tensor] = {}
@@ -74,6 +78,7 @@ class ModelWeights:
         """With AVERAGE, once another step trains the averaged weights: what the shared masters go back to."""
         self.peers: Peers[ModelWeights] = Peers()
         self._watcher = MasterWatcher()
+        self.state.fit(parameters.slots)
         self.refresh()
         peers.register(self)
 
@@ -105,6 +110,10 @@ class ModelWeights:
     def slots_with_masters(self) -> list[Slot]:
         return [slot for slot in self._parameters.slots if slot.master is not None]
 
+    def placed_slots(self) -> list[Slot]:
+        """Those with a master, be it whole or split."""
+        return [slot for slot in self._parameters.slots if slot.place is not None]
+
     def master_of(self, slot: Slot) -> Tensor | None:
         """The fp32 weights that are in no `state_dict()` of the user's."""
         return slot.master
@@ -114,7 +123,11 @@ class ModelWeights:
         return slot.parameter
 
     def to_save(self, slot: Slot) -> SavedMaster | None:
+        """Of a split master, the low bits alone."""
         master, weight = self.master_of(slot), self.weight_of(slot)
+        low = self._loaded.low_bits.get(slot, slot.low)
+        if slot in self._loaded.low_bits or (slot.master_bits and (master is None or self.is_loading)):
+            return None if low is None else (slot.distributed(low), torch.bfloat16)
         if master is None:
             return None
         if self.holding is not Holding.MASTERS or slot not in self._lent or self._peer_holds(Holding.AVERAGE):
@@ -134,7 +147,7 @@ class ModelWeights:
         if self._lent or (HALF_DTYPES.isdisjoint(dtypes_of(parameters.tensors)) and not parameters.any_master()):
             return False
         if slots is None:
-            slots = [slot for slot in parameters.slots if slot.parameter.requires_grad or slot.master is not None]
+            slots = [slot for slot in parameters.slots if slot.parameter.requires_grad or slot.place is not None]
         moved = []
         for slot in slots:
             self._precision.check_dtype(slot.name, slot.source.dtype)
@@ -144,24 +157,30 @@ class ModelWeights:
                 self._state.widen(slot)
                 if slot.place != place_of(local(slot.parameter)):
                     moved.append(slot)
-            elif slot.master is not None and not (slot.shares_master and self._peer_holds(Holding.MASTERS)):
+            elif slot.place is not None and not (slot.shares_master and self._peer_holds(Holding.MASTERS)):
                 slot.master = slot.place = None
+                split_masters.forget(slot)
         if moved:
             self._give_masters(moved)
         return bool(moved)
 
     def _give_masters(self, slots: list[Slot]) -> None:
         steps = peers.others(self)
-        candidates = {each: _in_16_bits(each.slots_with_masters()) for each in (self, *steps)}
+        candidates = {each: _in_16_bits(each.placed_slots()) for each in (self, *steps)}
         sharing = give_masters(slots, [slot for members in candidates.values() for slot in members])
         for each in steps:
             if not sharing.isdisjoint(candidates[each]):
                 self.peers.add(each)
                 each.peers.add(self)
+                each.note_sharing()
+                self.note_sharing()
         if self.is_loading:
             self._at_rest = Holding.LOADING  # Also if the step that loaded is dropped.
         self.publish_edits()
         self.note_own_writes()
+
+    def note_sharing(self) -> None:
+        self._has_spare_bits = any(split_masters.wanted_bits(s) != s.master_bits for s in self.placed_slots())
 
     # Edits. The model is the truth, but user code that was given the masters may edit those too.
 
@@ -200,18 +219,24 @@ class ModelWeights:
             self._watcher.watch(self.slots_with_masters())
 
     def _adopt_edits(self, slots: list[Slot]) -> None:
+        slots = [slot for slot in slots if not slot.master_bits]
         if self._peer_holds(Holding.MASTERS, Holding.AVERAGE, Holding.PERTURBED):
             slots = [slot for slot in slots if not slot.shares_master]
         with torch.no_grad():
             self._engines.merge(Merge.EDITS, [local(s.target) for s in slots], [local(s.parameter) for s in slots])
         self.note_own_writes()
 
-    def _copy_back(self, slots: Sequence[Slot]) -> None:
+    def _copy_back(self, slots: Sequence[Slot], update: int | None = None) -> None:
+        """`update`: the number of the one that has changed the masters."""
         if slots:
+            whole = [slot for slot in slots if not slot.master_bits]
             with torch.no_grad():
                 multi_tensor.copy_(
-                    [local(self.weight_of(slot)) for slot in slots], [local(slot.target) for slot in slots]
+                    [local(self.weight_of(slot)) for slot in whole], [local(slot.target) for slot in whole]
                 )
+                # A bf16 model that is loaded into whole masters must leave them the checkpoint's low bits.
+                split_masters.store([slot for slot in slots if slot.master_bits], update, spares_lows=self.is_loading)
+                torch.autograd.graph.increment_version([slot.parameter for slot in slots if slot.master_bits])
             self.forget_casts()
             self.note_own_writes()
 
@@ -228,15 +253,13 @@ class ModelWeights:
         # A parameter that is frozen now keeps the low bits that it had.
         self.refresh([slot for slot in saved if slot.source.dtype is self._precision.compute_dtype])
         self._loaded = LoadedMasters()
-        for slot, (values, dtype) in saved.items():
-            master = self.master_of(slot)
-            if master is not None and dtype is self.weight_of(slot).dtype:
-                local(master).copy_(values)
-            else:
-                self._loaded.converting[slot] = values.to("cpu", copy=True), dtype
-        for slot in (*without_low_bits, *self._loaded.converting):
-            master = self.master_of(slot)
-            if master is not None and not (slot.shares_master and self._peer_holds(Holding.LOADING)):
+        taken = {s for s in saved if self._loaded.take(s, saved[s], self.master_of(s), self.weight_of(s).dtype)}
+        for slot in (*without_low_bits, *(slot for slot in saved if slot not in taken)):
+            if slot.shares_master and self._peer_holds(Holding.LOADING):
+                continue
+            if slot.low is not None:
+                slot.low.zero_()
+            elif (master := self.master_of(slot)) is not None:
                 master.copy_(self.weight_of(slot))
         self.note_own_writes()
         self._at_rest = Holding.LOADING if saved else Holding.OWN
@@ -258,16 +281,24 @@ class ModelWeights:
         self._convert()
 
     def _convert(self) -> None:
-        converting = self._loaded.converting
-        if not converting or self.holding is Holding.AVERAGE:
+        waiting, ties = self._loaded.waiting, self._loaded.ties
+        if not (waiting or ties) or self.holding is Holding.AVERAGE:
             return
         self.publish_edits()
-        self._adopt_edits(_in_16_bits([slot for slot in converting if slot.master is not None]))
-        for slot, saved in converting.items():
+        for slot in ties:
+            ties[slot].settle(slot)
+        self._adopt_edits(_in_16_bits([slot for slot in waiting if slot.master is not None]))
+        for slot in waiting:
             # Through .data: the last call comes after a backward pass that may have kept its graph.
             weight = local(slot.parameter).data
+            if slot.split_bits:
+                with split_masters.whole([slot]):
+                    values = local(slot.target).copy_(weight)
+                    self._loaded.restore(slot, values, weight.dtype)
+                    split_masters.store([slot])
+                continue
             target = weight if slot in self._lent else local(slot.target).data
-            restore_precision(target, saved, self._lent.get(slot, weight).dtype)
+            self._loaded.restore(slot, target, self._lent.get(slot, weight).dtype)
             weight.copy_(target)
         self.forget_casts()
 
@@ -283,19 +314,25 @@ class ModelWeights:
             for each in (self, *others):
                 each.finish_loading()
         self.publish_edits()
+        if self._has_spare_bits and not others:
+            self._has_spare_bits = False
+            self._give_masters([slot for slot in _in_16_bits(self.placed_slots()) if slot.shares_master])
 
     # MASTERS.
 
     @contextmanager
-    def masters_standing_in(self, slots: Sequence[Slot]) -> Iterator[None]:
+    def masters_standing_in(
+        self, slots: Sequence[Slot], used: Sequence[Slot] = (), update: int | None = None
+    ) -> Iterator[None]:
         """For an optimizer: each parameter's `.data` is its master, which is rounded into the weight at the end.
 
-        The masters must be fresh.
+        The masters must be fresh. Split ones stand in only for the slots that are `used` in this `update`.
         """
-        slots = _in_16_bits([slot for slot in slots if slot.master is not None])
-        self._adopt_edits(slots)
-        with self._lending(slots):
-            yield
+        with split_masters.whole(used):
+            slots = _in_16_bits([slot for slot in slots if slot.master is not None])
+            self._adopt_edits(slots)
+            with self._lending(slots, update):
+                yield
 
     @contextmanager
     def fp32_weights(self) -> Iterator[None]:
@@ -304,6 +341,14 @@ class ModelWeights:
         self.publish_edits()
         self.refresh()
         self._convert()
+        try:
+            with split_masters.whole(self._parameters.slots), self._showing_masters():
+                yield
+        finally:
+            self.restart_watching()
+
+    @contextmanager
+    def _showing_masters(self) -> Iterator[None]:
         slots = [s for s in self._parameters.slots if self.master_of(s) is not None and not self._stands_in(s)]
         if self.is_loading:
             self._loaded.displace(((slot, self.weight_of(slot)) for slot in slots), only_if_different=True)
@@ -342,16 +387,16 @@ class ModelWeights:
                 slot.master = master
 
     @contextmanager
-    def _lending(self, slots: list[Slot]) -> Iterator[None]:
+    def _lending(self, slots: list[Slot], update: int | None = None) -> Iterator[None]:
         with self._block(Holding.MASTERS):
             try:
                 stand_ins.lend(slots, self.weight_of, self._lent)
                 yield
             finally:
-                self._take_back()
+                self._take_back(update)
 
-    def _take_back(self) -> None:
-        self._copy_back(stand_ins.take_back(self.weight_of, self._lent))
+    def _take_back(self, update: int | None = None) -> None:
+        self._copy_back(stand_ins.take_back(self.weight_of, self._lent), update)
 
     def _stands_in(self, slot: Slot) -> bool:
         """Whether the model shows the slot's master, on behalf of this step or another."""
@@ -378,15 +423,18 @@ class ModelWeights:
                         set_data(slot.source, master)
                     while self._masters_aside and self._blocks.count(Holding.AVERAGE) == 1:
                         slot, master = self._masters_aside.popitem()
-                        slot.target.data.copy_(master)
+                        if (
+                            own := slot.low if slot.master is None else slot.master
+                        ) is not None and own.dtype is master.dtype:
+                            own.data.copy_(master)
                     self._write(kept)
                     self._copy_back(edited)
 
     def set_masters_aside(self) -> None:
         """Another step is about to work on the weights, which takes the shared masters along."""
         if Holding.AVERAGE in self._blocks and not self._masters_aside:
-            shared = [slot for slot in self.slots_with_masters() if slot.shares_master]
-            self._masters_aside = {slot: slot.target.clone() for slot in shared}
+            owned = {slot: slot.low if slot.master is None else slot.master for slot in self.placed_slots()}
+            self._masters_aside = {s: own.clone() for s, own in owned.items() if s.shares_master and own is not None}
 
     def _write(self, values: Mapping[Slot, Tensor]) -> None:
         self._before_change()
@@ -431,6 +479,8 @@ class ModelWeights:
         for slot in self._parameters.slots:
             if slot.place is not None:  # The copy may share memory in other ways, even where an address is the same.
                 slot.place = slot.place._replace(address=-1)
+        if "state" not in state:  # An earlier release's pickle.
+            self.state = CompactState(self._parameters, Log())
         self.restart_watching()
         peers.register(self)
 

@@ -13,6 +13,7 @@ from ampstep.checkpoint.outline import damaged, mismatch, section, snapshot
 from ampstep.checkpoint.section import Draft, Saved, Section
 from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.precision import HALF_DTYPES, Precision
+from ampstep.engines.storage.masters import BITS_WITH, LOW_DTYPES
 
 _HALF_DTYPES = {str(dtype): dtype for dtype in HALF_DTYPES}
 
@@ -28,19 +29,16 @@ class MasterSection(Section):
         self._catch_up()
         slots = self._parameters.slots
         masters = {slot: saved for slot in slots if (saved := self._weights.to_save(slot)) is not None}
-        described = [
-            {
-                "name": slot.name,
-                "shape": list(slot.parameter.shape),
-                "dtype": str(slot.target.dtype),
-                "master_for": str(masters[slot][1]) if slot in masters else None,
-            }
-            for slot in slots
-        ]
+        described = [_described(slot, masters.get(slot)) for slot in slots]
+        if self._parameters.storages or any("master_bits" in entry for entry in described):
+            draft.version = 2
         draft.run.update(
             precision=self._precision.value, named=self._parameters.model is not None, parameters=described
         )
-        draft.state["masters"] = {slot.name: snapshot(master) for slot, (master, _) in masters.items()}
+        draft.state["masters"] = {
+            slot.name: snapshot(master).float() if draft.is_wide else snapshot(master)
+            for slot, (master, _) in masters.items()
+        }
 
     def prepare_load(self, saved: Saved) -> Callable[[], None]:
         self._catch_up()
@@ -56,7 +54,9 @@ class MasterSection(Section):
             if under_apex and (entry["master_for"] is None) != (self._weights.master_of(slot) is None):
                 fix = "Use the opt_level that it was saved with."
                 raise mismatch(f"{entry['name']} has a master in only one of them", fix)
-            if entry["master_for"] is not None:
+            if entry.get("master_bits") == 16 or (slot.split_bits == 16 and entry["name"] not in offered):
+                without_low_bits.append(slot)
+            elif entry["master_for"] is not None:
                 masters[slot] = _checked_master(offered, entry, slot)
             elif entry["dtype"] in _HALF_DTYPES:  # It was frozen. The low bits of an fp32 run come with the model.
                 without_low_bits.append(slot)
@@ -65,6 +65,18 @@ class MasterSection(Section):
     def _catch_up(self) -> None:
         self._weights.publish_edits()
         self._weights.refresh()
+
+
+def _described(slot: Slot, saved: SavedMaster | None) -> dict[str, Any]:
+    entry = {
+        "name": slot.name,
+        "shape": list(slot.parameter.shape),
+        "dtype": str(slot.exact_dtype),
+        "master_for": None if saved is None else str(saved[1]),
+    }
+    if bits := slot.master_bits if saved is None else BITS_WITH.get(saved[0].dtype):
+        return entry | {"master_for": str(torch.bfloat16), "master_bits": bits}
+    return entry
 
 
 def _checked_master(offered: Mapping[str, Any], entry: Mapping[str, Any], slot: Slot) -> SavedMaster:
@@ -76,5 +88,9 @@ def _checked_master(offered: Mapping[str, Any], entry: Mapping[str, Any], slot: 
             f"masters.{name} is missing. torch.distributed.checkpoint loads masters only into a step that has "
             "them: load in the mode that saved it, with that parameter unfrozen"
         )
-    master = tensors.checked(offered[name], slot, f"masters.{name}", str(torch.float32))
-    return tensors.shard_of(master, slot), _HALF_DTYPES[dtype]
+    bits = entry.get("master_bits")
+    if bits is not None and (bits not in LOW_DTYPES or _HALF_DTYPES[dtype] is not torch.bfloat16):
+        raise damaged(f"run.parameters has a master of {bits!r} bits for {dtype}")
+    stored = LOW_DTYPES.get(bits or 0, torch.float32)
+    master = tensors.checked(offered[name], slot, f"masters.{name}", str(stored), is_compact=bits is not None)
+    return tensors.shard_of(master, slot).to(stored), _HALF_DTYPES[dtype]

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ampstep.backends.compact_state import CompactState, as_stored
 from ampstep.backends.weights import ModelWeights
-from ampstep.checkpoint import tensors
+from ampstep.checkpoint import moments, tensors
 from ampstep.checkpoint.outline import damaged, field, mismatch, seal, section, snapshot, unseal, without_empty
 from ampstep.checkpoint.section import Draft, Saved, Section
 from ampstep.core import torch_internals
@@ -22,6 +23,9 @@ from ampstep.core.optimizers import needs_closure, state_holders
 from ampstep.core.parameters import Group, ParameterSet, Slot
 from ampstep.core.precision import at_least_fp32
 from ampstep.core.state_probe import StateProbe, has_shape_of
+from ampstep.core.torch_internals import local
+from ampstep.engines.storage.moments import Moment
+from ampstep.engines.tables import FP32
 
 # How an optimizer runs on this machine, rather than what it computes. The loading run keeps its own.
 _LOCAL_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable")
@@ -37,7 +41,9 @@ class OptimizerSection(Section):
     def save(self, draft: Draft) -> None:
         draft.run["optimizers"] = _describe_optimizers(self._parameters)
         if draft.has_optimizer_state:
-            draft.state["optimizer_state"] = _save_states(self._parameters, self._log)
+            draft.state["optimizer_state"] = _save_states(
+                self._parameters, self._weights.state, draft.is_wide, self._log
+            )
 
     def prepare_load(self, saved: Saved) -> Callable[[], None]:
         if not saved.has_optimizer_state:
@@ -85,7 +91,8 @@ def _extras(optimizer: Optimizer) -> dict[str, Any]:
     has_none = type(optimizer).state_dict is Optimizer.state_dict and not torch_internals.takes_hooks(optimizer)
     if has_none or torch_internals.is_zero_redundancy(optimizer):
         return {}
-    return {key: value for key, value in optimizer.state_dict().items() if key not in ("state", "param_groups")}
+    with as_stored(optimizer):
+        return {key: value for key, value in optimizer.state_dict().items() if key not in ("state", "param_groups")}
 
 
 def _entries(parameters: ParameterSet) -> Iterator[tuple[Slot, int, Optimizer, Group]]:
@@ -101,7 +108,7 @@ def _key(name: str, level: int) -> str:
     return f"{name}@{level}" if level else name
 
 
-def _save_states(parameters: ParameterSet, log: Log) -> dict[str, Any]:
+def _save_states(parameters: ParameterSet, compact: CompactState, is_wide: bool, log: Log) -> dict[str, Any]:
     probe, saved = StateProbe(), {}
     # No template can foresee the state of LBFGS or of a wrapper, so that goes inside the seal unless it is sharded.
     opaque = [
@@ -112,6 +119,7 @@ def _save_states(parameters: ParameterSet, log: Log) -> dict[str, Any]:
     ]
     for slot, level, holder, group in _entries(parameters):
         state = holder.state.get(slot.parameter) or {}
+        state, scales, copies = moments.to_save(state, slot, compact.kinds(slot) if slot.storage else {}, is_wide)
         sealed = holder in opaque and not slot.sharded
         shaped = {k: v for k, v in state.items() if not sealed and has_shape_of(v, slot.parameter, k)}
         rest = {
@@ -120,8 +128,13 @@ def _save_states(parameters: ParameterSet, log: Log) -> dict[str, Any]:
             "values": {key: value for key, value in state.items() if key not in shaped},
             "cuts": {k: _cuts(v) for k, v in state.items() if k not in shaped and torch_internals.is_dtensor(v)},
         }
+        if scales:
+            rest["scales"] = scales
         if state or sealed or not slot.source.requires_grad:
-            offered = {key: snapshot(value) for key, value in shaped.items()}
+            offered = {
+                key: value if key in copies and local(value).is_cpu else snapshot(value)
+                for key, value in shaped.items()
+            }
         else:
             offered = probe.placeholders(holder, group, slot)
         key = _key(slot.name, level)
@@ -163,7 +176,9 @@ def _prepare_load(
                     del holder.state[key]
                 holder.state.update(_rekeyed(copy.deepcopy(shared), keys))
         for slot, holder, group, shaped, rest in entries:
-            _load_entry(slot, holder, group, shaped, rest, dtypes[names[slot]])
+            kinds = weights.state.kinds(slot) if slot.storage or "scales" in rest else {}
+            _load_entry(slot, holder, group, shaped, rest, dtypes[names[slot]], kinds)
+            weights.state.fit([slot])
         for optimizer, saved in zip(parameters.optimizers, described, strict=True):
             if saved["extras"]:
                 with weights.fp32_weights():  # Or it would round its state to the weights' dtype.
@@ -194,14 +209,18 @@ def _checked_entry(entry: Any, slot: Slot, key: str) -> tuple[dict[str, Tensor],
     offered = section(entry, "tensors", path)
     if set(rest["order"]) != {*rest["dtypes"], *rest["values"]}:
         raise damaged(f"{path}.rest.order does not list the entries that are there")
-    shaped = {}
+    shaped, compact = {}, section(rest, "scales", f"{path}.rest")
+    for name, scales in compact.items():
+        moments.check_scales(scales, rest["dtypes"].get(name), slot, f"{path}.rest.scales.{name}")
     for name, dtype in rest["dtypes"].items():
+        if dtype in ("torch.int8", "torch.uint8") and slot.storage and name not in compact:
+            raise damaged(f"{path}.rest.scales.{name} is missing")
         if name not in offered:
             raise damaged(
                 f"{path}.tensors.{name} is missing. torch.distributed.checkpoint loads only state that the step can "
                 "foresee: unfreeze the parameter for loading, or take one update first"
             )
-        shaped[name] = tensors.checked(offered[name], slot, f"{path}.tensors.{name}", dtype)
+        shaped[name] = tensors.checked(offered[name], slot, f"{path}.tensors.{name}", dtype, name in compact)
     return shaped, rest
 
 
@@ -222,17 +241,29 @@ def _load_options(groups: list[Group], options: list[dict[str, Any]], device: to
 
 
 def _load_entry(
-    slot: Slot, holder: Optimizer, group: Group, shaped: dict[str, Tensor], rest: dict[str, Any], saved_dtype: str
+    slot: Slot,
+    holder: Optimizer,
+    group: Group,
+    shaped: dict[str, Tensor],
+    rest: dict[str, Any],
+    saved_dtype: str,
+    kinds: Mapping[str, int],
 ) -> None:
-    old, device = holder.state.pop(slot.parameter, {}), torch_internals.local(slot.parameter).device
+    """`kinds`: the format that each moment is to have, if either run is compact."""
+    old, device = holder.state.pop(slot.parameter, {}), local(slot.parameter).device
     counters_on_device = group.get("fused") or group.get("capturable")
     # State of its parameter's dtype follows that between fp32 and fp64, and is never rounded to 16 bits.
     casts = {}
-    if saved_dtype != str(slot.target.dtype):
-        casts[saved_dtype] = at_least_fp32(slot.target.dtype)
-    new = {}
+    if saved_dtype != str(slot.exact_dtype):
+        casts[saved_dtype] = at_least_fp32(slot.exact_dtype)
+    new: dict[str, Any] = {}
+    scales = rest.get("scales", {})
     for key in rest["order"]:
-        if key in shaped and type(torch_internals.local(shaped[key])) is not Tensor:
+        if key in scales or (key in shaped and key in kinds and shaped[key].dtype is torch.float32):
+            moment = moments.loaded(shaped[key], scales.get(key), rest["dtypes"][key], slot, kinds.get(key, FP32))
+            (moment if key in kinds else Moment(moment.values.to(slot.exact_dtype))).put(new, key, slot)
+            continue
+        if key in shaped and type(local(shaped[key])) is not Tensor:
             value = tensors.moved_with_class(shaped[key], slot)
         elif key in shaped:
             value = tensors.placed_like(shaped[key], slot, casts.get(str(shaped[key].dtype), shaped[key].dtype))

@@ -10,15 +10,23 @@ from ampstep.core import torch_internals
 from ampstep.core.parameters import Slot
 from ampstep.core.torch_internals import local
 
+_ADVICE = ". With torch.distributed.checkpoint, load into the state_dict() of a step that has not updated yet"
+_HOLD_EXACTLY = {
+    "torch.bfloat16": (torch.float32,),
+    "torch.int16": (torch.float32,),
+    "torch.int8": (torch.float32, torch.bfloat16, torch.int16),
+    "torch.uint8": (torch.float32, torch.bfloat16),
+}
 
-def checked(value: object, slot: Slot, path: str, dtype: str) -> Tensor:
-    """`dtype`: the one that it was saved with."""
+
+def checked(value: object, slot: Slot, path: str, dtype: str, is_compact: bool = False) -> Tensor:
+    """`dtype`: the one that it was saved with. A compact one may come in the wider tensor of a template."""
     if not isinstance(value, Tensor) or value.shape != slot.parameter.shape or value.is_meta:
         raise damaged(f"{path} is {describe(value)}, and the parameter's shape is {tuple(slot.parameter.shape)}")
     if value.layout is not torch.strided:
         raise damaged(f"{path} is sparse, and was saved dense")
-    if str(value.dtype) != dtype:
-        raise damaged(f"{path} is {value.dtype}, and was saved as {dtype}")
+    if str(value.dtype) != dtype and not (is_compact and value.dtype in _HOLD_EXACTLY.get(dtype, ())):
+        raise damaged(f"{path} is {value.dtype}, and was saved as {dtype}{_ADVICE if is_compact else ''}")
     if torch_internals.is_dtensor(value) and _spread(value) != _spread(slot.parameter):
         raise mismatch(
             f"{path} is sharded in another way, or is another rank's shard",
@@ -55,5 +63,6 @@ def shard_of(value: Tensor, slot: Slot) -> Tensor:
         from torch.distributed.tensor import distribute_tensor
 
         like: Any = slot.parameter
-        value = distribute_tensor(value, like.device_mesh, like.placements)
+        sent = value.int() if value.dtype is torch.int16 else value  # Collectives have no int16.
+        return local(distribute_tensor(sent, like.device_mesh, like.placements)).to(value.dtype)
     return local(value)

@@ -76,8 +76,8 @@ class Gradients:
     @staticmethod
     def detach(slots: Sequence[Slot]) -> "Gradients":
         """Takes back the true gradients that user code has seen, and may have edited, replaced, added or removed."""
-        used = [slot for slot in slots if slot.target.grad is not None]
-        tensors = [measurable(torch_internals.local(take_grad(slot.target))) for slot in used]
+        used = [slot for slot in slots if slot.shown.grad is not None]
+        tensors = [measurable(torch_internals.local(take_grad(slot.shown))) for slot in used]
         return Gradients(used, owned(tensors, [slot.buffer for slot in used if slot.buffer is not None]))
 
 

@@ -1,6 +1,6 @@
 """The parameters that a step updates, kept in line with optimizers that the user may change at any time."""
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter, is_, itemgetter
 from typing import Any, cast
@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from ampstep.core import torch_internals
+from ampstep.core.compact import Compact
 from ampstep.core.layout import KnownShapes, Place
 from ampstep.core.optimizers import state_holders
 from ampstep.errors import AmpStepError, list_names
@@ -44,6 +45,33 @@ class Slot:
     """Another slot, of this step or another, has trained some of the same memory."""
     buffer: Tensor | None = field(default=None, repr=False)
     """Where 16-bit gradients are summed in fp32. Kept between windows, since fresh memory costs page faults."""
+    position: int = 0
+    """Index into `ParameterSet.slots`."""
+    storage: Compact | None = None
+    """What was asked for, if the slot's optimizer can be compact."""
+    master_bits: int = 0
+    """Above 0 if the master is split into the bf16 weight and `low`. Then `master` exists only while it stands in."""
+    low: Tensor | None = field(default=None, repr=False)
+    """The master's bits beyond the weight's, unless `master_bits` is 16."""
+    alias: Tensor | None = field(default=None, repr=False)
+    """With a split master: another tensor on the weight's memory, which takes an fp32 `.grad`."""
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        # An earlier release's pickle lacks these.
+        added = {"position": 0, "storage": None, "master_bits": 0, "low": None, "alias": None}
+        for name, value in (added | state[1]).items():
+            setattr(self, name, value)
+
+    @property
+    def split_bits(self) -> int:
+        """`master_bits`, while there is no whole master to work on in place of the weight and `low`."""
+        is_split = self.master_bits and self.master is None and self.parameter.dtype is torch.bfloat16
+        return self.master_bits if is_split else 0
+
+    @property
+    def exact_dtype(self) -> torch.dtype:
+        """That of the optimizer's arithmetic."""
+        return torch.float32 if self.master_bits else self.target.dtype
 
     @property
     def is_placeholder(self) -> bool:
@@ -52,8 +80,13 @@ class Slot:
 
     @property
     def target(self) -> Tensor:
-        """What the optimizer's arithmetic is done on."""
+        """What the optimizer's arithmetic is done on. Of a split master, the weight."""
         return self.parameter if self.master is None else self.master
+
+    @property
+    def shown(self) -> Tensor:
+        """What hooks get, and find the true gradient on."""
+        return self.alias if self.alias is not None and self.split_bits else self.target
 
     def empty(self, dtype: torch.dtype, device: torch.device | str | None = None) -> Tensor:
         """A new tensor that is laid out and sharded like the parameter."""
@@ -102,14 +135,20 @@ class ParameterSet:
     `find_sources` maps an optimizer's parameters to the model's, where those differ.
     """
 
+    storages: Mapping[Optimizer, Compact] = {}
+    """For the optimizers that are compact."""
+    layouts = 0
+    """Rises when `refuse_resized` finds another shape, dtype, device or `requires_grad`, and with `generation`."""
+
     def __init__(
         self,
         optimizers: Sequence[Optimizer],
         model: nn.Module | None,
         no_decay: Callable[[str, Tensor], bool] | None,
         find_sources: Callable[[], dict[Tensor, Tensor]] = dict,
+        storages: Mapping[Optimizer, Compact] | None = None,
     ) -> None:
-        self.optimizers = optimizers
+        self.optimizers, self.storages = optimizers, storages or {}
         self.model = model
         self.slots: list[Slot] = []
         self.sources: list[Tensor] = []
@@ -162,13 +201,13 @@ class ParameterSet:
                     self.review_decay([slot])
                 placed[parameter] = slot, index
                 taken.add(slot.name)
-        for slot, index in placed.values():
-            slot.group = index
+        self.owners = [optimizer for optimizer in self.optimizers for _ in optimizer.param_groups]
+        for position, (slot, index) in enumerate(placed.values()):
+            slot.position, slot.group, slot.storage = position, index, self.storages.get(self.owners[index])
         self.slots = [slot for slot, _ in placed.values()]
         self.sources = [slot.source for slot in self.slots]
         self.tensors = self.sources + [slot.parameter for slot in self.slots if slot.parameter is not slot.source]
         self.groups = groups
-        self.owners = [optimizer for optimizer in self.optimizers for _ in optimizer.param_groups]
         first = 0
         for optimizer in self.optimizers:
             self.group_indices[optimizer] = range(first, first := first + len(optimizer.param_groups))
@@ -197,6 +236,7 @@ class ParameterSet:
 
     def _remember_shapes(self) -> None:
         self._shapes = KnownShapes([slot.parameter for slot in self.slots])
+        self.layouts += 1
 
     def _names(self) -> dict[Tensor, str]:
         names = model_names(self.model)
@@ -262,7 +302,7 @@ class ParameterSet:
 
     def find(self, parameter: Tensor) -> Slot:
         for slot in self.slots:
-            if parameter is slot.source or parameter is slot.parameter or parameter is slot.master:
+            if parameter is slot.source or parameter is slot.parameter or parameter is slot.shown:
                 return slot
         raise ValueError("That tensor is not a parameter of this step's optimizers.")
 
@@ -273,19 +313,32 @@ class ParameterSet:
     def clear_grads(self) -> None:
         """Also those of masters and of a shared model."""
         for slot in self.slots:
-            slot.source.grad = slot.parameter.grad = slot.target.grad = None
+            slot.source.grad = slot.parameter.grad = slot.shown.grad = None
         self.restore_grad_dtypes()
 
     def set_grads(self, slots: Sequence[Slot], holders: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
-        """Gives each holder its slot's gradient, in the holder's own dtype."""
+        """Gives each holder its slot's gradient, in the dtype of the optimizer's arithmetic."""
         for slot, holder, tensor in zip(slots, holders, tensors, strict=True):
-            if tensor.dtype != holder.dtype:
-                tensor = tensor.to(holder.dtype)
+            dtype = torch.float32 if slot.master_bits else holder.dtype
+            if tensor.dtype != dtype:
+                tensor = tensor.to(dtype)
             if slot.sharded:
                 tensor = slot.distributed(tensor)
             self.set_grad(holder, tensor)
 
-    def set_grad(self, holder: Tensor, grad: Tensor | None) -> None:
+    def set_grad(self, holder: Tensor, grad: Tensor) -> None:
+        """`grad` may be wider than `holder`: torch checks its dtype only when it is assigned."""
+        if grad.dtype is holder.dtype:
+            self._assign_grad(holder, grad)
+            return
+        weight = torch_internals.get_data(holder)
+        torch_internals.set_data(holder, grad if grad.layout is torch.strided else _any_values_like(grad))
+        try:
+            self._assign_grad(holder, grad)
+        finally:
+            torch_internals.set_data(holder, weight)
+
+    def _assign_grad(self, holder: Tensor, grad: Tensor) -> None:
         try:
             holder.grad = grad
         except RuntimeError:
@@ -314,6 +367,10 @@ def states_of(optimizer: Optimizer, parameters: list[Tensor]) -> list[dict[str, 
     if len(state) == len(parameters) and all(map(is_, state, parameters)):
         return list(state.values())
     return [state.get(parameter, {}) for parameter in parameters]
+
+
+def _any_values_like(sparse: Tensor) -> Tensor:
+    return torch.empty((), dtype=sparse.dtype, device=sparse.device).expand(sparse.shape)
 
 
 def _same(these: Sequence[object], those: Sequence[object]) -> bool:

@@ -25,7 +25,7 @@ class StateProbe:
 
     def placeholders(self, optimizer: Optimizer, group: Group, slot: Slot) -> dict[str, Tensor]:
         return {
-            name: _zeros(slot, dtype) for name, dtype in self.dtypes(optimizer, group, slot, slot.target.dtype).items()
+            name: _zeros(slot, dtype) for name, dtype in self.dtypes(optimizer, group, slot, slot.exact_dtype).items()
         }
 
     def dtypes(self, optimizer: Optimizer, group: Group, slot: Slot, dtype: torch.dtype) -> dict[str, torch.dtype]:

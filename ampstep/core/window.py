@@ -36,6 +36,9 @@ class Window:
     no arithmetic.
     """
 
+    expects_more = False
+    """It is known to get another micro-batch after the one that is running."""
+
     def __init__(self) -> None:
         self.pending = 0
         self.loss_scale = 1.0

@@ -90,6 +90,7 @@ class Reduction:
                 unused.append(target)
             else:
                 self.had_sum.add(slot)
+                slot.buffer = None  # Kept for the next window, it would be a second set of fp32 gradients.
                 targets.append(target)
                 sources.append(total.to_dense() if total.is_sparse else total)
         multi_tensor.copy_(targets, sources)

@@ -31,6 +31,8 @@ class Update:
     """Per group, the decoupled decay of the slots that decay. It replaces the optimizer's own."""
     is_huge: bool = False
     """The gradient's norm is HUGE_NORM or more."""
+    number: int = 0
+    """How many came before it."""
 
     def only(self, optimizers: Sequence[Optimizer]) -> "Update":
         """The part that concerns some of the optimizers."""

@@ -45,6 +45,8 @@ class FusedEngine(ABC):
     name: str
     writes_gradients = False
     """Whether the second pass edits fp32 gradients in place."""
+    is_compact = True
+    """Whether its kernels load and store the compact formats."""
 
     def __init__(self) -> None:
         self._shapes: dict[object, Shapes] = {}
@@ -143,9 +145,12 @@ class FusedEngine(ABC):
         described: tuple[Shapes, list[int]] = gradients.described
         return described
 
-    def merge(self, how: Merge, wide: Sequence[Tensor], narrow: Sequence[Tensor]) -> bool:
-        """Returns false, having done nothing, if these tensors are not covered. The wide ones are the step's own."""
-        shapes = self._shapes_of(how, narrow)
+    def merge(self, how: Merge, wide: Sequence[Tensor], narrow: Sequence[Tensor], batch: object = None) -> bool:
+        """Returns false, having done nothing, if these tensors are not covered. The wide ones are the step's own.
+
+        `batch` tells apart lists that come in turns, so that what is derived from each can be kept.
+        """
+        shapes = self._shapes_of((how, batch), narrow)
         if shapes is None or len(set(shapes.kinds)) > 1:
             return False
         if shapes.partner_guard is None or not shapes.partner_guard.holds_for(wide):
@@ -184,8 +189,8 @@ class FusedEngine(ABC):
                 return f"{slot.name} changed its shape or device while a window was open"
             if why := optimizer_state.why_unsupported(update.parameters.state_of(slot), slot, formula):
                 return why
-            if not layout.same_order(gradient, target) or gradient.dtype not in (target.dtype, slot.parameter.dtype):
-                gradient = gradients.tensors[index] = torch.empty_like(target).copy_(gradient)
+            if not layout.same_order(gradient, target) or gradient.dtype not in (torch.float32, slot.parameter.dtype):
+                gradient = gradients.tensors[index] = torch.empty_like(target, dtype=torch.float32).copy_(gradient)
             variants.add(Variant.of(slot, gradient, formula))
         if (described := self._describe(optimizer, gradients)) is None:
             return "a gradient is not a plain tensor"
@@ -202,6 +207,7 @@ class FusedEngine(ABC):
         if plan is None:
             plan = self._plans[optimizer] = Plan(update, shapes.guard)
         plan.set_gradients(*addresses)
+        plan.set_keys(update)
         return plan
 
     def finish(self, update: Update) -> None:

@@ -1,52 +1,86 @@
 """An optimizer's own state, as the fused engines need it and as torch would create it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from ampstep.core import multi_tensor
 from ampstep.core.layout import same_order
-from ampstep.core.parameters import Group, Slot
+from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.torch_internals import local
 from ampstep.engines.rules.base import Formula
+from ampstep.engines.storage.moments import Moment, names_of, state_bits_of
 
 
-def is_missing(state: dict[str, Any], formula: Formula) -> bool:
+def stored_names(formula: Formula, state_bits: int) -> list[str]:
+    """The keys of all its tensors but the step count."""
+    return [name for key in formula.state for name in names_of(key, formula.kind_of(key, state_bits))]
+
+
+def is_missing(state: dict[str, Any], slot: Slot, formula: Formula) -> bool:
     """Whether this is the parameter's first update. torch's SGD may hold `None` until then."""
-    keys = ("step", *formula.state) if formula.rule.counts_steps else formula.state
+    keys = ["step"] * formula.rule.counts_steps + list(formula.state)
+    if slot.storage is not None:
+        keys += stored_names(formula, slot.storage.state_bits)
     return bool(keys) and all(state.get(key) is None for key in keys)
 
 
-def new_states(optimizer: Optimizer, missing: Sequence[tuple[Slot, Group, Formula]]) -> dict[Slot, dict[str, Tensor]]:
-    states: dict[Slot, dict[str, Tensor]] = {}
-    zeros = []
-    for slot, group, formula in missing:
-        state, initial = states.setdefault(slot, {}), formula.rule.initial_state(optimizer)
-        if formula.rule.counts_steps:
-            on_device = group.get("fused") or group.get("capturable")
-            state["step"] = torch.empty((), dtype=torch.float32, device=slot.target.device if on_device else "cpu")
+def complete(parameters: ParameterSet, slots: Sequence[Slot], formulas: Mapping[int, Formula]) -> set[Slot]:
+    """Creates the state that is missing, and returns whose that was. All of it is then laid out like its weight."""
+    created: dict[Slot, dict[str, Tensor]] = {}
+    zeros: list[Tensor] = []
+    for slot in slots:
+        formula, state = formulas[slot.group], parameters.state_of(slot)
+        if is_missing(state, slot, formula):
+            created[slot] = _new_state(parameters, slot, formula, zeros)
+            continue
         for key in formula.state:
-            state[key] = (
-                torch.full_like(slot.target, initial[key]) if initial.get(key) else torch.empty_like(slot.target)
-            )
-        zeros += [local(tensor) for key, tensor in state.items() if not initial.get(key)]
+            moment, like = Moment.find(state, key), local(slot.target)
+            if moment is not None and not same_order(moment.values, like):
+                moment.converted(like, moment.kind).put(state, key, slot)
     multi_tensor.zero_(zeros)
-    return states
+    # Only now, so that running out of memory above leaves no parameter with a zero momentum buffer.
+    for slot, new in created.items():
+        state = parameters.owners[slot.group].state[slot.parameter]
+        for key in formulas[slot.group].state:
+            state.pop(key, None)
+        state.update(new)
+    return set(created)
+
+
+def _new_state(parameters: ParameterSet, slot: Slot, formula: Formula, zeros: list[Tensor]) -> dict[str, Tensor]:
+    """Adds to `zeros` the tensors that are yet to be filled with 0."""
+    group, like = parameters.groups[slot.group], local(slot.target)
+    state, initial = {}, formula.rule.initial_state(parameters.owners[slot.group])
+    if formula.rule.counts_steps:
+        on_device = group.get("fused") or group.get("capturable")
+        state["step"] = torch.empty((), dtype=torch.float32, device=like.device if on_device else "cpu")
+        zeros.append(state["step"])
+    for key in formula.state:
+        kind = formula.kind_of(key, state_bits_of(slot))
+        if initial.get(key):
+            moment = Moment(torch.full_like(like, initial[key], dtype=torch.float32)).converted(like, kind)
+        else:
+            moment = Moment.empty(like, kind)
+            zeros += moment.tensors
+        moment.put(state, key, slot)
+    return state
 
 
 def why_unsupported(state: dict[str, Any], slot: Slot, formula: Formula) -> str | None:
-    if is_missing(state, formula):
+    if is_missing(state, slot, formula):
         return None
     target = local(slot.target)
     for key in formula.state:
-        tensor = state.get(key)
-        tensor = local(tensor) if isinstance(tensor, Tensor) else None
-        if tensor is None or tensor.is_sparse or _facts(tensor) != _facts(target):
+        moment, wanted = (
+            Moment.find(state, key),
+            (formula.kind_of(key, state_bits_of(slot)), target.shape, target.device),
+        )
+        if moment is None or not moment.is_intact or (moment.kind, moment.values.shape, moment.values.device) != wanted:
             return f"the optimizer's {key} for {slot.name} is not a dense fp32 tensor of its shape on its device"
-        if tensor.is_cpu and tensor.is_shared() and not same_order(tensor, target):
+        if moment.values.is_cpu and moment.values.is_shared() and not same_order(moment.values, target):
             return f"the optimizer's shared {key} for {slot.name} has another memory format than the parameter"
     step = state.get("step")
     if formula.rule.counts_steps and not (
@@ -56,7 +90,3 @@ def why_unsupported(state: dict[str, Any], slot: Slot, formula: Formula) -> str 
     ):
         return f"the optimizer's step count for {slot.name} is not an fp32 tensor"
     return None
-
-
-def _facts(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.dtype, tensor.shape, tensor.device

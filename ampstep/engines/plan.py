@@ -1,29 +1,32 @@
 """The table of pointers that a fused update runs on, and the check that it still tells the truth."""
 
 from itertools import groupby
-from operator import attrgetter, itemgetter
+from operator import attrgetter, is_, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ampstep.core import layout
 from ampstep.core.layout import LayoutGuard
-from ampstep.core.parameters import ParameterSet, Slot, states_of
+from ampstep.core.parameters import Slot, states_of
 from ampstep.core.torch_internals import local
 from ampstep.engines import optimizer_state, tables
 from ampstep.engines.base import Update
 from ampstep.engines.rules import RULE_OF
 from ampstep.engines.rules.base import MAX_STATE, Formula
-from ampstep.engines.tables import KINDS, NONE
+from ampstep.engines.storage.keys import keys_for
+from ampstep.engines.storage.moments import names_of, state_bits_of
+from ampstep.engines.tables import KINDS, NONE, Table
 
-# Rows of `Plan.table`, which has a column per tensor. From GRAD on they are addresses, 0 where there is no such
-# tensor. STATE is the first of a row for each key in `Rule.state`.
-GROUP, DECAYS, FRESH, GRAD, TARGET, WEIGHT, STEP, STATE = range(8)
-ROWS = STATE + MAX_STATE
+# Rows of `Plan.table`, which has a column per tensor. KEY is for the noise of compact storage. From GRAD on they are
+# addresses, 0 where there is no such tensor. TARGET is the low bits of a split master. STATE is the first of a row for
+# each key in `Rule.state`, and SCALES of a row for each one's scales.
+GROUP, DECAYS, FRESH, KEY, GRAD, TARGET, WEIGHT, STEP, STATE = range(9)
+SCALES = STATE + MAX_STATE
+ROWS = SCALES + MAX_STATE
 
-_master, _step = attrgetter("master"), itemgetter("step")
+_master, _low, _place, _step = attrgetter("master"), attrgetter("low"), attrgetter("place"), itemgetter("step")
 
 
 class Variant(NamedTuple):
@@ -32,11 +35,23 @@ class Variant(NamedTuple):
     formula: Formula
     gradient_kind: int
     weight_kind: int
-    """That of the 16-bit weight beside the master, or NONE."""
+    """That of the 16-bit weight that has a master, or NONE."""
+    master_bits: int = 0
+    """Above 0 if that master is split."""
+    state_bits: int = 32
 
     @staticmethod
     def of(slot: Slot, gradient: Tensor, formula: Formula) -> "Variant":
-        return Variant(formula, KINDS[gradient.dtype], NONE if slot.master is None else KINDS[slot.parameter.dtype])
+        weight_kind = NONE if slot.master is None and not slot.split_bits else KINDS[slot.parameter.dtype]
+        return Variant(formula, KINDS[gradient.dtype], weight_kind, slot.split_bits, state_bits_of(slot))
+
+    @property
+    def state_kinds(self) -> tuple[int, ...]:
+        return self.formula.kinds(self.state_bits)
+
+    @property
+    def needs_noise(self) -> bool:
+        return self.master_bits in (16, 24) or self.state_bits < 32
 
 
 def formulas_of(update: Update) -> dict[int, Formula]:
@@ -74,45 +89,35 @@ class Plan:
         self.launch_data: Any = None
         """What an engine derives from the table."""
         self.set_gradients = tables.writer(self.table[GRAD])
-        fresh = self._complete_state(parameters)
+        fresh = optimizer_state.complete(parameters, self.slots, self.formulas)
         self.has_fresh = bool(fresh)
         first_group = parameters.group_indices[self.optimizer].start
         for index, (slot, gradient) in enumerate(zip(self.slots, update.gradients.tensors, strict=True)):
-            formula, state, column = self.formulas[slot.group], parameters.state_of(slot), self.table[:, index]
-            self.variants.setdefault(Variant.of(slot, gradient, formula), []).append(index)
+            variant, column = Variant.of(slot, gradient, self.formulas[slot.group]), self.table[:, index]
+            self.variants.setdefault(variant, []).append(index)
             column[GROUP], column[DECAYS], column[FRESH] = slot.group - first_group, slot.decays, slot in fresh
-            column[TARGET] = _address(slot.target)
-            column[WEIGHT] = 0 if slot.master is None else _address(slot.parameter)
-            column[STEP] = _address(state["step"]) if self.rule.counts_steps else 0
-            for key in formula.state:
-                column[STATE + self.rule.state.index(key)] = _address(state[key])
+            _fill_addresses(column, slot, parameters.state_of(slot), variant)
+        needs_noise = any(variant.needs_noise for variant in self.variants)
+        self._positions = np.array([slot.position for slot in self.slots], dtype=np.int64) if needs_noise else None
         self._mastered = [slot for slot in self.slots if slot.master is not None]
+        self._split = [slot for slot in self.slots if slot.split_bits]
+        self._places, self._with_low = list(map(_place, self._split)), [s for s in self._split if s.low is not None]
+        state_bits = state_bits_of(self.slots[0])
         self._runs = [
-            ([slot.parameter for slot in run], list(map(itemgetter, formula.state)))
+            ([slot.parameter for slot in run], list(map(itemgetter, optimizer_state.stored_names(formula, state_bits))))
             for formula, run in groupby(self.slots, lambda slot: self.formulas[slot.group])
             if formula.state or self.rule.counts_steps
         ]
+        self._entries = self._count_entries() if state_bits == 8 else None
         written, steps = self._written()
         # An allocator hands a freed address out again, so addresses alone prove nothing. For the step counts they do,
         # since those few bytes are kept from being freed.
         self._addresses, self._written_guard = layout.pointers(written + steps), LayoutGuard(written)
         self._kept_steps = [step.detach() for step in steps]
 
-    def _complete_state(self, parameters: ParameterSet) -> set[Slot]:
-        missing = []
-        for slot in self.slots:
-            formula, state = self.formulas[slot.group], parameters.state_of(slot)
-            if optimizer_state.is_missing(state, formula):
-                missing.append((slot, parameters.groups[slot.group], formula))
-                continue
-            for key in formula.state:
-                if not layout.same_order(local(state[key]), local(slot.target)):
-                    state[key] = torch.empty_like(slot.target).copy_(state[key])
-        created = optimizer_state.new_states(self.optimizer, missing)
-        # Only now, so that running out of memory above leaves no parameter with a zero momentum buffer.
-        for slot, new in created.items():
-            self.optimizer.state[slot.parameter].update(new)
-        return set(created)
+    def set_keys(self, update: Update) -> None:
+        if self._positions is not None:
+            self.table[KEY] = keys_for(update.number, self._positions)
 
     def is_current(self, update: Update, gradient_guard: LayoutGuard) -> bool:
         gradients = update.gradients
@@ -125,15 +130,23 @@ class Plan:
         for group, option, is_on in self._switches:
             if bool(group[option]) is not is_on:
                 return False
+        # Another step may have made a split master whole, and the user may have put values beside the codes.
+        if not all(map(is_, map(_place, self._split), self._places)):
+            return False
+        if self._entries is not None and self._entries != self._count_entries():
+            return False
         try:
             written, steps = self._written()
             return self._written_guard.holds_for(written) and layout.pointers(written + steps) == self._addresses
         except (KeyError, TypeError):  # State is gone, or is no tensor.
             return False
 
+    def _count_entries(self) -> list[int]:
+        return list(map(len, states_of(self.optimizer, self.weights)))
+
     def _written(self) -> tuple[list[Tensor], list[Tensor]]:
         """The tensors of the parameters' shapes, and the step counts. Looked up afresh at each update, hence `map`."""
-        tensors = self.weights + list(map(_master, self._mastered))
+        tensors = self.weights + list(map(_master, self._mastered)) + list(map(_low, self._with_low))
         steps: list[Tensor] = []
         for members, getters in self._runs:
             states = states_of(self.optimizer, members)
@@ -144,5 +157,15 @@ class Plan:
         return list(map(local, tensors)) if self.sharded else tensors, steps
 
 
-def _address(tensor: Tensor) -> int:
-    return local(tensor).data_ptr()
+def _fill_addresses(column: Table, slot: Slot, state: dict[str, Any], variant: Variant) -> None:
+    rule = variant.formula.rule
+    column[TARGET] = _address(slot.low if variant.master_bits else slot.target)
+    column[WEIGHT] = 0 if variant.weight_kind == NONE else _address(slot.parameter)
+    column[STEP] = _address(state["step"]) if rule.counts_steps else 0
+    for place, (key, kind) in enumerate(zip(rule.state, variant.state_kinds, strict=False)):
+        for row, name in zip((STATE, SCALES), names_of(key, kind), strict=False) if kind != NONE else ():
+            column[row + place] = _address(state[name])
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else local(tensor).data_ptr()

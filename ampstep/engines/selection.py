@@ -1,12 +1,14 @@
 """Which engine does the work. It is chosen for each optimizer at each update, since the user may change anything."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ampstep.core import torch_internals
+from ampstep.core.compact import Compact
 from ampstep.core.gradients import Gradients, dtypes_of
 from ampstep.core.norms import as_tensor
 from ampstep.core.parameters import ParameterSet, Slot, sparse_weights
@@ -15,6 +17,7 @@ from ampstep.core.transfers import Measured
 from ampstep.engines.base import Merge, Update
 from ampstep.engines.fused import FusedEngine
 from ampstep.engines.rules import RULE_OF
+from ampstep.engines.torch import compact as torch_compact
 from ampstep.engines.torch import engine as torch_engine
 from ampstep.engines.torch_fused.engine import TorchFusedEngine
 from ampstep.errors import UnsupportedError
@@ -78,8 +81,8 @@ class Engines:
         if self.fused is not None:
             self.fused.forget_weights()
 
-    def merge(self, how: Merge, wide: Sequence[Tensor], narrow: Sequence[Tensor]) -> None:
-        if wide and (self.fused is None or not self.fused.merge(how, wide, narrow)):
+    def merge(self, how: Merge, wide: Sequence[Tensor], narrow: Sequence[Tensor], batch: object = None) -> None:
+        if wide and (self.fused is None or not self.fused.merge(how, wide, narrow, batch)):
             torch_engine.merge(how, wide, narrow)
 
     def assign(
@@ -98,12 +101,38 @@ class Engines:
         for part in pending:
             assert self.fused is not None
             self._record(part.optimizers[0], self.fused.prepare(part))
-        left = [optimizer for optimizer in update.optimizers if self._reasons[optimizer]]
+        left = [optimizer for optimizer in update.optimizers if self._reasons[optimizer] or optimizer in vetoed]
         return [part for part in parts if part.optimizers[0] not in left], update.only(left) if left else None
+
+    def compact_parts(self, rest: Update) -> tuple[list[Update], Update | None]:
+        """Splits what `assign` has left into parts for `torch.compact`, and what needs `optimizer.step()`."""
+        compact = [each for each in rest.optimizers if self._is_compact(each) and not self._why_not_rule(each)]
+        if not compact:
+            return [], rest
+        parts = []
+        for optimizer in compact:
+            part = rest.only([optimizer])
+            parts.append(replace(part, gradients=part.gradients.select(torch_compact.covered(part))))
+        taken = {slot for part in parts for slot in part.gradients.slots}
+        left = rest.gradients.select([slot not in taken for slot in rest.gradients.slots])
+        owners = {self._parameters.owners[slot.group] for slot in left.slots}
+        optimizers = [each for each in rest.optimizers if each in owners or each not in compact]
+        return parts, replace(rest, optimizers=optimizers, gradients=left) if optimizers else None
+
+    def _is_compact(self, optimizer: Optimizer) -> bool:
+        """Whether its storage changes anything."""
+        storage = self._parameters.storages.get(optimizer)
+        weights = (each for group in optimizer.param_groups for each in group["params"])
+        return storage is not None and (
+            storage.state_bits < 32 or any(each.dtype is torch.bfloat16 for each in weights)
+        )
+
+    def _lacks_formats_for(self, optimizer: Optimizer) -> bool:
+        return self.fused is not None and not self.fused.is_compact and self._is_compact(optimizer)
 
     def ready_parts(self, update: Update) -> list[Update] | None:
         """`update` by optimizer, if the fused engine can run all of it on plans that it already has."""
-        if any(map(self._why_own_step, update.optimizers)):
+        if any(self._why_own_step(each) or self._lacks_formats_for(each) for each in update.optimizers):
             return None
         parts, pending, _ = self._split(update)
         return parts if parts and not pending else None
@@ -114,7 +143,7 @@ class Engines:
             update.gradients.own_fp32()  # Of all optimizers at once: two of them may have one piece of memory.
         parts, pending, vetoed = [], [], []
         for optimizer in update.optimizers:
-            if why := self._why_own_step(optimizer):
+            if (why := self._why_own_step(optimizer)) or self._lacks_formats_for(optimizer):
                 self._record(optimizer, why)
                 vetoed.append(optimizer)
             elif (part := update.only([optimizer])).gradients.slots:
@@ -136,6 +165,14 @@ class Engines:
         """Why no kernel can stand in for `optimizer.step()`, whatever its tensors are."""
         if self._requested == "torch":
             return "engine='torch' was asked for"
+        if why := self._why_not_rule(optimizer):
+            return why
+        if self.fused is None:
+            return self._why_no_kernels
+        return self.fused.why_unsupported_rule(RULE_OF[type(optimizer)], self._device)
+
+    def _why_not_rule(self, optimizer: Optimizer) -> str | None:
+        """Why its rule cannot, on any engine."""
         if self._veto:
             return self._veto
         if type(optimizer) not in RULE_OF:
@@ -150,9 +187,7 @@ class Engines:
         for group in optimizer.param_groups:
             if group.get("differentiable"):
                 return "the optimizer is differentiable"
-        if self.fused is None:
-            return self._why_no_kernels
-        return self.fused.why_unsupported_rule(RULE_OF[type(optimizer)], self._device)
+        return None
 
     def _foresee(self, optimizer: Optimizer) -> str | None:
         """What the parameters show before there is a gradient."""
@@ -195,6 +230,23 @@ class Engines:
             self._why_no_kernels = f"there are no kernels for {self._device.type}"
             return
         self.fused, self._why_not_own_kernels = TorchFusedEngine(), why
+
+
+def checked_storages(storage: object, optimizers: Sequence[Optimizer], veto: str | None) -> dict[Optimizer, Compact]:
+    """`storage` for each optimizer that it can serve. `veto` is a reason why it can serve none."""
+    if storage is None:
+        return {}
+    if not isinstance(storage, Compact):
+        raise TypeError(f"storage must be None or an ampstep.Compact, such as Compact(32, 16), got {storage!r}.")
+    if veto:
+        raise UnsupportedError(f"storage={storage} cannot serve: {veto}. Leave storage out.")
+    if not (served := [optimizer for optimizer in optimizers if type(optimizer) in RULE_OF]):
+        known, given = (", ".join(kind.__name__ for kind in kinds) for kinds in (RULE_OF, map(type, optimizers)))
+        raise UnsupportedError(
+            f"storage={storage} serves exactly torch.optim's {known}, and not {given}. Use one of those, or leave "
+            "storage out."
+        )
+    return dict.fromkeys(served, storage)
 
 
 def _own_kernels(name: str) -> tuple[FusedEngine | None, str | None]:

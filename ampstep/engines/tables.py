@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-# How kernels name element types. NONE: there is no such tensor.
-NONE, FP32, FP16, BF16 = range(4)
+# How kernels name element types. NONE: there is no such tensor. The 8-bit ones are those of `storage/formats.py`.
+NONE, FP32, FP16, BF16, SIGNED8, UNSIGNED8 = range(6)
 KINDS = {torch.float32: FP32, torch.float16: FP16, torch.bfloat16: BF16}
 
 Table = NDArray[np.int64]

@@ -1,11 +1,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Container, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from ampstep.backends.split_masters import exact_values
 from ampstep.core.torch_internals import local
 from ampstep.core.validation import nonnegative_number, positive_number, whole_number
 from ampstep.errors import TrainingCheckError, list_names
@@ -57,16 +59,18 @@ class AssertTrained(Hook, Attachable):
                 f"Gradient norms outside [{self._least:g}, {self._most:g}]: {list_names(outside)}. "
                 "The update was not applied."
             )
-        self._before = {
-            name: local(weight).detach().clone() for name, weight in step.named_parameters() if name in each
-        }
+        self._before = {name: weight.detach().clone() for name, weight in self._weights(each)}
+
+    def _weights(self, names: Container[str]) -> Iterator[tuple[str, Tensor]]:
+        """In full precision: an update may change only the low bits."""
+        self._context.weights.reconcile()
+        return ((slot.name, local(exact_values(slot))) for slot in self._context.parameters.slots if slot.name in names)
 
     def after_update(self, step: OptimizerStep, result: StepResult) -> None:
         before, self._before = self._before, {}
         trainable = [slot.name for slot in self._context.parameters.slots if slot.source.requires_grad]
         self._idle = {name: self._idle.get(name, 0) + 1 for name in trainable if name not in before}
-        weights = dict(step.named_parameters())
-        changed = any(not torch.equal(local(weights[name]), old) for name, old in before.items())
+        changed = any(not torch.equal(weight, before[name]) for name, weight in self._weights(before))
         if not self._context.ranks.on_any(changed) and step.updates > self._warmup:
             cause = "Check the learning rate." if before else "The loss depends on none of them."
             raise TrainingCheckError(

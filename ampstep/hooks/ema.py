@@ -7,14 +7,18 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from ampstep.backends.split_masters import exact_values
 from ampstep.core import multi_tensor
 from ampstep.core.buffers import named_buffers, preserved
 from ampstep.core.inference import outside_inference_mode
 from ampstep.core.interrupts import Uninterrupted
+from ampstep.core.layout import same_order
 from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.precision import at_least_fp32
 from ampstep.core.torch_internals import local
 from ampstep.core.validation import nonnegative_number, whole_number
+from ampstep.engines.storage.masters import alike
+from ampstep.engines.storage.packs import packs_of
 from ampstep.errors import AmpStepError
 from ampstep.hooks.attached import Attachable, HookContext, edits_no_weights
 from ampstep.hooks.base import Hook
@@ -84,17 +88,29 @@ class EMA(Hook, Attachable):
         decay = _checked(self._decay(step.updates)) if callable(self._decay) else self._decay
         with Uninterrupted(), torch.no_grad():
             context.weights.reconcile()
-            pairs = []
+            pairs, split = [], []
             for slot in self._slots():
                 average = self._averages.get(slot.name)
                 if average is None or average.shape != slot.target.shape:
-                    self._averages[slot.name] = self._copy(slot.target, slot)
+                    self._averages[slot.name] = self._copy(exact_values(slot), slot)
                     continue
-                if local(average).device != (self._device or local(slot.target).device):
+                is_misplaced = local(average).device != (self._device or local(slot.target).device)
+                if is_misplaced or (slot.split_bits and not same_order(local(average), local(slot.parameter))):
                     average = self._averages[slot.name] = self._copy(average, slot)
-                pairs.append((local(average), local(slot.target)))
+                if slot.split_bits:
+                    split.append(slot)
+                else:
+                    pairs.append((local(average), local(slot.target)))
             _move_towards(pairs, 1 - decay)
+            self._follow_split_masters(split, 1 - decay)
             self._follow_buffers(1 - decay)
+
+    def _follow_split_masters(self, slots: list[Slot], share: float) -> None:
+        for members, masters in alike(slots):
+            averages = [local(self._averages[slot.name]) for slot in members]
+            for pack in packs_of(masters.weights):
+                values = masters.load(pack).to(averages[0].device)
+                multi_tensor.lerp_(pack.cut(averages), pack.split(values), share)
 
     def _follow_buffers(self, share: float) -> None:
         for name, buffer in self._model_buffers().items():
@@ -126,7 +142,7 @@ class EMA(Hook, Attachable):
     def state_dict(self) -> dict[str, Any]:
         """The averages by name under `"parameters"`. Those not listed in `"started"` are only placeholders."""
         started = {slot.name: self._averages[slot.name] for slot in self._started()}
-        placeholders = {slot.name: _wide(slot.target) for slot in self._slots() if slot.name not in started}
+        placeholders = {slot.name: _wide(exact_values(slot)) for slot in self._slots() if slot.name not in started}
         state: dict[str, Any] = {"parameters": placeholders | started, "started": list(started)}
         if self._averages_buffers:
             state["buffers"] = dict(self._buffers)
@@ -181,9 +197,9 @@ def _checked(decay: object) -> float:
 
 
 def _move_towards(pairs: list[tuple[Tensor, Tensor]], share: float) -> None:
-    alike = [(average, end) for average, end in pairs if (average.device, average.dtype) == (end.device, end.dtype)]
-    multi_tensor.lerp_([average for average, _ in alike], [end for _, end in alike], share)
-    for average, end in pairs if len(alike) < len(pairs) else ():
+    same = [(average, end) for average, end in pairs if (average.device, average.dtype) == (end.device, end.dtype)]
+    multi_tensor.lerp_([average for average, _ in same], [end for _, end in same], share)
+    for average, end in pairs if len(same) < len(pairs) else ():
         if (average.device, average.dtype) != (end.device, end.dtype):
             average.lerp_(end.to(average), share)  # One at a time, so that there is never a second set of copies.
 

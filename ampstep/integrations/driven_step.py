@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ampstep.checkpoint.section import Draft
@@ -56,9 +57,9 @@ class DrivenStep(OptimizerStep):
     def reevaluates(self) -> bool:
         return self._inner.state.reevaluates
 
-    def close_after_next(self, closes: bool) -> None:
-        """A window that a micro-batch closes, rather than `flush()`, overlaps DDP's reduction with that pass."""
-        self.accumulation_steps = self.pending + 1 if closes else None
+    def close_after_next(self, closes: bool | None) -> None:
+        """`None`: `flush()` is going to. A window that a micro-batch closes overlaps DDP's reduction with that pass."""
+        self.accumulation_steps = None if closes is None else self.pending + (1 if closes else 2)
 
     def feed(self, loss: Loss, closes: bool, weight: float | Tensor = 1.0) -> StepResult:
         self.close_after_next(closes)
@@ -92,5 +93,6 @@ def _whole(state: Any, keeps: bool) -> Any:
         return {key: _whole(value, keeps) for key, value in state.items()}
     if not torch_internals.is_dtensor(state):
         return state
-    whole = torch_internals.gathered(state.to(state.device_mesh.device_type))
-    return whole.cpu() if keeps else None
+    sent = state.int() if state.dtype is torch.int16 else state  # Collectives have no int16.
+    whole = torch_internals.gathered(sent.to(state.device_mesh.device_type))
+    return whole.to("cpu", state.dtype) if keeps else None

@@ -201,7 +201,7 @@ class _Run:
         closes = self._closes and self._may_update_early
         if closes:
             self._fill_short_window(to_come=1)
-        step.close_after_next(closes)
+        step.close_after_next(None if self._closes and not closes else closes)
         weight = 1.0 if weight is None else weight
         if overrides(self._module, LightningModule, "backward"):
             step.custom_backward(partial(self._modules_own_backward, loss), weight=weight)

@@ -58,6 +58,7 @@ class MicroBatches:
         share = self._count(plan)
         if plan.weight:
             window.add_loss(loss, share)
+        window.expects_more = not closes and self.state.accumulation_steps is not None
         has_hooks = bool(hooks.on_backward) and loss.requires_grad
 
         def backward(part: Tensor, retain: bool) -> None:

@@ -90,7 +90,7 @@ class Pipeline:
             # Measured in the form that the function gets, so that the norms are the same if it changes nothing.
             updater.make_true(measurement.gradients)
             unclipped = ranks.norms(measurement.gradients)
-            if not self._let_user_edit(measurement, lambda: function([slot.target for slot in slots])):
+            if not self._let_user_edit(measurement, lambda: function([slot.shown for slot in slots])):
                 return Decision.to_skip(window, measurement, "nonfinite_grad")
             clipped = measurement.norms.each != unclipped.each
 

@@ -13,20 +13,30 @@ from ampstep.core.norms import Forecast, NormLimit
 from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.engines.base import HUGE_NORM, TINY_FACTOR, Update
 from ampstep.engines.selection import Engines
+from ampstep.engines.torch import compact as torch_compact
 from ampstep.engines.torch import engine as torch_engine
 from ampstep.policies.clipper import NO_CLIPPING, Clipping
 from ampstep.policies.decay import Decay
+from ampstep.policies.skipping import SkipPolicy
 from ampstep.update.model_grads import gradients_on_model
 
 
 class Updater:
     """Unscales, clips, decays, runs the optimizers and copies masters back, on whichever engines serve."""
 
+    _skips: SkipPolicy | None = None  # An earlier release's pickle has none.
+
     def __init__(
-        self, parameters: ParameterSet, engines: Engines, weights: ModelWeights, backend: Backend, decay: Decay
+        self,
+        parameters: ParameterSet,
+        engines: Engines,
+        weights: ModelWeights,
+        backend: Backend,
+        decay: Decay,
+        skips: SkipPolicy,
     ) -> None:
         self._parameters, self._engines, self._weights = parameters, engines, weights
-        self._backend, self._decay = backend, decay
+        self._backend, self._decay, self._skips = backend, decay, skips
 
     @property
     def decides_on_device(self) -> bool:
@@ -47,7 +57,7 @@ class Updater:
         self._weights.hand_out_masters()
         self._parameters.clear_grads()
         self.make_true(gradients)
-        self._parameters.set_grads(gradients.slots, [slot.target for slot in gradients.slots], gradients.tensors)
+        self._parameters.set_grads(gradients.slots, [slot.shown for slot in gradients.slots], gradients.tensors)
         gradients.tensors.clear()
         with gradients_on_model(self._parameters, gradients.slots):
             edit()
@@ -70,32 +80,38 @@ class Updater:
             factors = [math.sqrt(factor) for factor in factors]
             gradients.make_editable()
             gradients.multiply(factors)
-        decay = self._decay.rates(parameters.groups)
-        return Update(parameters, parameters.optimizers, gradients, factors, clipping.limit, decay, norm >= HUGE_NORM)
+        decay, number = self._decay.rates(parameters.groups), 0 if self._skips is None else self._skips.updates
+        is_huge = norm >= HUGE_NORM
+        return Update(parameters, parameters.optimizers, gradients, factors, clipping.limit, decay, is_huge, number)
 
     def prepare(self, update: Update) -> Callable[[], None]:
         """Raises whatever can be raised before a weight changes, and returns the action that changes them."""
         self._weights.begin_update()
         parts, rest = self._engines.assign(update, self._refresh)
+        compact, rest = ([], None) if rest is None else self._engines.compact_parts(rest)
         if rest is not None:
             if 0 < len(rest.gradients.slots) < len(update.gradients.slots):
                 update.gradients.tensors.clear()  # So that each 16-bit gradient is freed as it is widened.
             rest.gradients.make_editable()
-        return partial(self._apply, parts, rest)
+        return partial(self._apply, parts, compact, rest)
 
     def _refresh(self, slots: Sequence[Slot]) -> bool:
         self._parameters.refuse_resized(slots)
         self._parameters.review_decay(slots)
+        self._weights.state.fit(slots)
         return self._weights.refresh(slots)
 
-    def _apply(self, parts: list[Update], rest: Update | None) -> None:
-        # The kernels come first. They may read gradients whose memory is that of one which the rest edits.
+    def _apply(self, parts: list[Update], compact: list[Update], rest: Update | None) -> None:
+        # These two come first. They may read gradients whose memory is that of one which the rest edits.
         if (engine := self._engines.fused) is not None:
             for part in parts:
                 engine.apply(part)
                 engine.finish(part)
+        for part in compact:
+            torch_compact.apply(part)
         if rest is not None:
-            self._run_optimizers(rest)
+            with self._weights.state.in_fp32(rest.gradients.slots, rest.number):
+                self._run_optimizers(rest)
 
     def _run_optimizers(self, update: Update) -> None:
         parameters, used = self._parameters, update.gradients.slots
@@ -106,7 +122,7 @@ class Updater:
             self._weights.refresh([slot for slot in set(slots).difference(used) if slot.master is not None])
         try:
             if parameters.any_master():
-                with self._weights.masters_standing_in(slots):
+                with self._weights.masters_standing_in(slots, used, update.number):
                     torch_engine.apply(update)
             else:
                 torch_engine.apply(update)

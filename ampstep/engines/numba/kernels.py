@@ -10,6 +10,7 @@ from typing import Any
 from numpy import float32, float64, int32
 
 from ampstep.engines.base import Merge
+from ampstep.engines.numba.compact import compact_update
 from ampstep.engines.numba.compilation import RULE_COMPILER, compile_kernel
 from ampstep.engines.numba.memory import (
     ITEM_BYTES,
@@ -28,6 +29,7 @@ from ampstep.engines.numba.memory import (
 from ampstep.engines.options import FACTOR, KEEP, L2, LIMIT, OPTION_COLUMNS, OWN
 from ampstep.engines.plan import DECAYS, FRESH, GRAD, GROUP, STATE, STEP, TARGET, WEIGHT, Variant
 from ampstep.engines.rules.binding import with_globals
+from ampstep.engines.tables import NONE
 
 # Fields of a task, all int64. CHUNKS: rows as from `chunks_of`. TABLE: addresses, one column for each of TENSORS.
 NEXT, COUNT, CHUNKS, TABLE, TENSORS, DATA = range(6)
@@ -39,6 +41,7 @@ _BLOCK = 4096
 # `apply_kernel` puts a rule's functions here. In a closure, they would keep numba from finding the kernel in its cache.
 rule_coefficients: Any = None
 rule_update: Any = None
+update_compact: Any = None
 
 
 @cache
@@ -112,9 +115,10 @@ def count_kernel() -> Any:
 @cache
 def apply_kernel(variant: Variant) -> Any:
     """TABLE is `Plan.table`, and DATA is the `option_table`."""
-    formula, gradient_kind, weight_kind = variant
+    formula, gradient_kind, weight_kind, master_bits, _ = variant
+    is_compact = master_bits > 0 or variant.needs_noise
     gradient_width, counts_steps = ITEM_BYTES[gradient_kind], formula.rule.counts_steps
-    has0, has1, has2 = formula.uses
+    has0, has1, has2 = (kind != NONE for kind in variant.state_kinds)
 
     def apply(task: int) -> None:
         chunks, tensors = load_i64(task, CHUNKS), load_i64(task, TENSORS)
@@ -143,6 +147,10 @@ def apply_kernel(variant: Variant) -> Any:
             c0, c1, c2 = float32(c[0]), float32(c[1]), float32(c[2])
             c3, c4, c5 = float32(c[3]), float32(c[4]), float32(c[5])
 
+            if is_compact:
+                numbers = factor, limit, keep, l2, c0, c1, c2, c3, c4, c5
+                update_compact(column, tensors, start, load_i64(chunks, 3 * chunk + 2), numbers)
+                continue
             for i in range(load_i64(chunks, 3 * chunk + 2)):
                 p = unless_edited(load_f32(target, i), weight, i, weight_kind) * keep
                 g = load(gradient, i, gradient_kind) * factor
@@ -165,4 +173,5 @@ def apply_kernel(variant: Variant) -> Any:
 
     update = RULE_COMPILER.update(formula)
     rule = {"rule_coefficients": RULE_COMPILER.coefficients(formula.rule), "rule_update": update}
-    return compile_kernel(with_globals(apply, rule), [update.__name__, gradient_kind, weight_kind])
+    name = [update.__name__, gradient_kind, weight_kind, master_bits, *variant.state_kinds]
+    return compile_kernel(with_globals(apply, rule | {"update_compact": compact_update(variant)}), name)

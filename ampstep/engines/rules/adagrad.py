@@ -18,6 +18,7 @@ RULE = Rule(
     name="adagrad",
     optimizers=(Adagrad,),
     state=("sum",),
+    squares=("sum",),
     options=lambda group: (group["lr"], group["lr_decay"], group["eps"]),
     coefficients=coefficients,
     update=update,

@@ -39,6 +39,7 @@ RULE = Rule(
     name="adam",
     optimizers=(AdamW, Adam),
     state=("exp_avg", "exp_avg_sq", "max_exp_avg_sq"),
+    squares=("exp_avg_sq", "max_exp_avg_sq"),
     switches={"amsgrad": "max_exp_avg_sq"},
     options=lambda group: (group["lr"], *group["betas"], group["eps"]),
     coefficients=coefficients,

@@ -12,6 +12,7 @@ import torch
 from torch.optim import Optimizer
 
 from ampstep.core.parameters import Group
+from ampstep.engines.tables import BF16, FP32, NONE, SIGNED8, UNSIGNED8
 
 Number: TypeAlias = Any
 """One number under numba, a block of them under triton, and a tensor under torch."""
@@ -66,6 +67,10 @@ class Rule:
     """
     switches: Mapping[str, str] = field(default_factory=dict)
     """Options that need more state when they are set, each with the key of that state."""
+    squares: tuple[str, ...] = ()
+    """The keys of the state that is never negative, and is divided by. Compact storage never rounds it to 0."""
+    needs_fp32: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Switches under which some state cannot bear rounding, each with the keys of that state."""
     counts_steps: bool = True
     """Whether the state has a `"step"`. Without one, `step` is 2 in every update after the first."""
     initial_state: Callable[[Optimizer], Mapping[str, float]] = lambda optimizer: {}
@@ -87,12 +92,17 @@ class Formula(NamedTuple):
     def name(self) -> str:
         return "_".join([self.rule.name, *(o for o, on in zip(self.rule.switches, self.switches, strict=True) if on)])
 
-    @property
-    def uses(self) -> tuple[bool, ...]:
-        """For each of the MAX_STATE places that a kernel has for state, whether it is in use."""
-        return tuple(
-            index < len(self.rule.state) and self.rule.state[index] in self.state for index in range(MAX_STATE)
-        )
+    def kind_of(self, key: str, state_bits: int) -> int:
+        """How that state is stored."""
+        is_on = dict(zip(self.rule.switches, self.switches, strict=True))
+        if state_bits == 32 or any(is_on[switch] and key in keys for switch, keys in self.rule.needs_fp32.items()):
+            return FP32
+        return BF16 if state_bits == 16 else UNSIGNED8 if key in self.rule.squares else SIGNED8
+
+    def kinds(self, state_bits: int) -> tuple[int, ...]:
+        """For each of the MAX_STATE places that a kernel has for state. NONE where it is not in use."""
+        kinds = [self.kind_of(key, state_bits) if key in self.state else NONE for key in self.rule.state]
+        return (*kinds, *[NONE] * (MAX_STATE - len(kinds)))
 
     @property
     def state(self) -> tuple[str, ...]:

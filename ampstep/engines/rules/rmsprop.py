@@ -40,6 +40,9 @@ RULE = Rule(
     name="rmsprop",
     optimizers=(RMSprop,),
     state=("square_avg", "momentum_buffer", "grad_avg"),
+    squares=("square_avg",),
+    # The variance is a small difference of these two. Rounded, it would now and then be 0, and the update huge.
+    needs_fp32={"centered": ("square_avg", "grad_avg")},
     switches={"momentum": "momentum_buffer", "centered": "grad_avg"},
     options=lambda group: (group["lr"], group["alpha"], group["eps"], group["momentum"]),
     coefficients=coefficients,

@@ -32,6 +32,7 @@ class TorchFusedEngine(FusedEngine):
 
     name = "torch-fused"
     writes_gradients = True
+    is_compact = False
 
     def __init__(self) -> None:
         super().__init__()

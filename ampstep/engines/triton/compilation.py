@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""Compiling rules with triton."""
+"""Compiling rules and the compact formats with triton."""
 
 from functools import cache
 from typing import Any
@@ -10,6 +10,7 @@ import triton.language as tl
 from ampstep.engines.plan import Variant
 from ampstep.engines.rules.base import Rule
 from ampstep.engines.rules.binding import Compiler
+from ampstep.engines.storage import formats
 
 
 @triton.jit
@@ -38,10 +39,37 @@ def _where(condition: tl.tensor, if_true: tl.tensor, if_false: tl.tensor) -> tl.
     return tl.where(condition, if_true, if_false)
 
 
+@triton.jit
+def _as_bits(value: tl.tensor) -> tl.tensor:
+    return value.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def _as_value(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _at_least(number: tl.tensor, bound: tl.tensor) -> tl.tensor:
+    return tl.maximum(number, bound)
+
+
+@triton.jit
+def _at_most(number: tl.tensor, bound: tl.tensor) -> tl.tensor:
+    return tl.minimum(number, bound)
+
+
 # triton also looks up the names in annotations, and its interpreter wants to find `tl`.
 _NAMES = {"tl": tl, "Number": tl.tensor, "bool": tl.constexpr}
 _COMPILER = Compiler(
     triton.jit, {"divide": _divide, "power": _power, "relu": _relu, "sqrt": _sqrt, "where": _where, **_NAMES}
+)
+
+_CONSTANTS = {name: tl.constexpr(value) for name, value in vars(formats).items() if type(value) is int}
+FORMATS = formats.bound(
+    triton.jit,
+    {"as_bits": _as_bits, "as_value": _as_value, "at_least": _at_least, "at_most": _at_most, "where": _where}
+    | {"Constant": tl.constexpr, **_NAMES, **_CONSTANTS},
 )
 
 
@@ -53,4 +81,5 @@ def coefficients_of(rule: Rule) -> Any:
 @cache
 def constants_of(variant: Variant) -> tuple[Any, ...]:
     """The `constexpr` arguments of `kernels.apply`."""
-    return _COMPILER.update(variant.formula), *variant.formula.uses, variant.gradient_kind, variant.weight_kind
+    kinds = *variant.state_kinds, variant.gradient_kind, variant.weight_kind
+    return _COMPILER.update(variant.formula), *kinds, variant.master_bits

@@ -10,15 +10,28 @@ since older interpreters cannot give `range` a tensor under a newer numpy.
 import triton
 import triton.language as tl
 
-from ampstep.engines import base, options, plan, tables
+from ampstep.engines import base, options, plan
 from ampstep.engines.base import Merge
 from ampstep.engines.rules.base import MAX_COEFFICIENTS
+from ampstep.engines.triton.memory import (
+    BLOCK,
+    FP16,
+    FP32,
+    NONE,
+    load,
+    load_master,
+    load_state,
+    random_bits,
+    round_to,
+    store,
+    store_master,
+    store_state,
+)
 
 # A kernel can read only those globals that are `constexpr`.
-FP32, FP16, BF16 = map(tl.constexpr, (tables.FP32, tables.FP16, tables.BF16))
 COPY, ADD = map(tl.constexpr, (int(Merge.COPY), int(Merge.ADD)))
 GRAD, TARGET, WEIGHT, STEP, STATE = map(tl.constexpr, (plan.GRAD, plan.TARGET, plan.WEIGHT, plan.STEP, plan.STATE))
-GROUP, DECAYS, FRESH = map(tl.constexpr, (plan.GROUP, plan.DECAYS, plan.FRESH))
+GROUP, DECAYS, FRESH, KEY, SCALES = map(tl.constexpr, (plan.GROUP, plan.DECAYS, plan.FRESH, plan.KEY, plan.SCALES))
 FACTOR, LIMIT, KEEP, L2 = map(tl.constexpr, (options.FACTOR, options.LIMIT, options.KEEP, options.L2))
 OWN, OPTION_COLUMNS = map(tl.constexpr, (options.OWN, options.OPTION_COLUMNS))
 
@@ -29,61 +42,9 @@ SECOND_FACTOR, GO, ROW_LENGTH = (tl.constexpr(options.OWN + MAX_COEFFICIENTS + i
 # Fields of the `check` argument of `decide`.
 UNSCALE, MAX_NORM, NORM_EPSILON, PER_GROUP, MEASURED, FIRST = map(tl.constexpr, range(6))
 
-BLOCK = tl.constexpr(1024)
-"""Elements per turn of a loop."""
 LANES = tl.constexpr(128)
 """Tensors, or partial sums, per turn of a loop."""
 TINY_FACTOR = tl.constexpr(base.TINY_FACTOR)
-
-
-@triton.jit
-def _load(address: tl.tensor, first: tl.tensor, count: tl.tensor, KIND: tl.constexpr, WHOLE: tl.constexpr) -> tl.tensor:
-    """The block at element `first`, as fp32. `WHOLE` promises that it is full and aligned; else `count` are left."""
-    if KIND == FP32:
-        pointer = (address + 4 * first).to(tl.pointer_type(tl.float32))
-    else:
-        pointer = (address + 2 * first).to(tl.pointer_type(tl.int16))
-    lanes = tl.arange(0, BLOCK)
-    if WHOLE:
-        stored = tl.load(tl.multiple_of(pointer, 16) + lanes)
-    else:
-        stored = tl.load(pointer + lanes, mask=lanes < count, other=0)
-    if KIND == FP16:
-        values = stored.to(tl.float16, bitcast=True).to(tl.float32)
-    elif KIND == BF16:
-        values = (stored.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-    else:
-        values = stored
-    return values
-
-
-@triton.jit
-def _store(address: tl.tensor, first: tl.tensor, count: tl.tensor, values: tl.tensor, WHOLE: tl.constexpr) -> None:
-    if values.dtype == tl.float32:
-        pointer = (address + 4 * first).to(tl.pointer_type(tl.float32))
-    else:
-        pointer = (address + 2 * first).to(tl.pointer_type(values.dtype))
-    lanes = tl.arange(0, BLOCK)
-    if WHOLE:
-        tl.store(tl.multiple_of(pointer, 16) + lanes, values)
-    else:
-        tl.store(pointer + lanes, values, mask=lanes < count)
-
-
-@triton.jit
-def _round(values: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """To nearest, ties to even: the 16 bits, and the fp32 value that they stand for."""
-    if KIND == FP16:
-        narrow = values.to(tl.float16)
-        rounded = narrow.to(tl.float32)
-    else:
-        bits = values.to(tl.int32, bitcast=True)
-        # The carry would turn some NaNs into zeros or infinities.
-        bits = tl.where(values == values, bits, 0x7FC00000)
-        bits = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-        narrow = bits.to(tl.int16)
-        rounded = (bits << 16).to(tl.float32, bitcast=True)
-    return narrow, rounded
 
 
 @triton.jit(do_not_specialize=["chunks", "addresses", "partials"])
@@ -99,13 +60,13 @@ def measure(
     squares = tl.full([BLOCK], 0, tl.float32)
     peaks = tl.full([BLOCK], 0, tl.float32)
     while ((gradient & 15) == 0) & (first + BLOCK <= end):
-        values = _load(gradient, first, end - first, KIND, True)
+        values = load(gradient, first, end - first, KIND, True)
         squares += values * values
         if PEAKS:
             peaks = tl.where(tl.abs(values) > peaks, tl.abs(values), peaks)
         first += BLOCK
     while first < end:
-        values = _load(gradient, first, end - first, KIND, False)
+        values = load(gradient, first, end - first, KIND, False)
         squares += values * values
         if PEAKS:
             peaks = tl.where(tl.abs(values) > peaks, tl.abs(values), peaks)
@@ -161,15 +122,15 @@ def _merge_block(
     KIND: tl.constexpr,
     WHOLE: tl.constexpr,
 ) -> None:
-    values = _load(narrow, first, count, KIND, WHOLE)
+    values = load(narrow, first, count, KIND, WHOLE)
     if HOW != COPY:
-        old = _load(wide, first, count, FP32, WHOLE)
+        old = load(wide, first, count, FP32, WHOLE)
         if HOW == ADD:
             values += old
         else:
-            _, rounded = _round(old, KIND)
+            _, rounded = round_to(old, KIND)
             values = tl.where(rounded == values, old, values)
-    _store(wide, first, count, values, WHOLE)
+    store(wide, first, count, values, WHOLE)
 
 
 @triton.jit
@@ -266,11 +227,12 @@ def apply(
     tensors: tl.tensor,
     rows: tl.tensor,
     UPDATE: tl.constexpr,
-    HAS0: tl.constexpr,
-    HAS1: tl.constexpr,
-    HAS2: tl.constexpr,
+    KIND0: tl.constexpr,
+    KIND1: tl.constexpr,
+    KIND2: tl.constexpr,
     GRADIENT_KIND: tl.constexpr,
     WEIGHT_KIND: tl.constexpr,
+    MASTER_BITS: tl.constexpr,
 ) -> None:
     """The update of one chunk. It touches no tensor unless `decide` said GO."""
     chunk = tl.program_id(0).to(tl.int64)
@@ -284,6 +246,10 @@ def apply(
     state0 = tl.load(table + STATE * tensors + tensor)
     state1 = tl.load(table + (STATE + 1) * tensors + tensor)
     state2 = tl.load(table + (STATE + 2) * tensors + tensor)
+    scales0 = tl.load(table + SCALES * tensors + tensor)
+    scales1 = tl.load(table + (SCALES + 1) * tensors + tensor)
+    scales2 = tl.load(table + (SCALES + 2) * tensors + tensor)
+    key = tl.load(table + KEY * tensors + tensor).to(tl.int32)
     aligned = ((gradient | target | weight | state0 | state1 | state2) & 15) == 0
     factor = tl.load(row + FACTOR)
     second_factor = tl.load(row + SECOND_FACTOR)
@@ -299,29 +265,33 @@ def apply(
         while (aligned & (first + BLOCK <= end)) if part == 0 else (first < end):
             count = end - first
             # All loads come before the first store, which the compiler would not move them past.
-            p = _load(target, first, count, FP32, part == 0)
-            g = _load(gradient, first, count, GRADIENT_KIND, part == 0)
-            s0 = _load(state0, first, count, FP32, part == 0) if HAS0 else g
-            s1 = _load(state1, first, count, FP32, part == 0) if HAS1 else g
-            s2 = _load(state2, first, count, FP32, part == 0) if HAS2 else g
-            if WEIGHT_KIND >= FP16:
-                seen = _load(weight, first, count, WEIGHT_KIND, part == 0)
-                _, rounded = _round(p, WEIGHT_KIND)
-                p = tl.where(rounded == seen, p, seen)
+            g = load(gradient, first, count, GRADIENT_KIND, part == 0)
+            s0 = load_state(state0, scales0, first, count, KIND0, part == 0) if KIND0 != NONE else g
+            s1 = load_state(state1, scales1, first, count, KIND1, part == 0) if KIND1 != NONE else g
+            s2 = load_state(state2, scales2, first, count, KIND2, part == 0) if KIND2 != NONE else g
+            if MASTER_BITS > 0:
+                p = load_master(weight, target, first, count, MASTER_BITS, part == 0)
+            else:
+                p = load(target, first, count, FP32, part == 0)
+                if WEIGHT_KIND >= FP16:
+                    seen = load(weight, first, count, WEIGHT_KIND, part == 0)
+                    _, rounded = round_to(p, WEIGHT_KIND)
+                    p = tl.where(rounded == seen, p, seen)
 
             p *= keep
             g = g * factor * second_factor
             g = tl.where(g > limit, limit, tl.where(g < -limit, -limit, g))
             g = tl.where(l2 != 0, g + l2 * p, g)  # Not `g + 0 * p`: a weight may be a mask's infinity.
             p, s0, s1, s2 = UPDATE(p, g, s0, s1, s2, c0, c1, c2, c3, c4, c5)
-            if HAS0:
-                _store(state0, first, count, s0, part == 0)
-            if HAS1:
-                _store(state1, first, count, s1, part == 0)
-            if HAS2:
-                _store(state2, first, count, s2, part == 0)
-            _store(target, first, count, p, part == 0)
-            if WEIGHT_KIND >= FP16:
-                narrow, _ = _round(p, WEIGHT_KIND)
-                _store(weight, first, count, narrow, part == 0)
+            noise = random_bits(key, first.to(tl.int32) + tl.arange(0, BLOCK))
+            store_state(state0, scales0, first, count, s0, noise, KIND0, part == 0)
+            store_state(state1, scales1, first, count, s1, noise, KIND1, part == 0)
+            store_state(state2, scales2, first, count, s2, noise, KIND2, part == 0)
+            if MASTER_BITS > 0:
+                store_master(weight, target, first, count, p, noise, MASTER_BITS, part == 0)
+            else:
+                store(target, first, count, p, part == 0)
+                if WEIGHT_KIND >= FP16:
+                    narrow, _ = round_to(p, WEIGHT_KIND)
+                    store(weight, first, count, narrow, part == 0)
             first += BLOCK

@@ -1,0 +1,183 @@
+"""Keeping an optimizer's state in the format that the step's storage asks for, while torch's methods speak fp32."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ampstep.core import torch_internals
+from ampstep.core.inference import outside_inference_mode
+from ampstep.core.log import Log
+from ampstep.core.parameters import ParameterSet, Slot
+from ampstep.core.torch_internals import local
+from ampstep.core.weak_hook import Registration
+from ampstep.engines.rules import RULE_OF
+from ampstep.engines.storage.keys import keys_for
+from ampstep.engines.storage.moments import Moment, names_of, state_bits_of
+from ampstep.engines.tables import FP32, SIGNED8, Table
+from ampstep.errors import AmpStepError, list_names
+
+_ATTRIBUTE = "_ampstep_fp32_form"
+
+
+class CompactState:
+    """Converts whatever state it is shown, so it also serves a step that takes over from one with another storage."""
+
+    def __init__(self, parameters: ParameterSet, log: Log) -> None:
+        self._parameters, self._log = parameters, log
+        self._hooks: list[Registration] = []
+        for optimizer in parameters.optimizers:
+            if optimizer in parameters.storages or (type(optimizer) in RULE_OF and _has_codes(optimizer)):
+                if _ATTRIBUTE not in vars(optimizer):
+                    vars(optimizer)[_ATTRIBUTE] = hook = _Fp32Form()
+                    optimizer.register_state_dict_post_hook(hook, prepend=True)
+                self._hooks += [
+                    Registration(optimizer.register_load_state_dict_pre_hook, self._before_load),
+                    Registration(optimizer.register_load_state_dict_post_hook, self._after_load, prepend=True),
+                ]
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        # A copy of an optimizer has lost its hooks.
+        return CompactState, (self._parameters, self._log)
+
+    def kinds(self, slot: Slot) -> dict[str, int]:
+        """The format of each moment that the slot can have. Empty without a rule, and for fp64 or complex weights."""
+        rule = RULE_OF.get(type(self._parameters.owners[slot.group]))
+        if rule is None or slot.parameter.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+            return {}
+        formula = rule.formula(self._parameters.groups[slot.group])
+        return {key: formula.kind_of(key, state_bits_of(slot)) for key in rule.state}
+
+    @outside_inference_mode
+    def fit(self, slots: Sequence[Slot], update: int | None = None) -> None:
+        """Converts one tensor at a time. After an `update` it rounds with that one's noise."""
+        if not (converted := {each for each in self._parameters.optimizers if _ATTRIBUTE in vars(each)}):
+            return
+        for slot in slots:
+            if self._parameters.owners[slot.group] in converted and not slot.is_placeholder:
+                noise = None if update is None else keys_for(update, [slot.position])
+                for key, kind in self.kinds(slot).items():
+                    self._convert(slot, key, kind, noise)
+
+    def _convert(self, slot: Slot, key: str, kind: int, noise: Table | None = None) -> None:
+        state, like = self._parameters.state_of(slot), local(slot.parameter)
+        moment = Moment.find(state, key)
+        if moment is None:
+            return
+        if not moment.is_intact or (moment.scales is not None and moment.values.shape != like.shape):
+            raise AmpStepError(
+                f"The optimizer's 8-bit {key} for {slot.name} no longer fits its scales or its parameter. Edit compact "
+                "state by way of optimizer.state_dict() and load_state_dict(), or let it start anew: del "
+                "optimizer.state[parameter]."
+            )
+        if moment.values.shape == like.shape and (moment.kind, moment.values.device) != (kind, like.device):
+            moment.converted(like, kind, key=noise).put(state, key, slot)
+        elif moment.scales is None and names_of(key, SIGNED8)[0] in state:
+            moment.put(state, key, slot)
+
+    @contextmanager
+    def in_fp32(self, slots: Sequence[Slot], update: int) -> Iterator[None]:
+        """Around `optimizer.step()`, where no rule can stand in for it."""
+        slots = [slot for slot in slots if slot.storage is not None]
+        if names := [
+            slot.name for slot in slots if slot.master_bits or (state_bits_of(slot) < 32 and self.kinds(slot))
+        ]:
+            self._log.warn_once(
+                "unpacked",
+                f"The masters and state of {list_names(names)} are widened to fp32 during each update, since they need "
+                "optimizer.step(). That takes time and memory. The causes are hooks on optimizer.step, sparse "
+                "gradients, and weights that share memory or have gaps.",
+            )
+        try:
+            for slot in slots:
+                for key in self.kinds(slot):
+                    self._convert(slot, key, FP32)
+            yield
+        finally:
+            self.fit(slots, update)
+
+    def _before_load(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+        """torch would copy all of the state to the device at once, rounded to the weights' dtype."""
+        keys = RULE_OF[type(optimizer)].state
+        state_dict["state"] = {
+            index: {key: _Held(value) if key in keys and _is_real(value) else value for key, value in state.items()}
+            if isinstance(state, dict)
+            else state
+            for index, state in state_dict["state"].items()
+        }
+
+    @outside_inference_mode
+    def _after_load(self, optimizer: Optimizer) -> None:
+        self._parameters.refresh()
+        slots = {slot.parameter: slot for slot in self._parameters.slots}
+        for parameter, state in optimizer.state.items():
+            slot = slots.get(parameter)
+            entries = state.items() if isinstance(state, dict) else ()
+            for key, value in [(key, each.value) for key, each in entries if isinstance(each, _Held)]:
+                state[key] = value
+                if slot is None:
+                    continue
+                moment, kind, like = Moment.find(state, key), self.kinds(slot).get(key), local(slot.parameter)
+                if moment is not None and kind is not None and moment.values.shape == like.shape:
+                    moment.converted(like, kind).put(state, key, slot)
+                else:
+                    state[key] = value.to(like.device, torch.promote_types(like.dtype, torch.float32), copy=True)
+
+
+@dataclass
+class _Held:
+    """torch's loading leaves alone what is no tensor."""
+
+    value: Tensor
+
+
+class _Fp32Form:
+    """The hook that widens `optimizer.state_dict()`. It outlives the step, so that a run can leave at any time."""
+
+    is_on = True
+
+    def __call__(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+        if not self.is_on:
+            return
+        keys = RULE_OF[type(optimizer)].state
+        indices = (index for group in state_dict["param_groups"] for index in group["params"])
+        parameters = (each for group in optimizer.param_groups for each in group["params"])
+        for index, parameter in zip(indices, parameters, strict=True):
+            if index in state_dict["state"]:
+                slot = Slot("", parameter, parameter, torch_internals.is_dtensor(parameter))
+                state_dict["state"][index] = widened(state_dict["state"][index], keys, slot)
+
+
+def widened(state: dict[str, Any], keys: Sequence[str], slot: Slot) -> dict[str, Any]:
+    """A copy of `state` in torch's form. What it widens goes to the CPU, but for shards, which frameworks gather."""
+    state = dict(state)
+    for key in keys:
+        if (moment := Moment.find(state, key)) is not None:
+            if moment.kind != FP32:
+                moment = moment.converted(moment.values, FP32, None if slot.sharded else torch.device("cpu"))
+            moment.put(state, key, slot)
+    return state
+
+
+@contextmanager
+def as_stored(optimizer: Optimizer) -> Iterator[None]:
+    """Inside, `optimizer.state_dict()` widens nothing."""
+    hook = vars(optimizer).get(_ATTRIBUTE) or _Fp32Form()
+    try:
+        hook.is_on = False
+        yield
+    finally:
+        hook.is_on = True
+
+
+def _has_codes(optimizer: Optimizer) -> bool:
+    names = [names_of(key, SIGNED8)[0] for key in RULE_OF[type(optimizer)].state]
+    return any(name in state for state in optimizer.state.values() if isinstance(state, dict) for name in names)
+
+
+def _is_real(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()

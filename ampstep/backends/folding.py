@@ -1,0 +1,69 @@
+"""Adding 16-bit gradients to their fp32 sums during the backward pass, so that no full set of both is alive."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+
+from ampstep.core.parameters import ParameterSet, Slot
+from ampstep.core.precision import HALF_DTYPES
+
+LARGE = 2**14
+"""Elements. A hook on a smaller tensor would cost more time than its gradient does memory."""
+# Gradients are folded in about this many batches at most, however many tensors there are.
+_BATCHES = 64
+
+
+class LargeGradients:
+    """The parameters that get large 16-bit gradients from autograd. FSDP's come on a stream of its own."""
+
+    def __init__(self, parameters: ParameterSet) -> None:
+        self.layouts = parameters.layouts
+        plain = (slot for slot in parameters.slots if not (slot.sharded or slot.is_placeholder))
+        self.slots = [slot for slot in plain if slot.source.dtype in HALF_DTYPES and slot.source.numel() >= LARGE]
+
+    @contextmanager
+    def arriving(self, fold: Callable[[list[Slot], int], None]) -> Iterator[None]:
+        """Inside, a backward pass calls `fold(slots, number of the batch)` for gradients that have reached `.grad`."""
+        trained = [slot for slot in self.slots if slot.source.requires_grad]
+        streams = {device: _stream_on(device) for device in {slot.source.device for slot in trained}}
+        batches = {device: Batches(trained) for device in streams}
+        lock, count = threading.Lock(), 0  # Autograd has a thread for each device.
+
+        def arrived(slot: Slot, _: object) -> None:
+            nonlocal count
+            device = slot.source.device
+            # The sums are used on the caller's stream. What comes on another waits for the end of the pass.
+            if _stream_on(device) == streams[device] and (batch := batches[device].add(slot)):
+                with lock, torch.no_grad():
+                    count += 1
+                    fold(batch, count)
+
+        with ExitStack() as stack:
+            for slot in trained:
+                stack.enter_context(slot.source.register_post_accumulate_grad_hook(partial(arrived, slot)))
+            yield
+
+
+class Batches:
+    """Gathers some of `slots` until they are a set share of all."""
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        self._limit = sum(slot.source.numel() for slot in slots) // _BATCHES
+        self._size = 0
+        self.rest: list[Slot] = []
+
+    def add(self, slot: Slot) -> list[Slot]:
+        """Returns a full batch, or nothing."""
+        self.rest.append(slot)
+        self._size += slot.source.numel()
+        if self._size < self._limit:
+            return []
+        batch, self.rest, self._size = self.rest, [], 0
+        return batch
+
+
+def _stream_on(device: torch.device) -> int | None:
+    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None

@@ -1,0 +1,64 @@
+"""Compact optimizer state in a checkpoint, where it must not depend on a layout in memory or on a sharding."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ampstep.checkpoint import tensors
+from ampstep.checkpoint.outline import damaged
+from ampstep.core.parameters import Slot
+from ampstep.core.torch_internals import local
+from ampstep.engines.storage import formats
+from ampstep.engines.storage.moments import DTYPES, Moment
+from ampstep.engines.storage.packs import blocks_in
+from ampstep.engines.tables import BF16, FP32, SIGNED8, UNSIGNED8
+
+_CPU = torch.device("cpu")
+_KINDS = {str(DTYPES[kind]): kind for kind in (BF16, SIGNED8, UNSIGNED8)}
+
+
+def to_save(
+    state: dict[str, Any], slot: Slot, kinds: Mapping[str, int], is_wide: bool
+) -> tuple[dict[str, Any], dict[str, Tensor | None], set[str]]:
+    """`state` with each moment under its plain key; the scales, if any, of each compact one; and which are copies.
+
+    Blocks follow the order of memory, which only a whole, contiguous tensor is sure to have again. The others go as
+    bf16, which holds every code's value.
+    """
+    state, scales, copies = dict(state), {}, set()
+    for key in kinds:
+        if (moment := Moment.find(state, key)) is None or moment.kind == FP32:
+            continue
+        if is_wide or not slot.parameter.ndim:
+            moment = moment.converted(moment.values, FP32, _CPU)
+            copies.add(key)
+        elif moment.scales is not None and (slot.sharded or not moment.values.is_contiguous()):
+            moment = moment.converted(moment.values, BF16, _CPU)
+            copies.add(key)
+        Moment(moment.values).put(state, key, slot)
+        if moment.kind != FP32:
+            scales[key] = moment.scales
+    return state, scales, copies
+
+
+def check_scales(scales: object, dtype: str | None, slot: Slot, path: str) -> None:
+    if dtype not in _KINDS:
+        raise damaged(f"{path} is for a tensor of dtype {dtype}")
+    expected = None if _KINDS[dtype] == BF16 else (torch.int16, (blocks_in(slot.parameter.numel()),))
+    if ((scales.dtype, scales.shape) if isinstance(scales, Tensor) else scales) != expected:
+        raise damaged(f"{path} does not go with a {dtype} tensor of shape {tuple(slot.parameter.shape)}")
+
+
+def loaded(value: Tensor, scales: Tensor | None, dtype: str, slot: Slot, kind: int) -> Moment:
+    """This rank's part, in the format `kind`. `dtype` is the one that `value` was saved with."""
+    values, like = tensors.shard_of(value, slot).detach(), local(slot.parameter)
+    if scales is None:
+        return Moment(values).converted(like, kind)
+    codes = values.to(DTYPES[_KINDS[dtype]]).contiguous()
+    if not slot.sharded:
+        return Moment(codes, scales.to(codes.device).contiguous()).converted(like, kind)
+    each = scales.repeat_interleave(formats.BLOCK)[: value.numel()].view(value.shape)
+    own = tensors.shard_of(each, slot).to(codes.device, torch.int32)
+    return Moment(formats.load_state(codes.int(), own, _KINDS[dtype])).converted(like, kind)

@@ -1,0 +1,172 @@
+"""The update of one chunk on compact storage, in vectors of a set width.
+
+Left to itself, numba widens the formats' int32 arithmetic to 64 bits, and LLVM makes loops of half the speed. So the
+rule and the formats are not compiled here, but called on `Vector`s.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from ampstep.engines.numba.vectors import F32, I8, I16, I32, I64, OPERATIONS, Array, Variable, Vector, where
+from ampstep.engines.plan import GRAD, KEY, SCALES, STATE, TARGET, WEIGHT, Variant
+from ampstep.engines.rules.base import MAX_STATE
+from ampstep.engines.rules.binding import Compiler
+from ampstep.engines.storage import formats
+from ampstep.engines.storage.formats import BLOCK
+from ampstep.engines.tables import BF16, FP16, FP32, NONE, SIGNED8, UNSIGNED8
+
+# Several of the hardware's vectors at once, since each waits long for its square root and its division.
+_LANES = 32
+
+_FORMATS = formats.bound(lambda function: function, OPERATIONS)
+_as_bits, _as_value = OPERATIONS["as_bits"], OPERATIONS["as_value"]
+_RULES = Compiler(lambda function: function, OPERATIONS)
+_ELEMENTS = {FP32: F32, FP16: ir.HalfType(), BF16: I16, SIGNED8: I8, UNSIGNED8: I8}
+
+
+def compact_update(variant: Variant) -> Any:
+    """An operation `(column of the table, its number of columns, first element, count, numbers)` for a kernel.
+
+    The numbers are FACTOR, LIMIT, KEEP and L2 of `options.py`, and the rule's coefficients.
+    """
+
+    def update(_: Any, column: Any, tensors: Any, first: Any, count: Any, numbers: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            _Chunk(builder, variant, args[0], args[1], cgutils.unpack_tuple(builder, args[4])).emit(args[2], args[3])
+            return context.get_dummy_value()
+
+        return types.void(types.int64, types.int64, types.int64, types.int64, numbers), emit
+
+    return intrinsic(update)
+
+
+class _Chunk:
+    """Emits the loops. A block's scale depends on all of its new values, so 8-bit state waits on the stack for that."""
+
+    def __init__(self, builder: Any, variant: Variant, column: Any, tensors: Any, numbers: list[Any]) -> None:
+        def entry(row: int) -> Any:
+            table = builder.inttoptr(column, I64.as_pointer())
+            return builder.load(builder.gep(table, [builder.mul(tensors, I64(row))]))
+
+        self._builder, self._variant, self._numbers = builder, variant, numbers
+        self._rule, self._key = _RULES.update(variant.formula), builder.trunc(entry(KEY), I32)
+        self._gradient = Array(builder, entry(GRAD), _ELEMENTS[variant.gradient_kind])
+        self._weight = Array(builder, entry(WEIGHT), _ELEMENTS.get(variant.weight_kind, I16))
+        self._target = Array(builder, entry(TARGET), {0: F32, 24: I8}.get(variant.master_bits, I16))
+        self._kinds = {place: kind for place, kind in enumerate(variant.state_kinds) if kind != NONE}
+        self._state = {place: Array(builder, entry(STATE + place), _ELEMENTS[k]) for place, k in self._kinds.items()}
+        coded = [place for place, kind in self._kinds.items() if kind >= SIGNED8]
+        self._scales = {place: Array(builder, entry(SCALES + place), I16) for place in coded}
+        self._waiting = {place: Array.on_stack(builder, F32, BLOCK) for place in coded}
+        self._noise = Array.on_stack(builder, I32, BLOCK)
+        self._lanes = _LANES
+
+    def emit(self, first: Any, count: Any) -> None:
+        """`first` starts a block."""
+        builder = self._builder
+        whole_blocks, end = builder.add(first, builder.and_(count, I64(-BLOCK))), builder.add(first, count)
+        with cgutils.for_range_slice(builder, first, whole_blocks, I64(BLOCK)) as (start, _):
+            self._block(start, I64(BLOCK))
+        self._lanes = 1
+        with builder.if_then(builder.icmp_signed("<", whole_blocks, end)):
+            self._block(whole_blocks, builder.sub(end, whole_blocks))
+
+    def _block(self, start: Any, count: Any) -> None:
+        builder, lanes = self._builder, self._lanes
+        number = builder.sdiv(start, I64(BLOCK))
+        scales = {place: self._filled(each.load(number, 1).first()) for place, each in self._scales.items()}
+        largest = {place: Variable(self._filled(I32(0))) for place in scales}
+        order = Vector(builder, ir.VectorType(I32, lanes)(list(range(lanes))))
+        elements = Variable(self._filled(builder.trunc(start, I32)) + order)
+        with self._loop(start, count) as (index, within):
+            noise = _FORMATS["random_bits"](self._filled(self._key), elements.get())
+            elements.set(elements.get() + lanes)
+            self._noise.store(within, noise)
+            for place, values in self._update(index, scales, noise).items():
+                self._waiting[place].store(within, values)
+                largest[place].set(largest[place].get().call("smax", _as_bits(values) & formats.MAGNITUDE))
+        for place in scales:
+            scales[place] = _FORMATS["scale_of"](largest[place].get().largest())
+            self._scales[place].store(number, Vector.filled(builder, scales[place].first(), 1))
+        with self._loop(start, count) as (index, within):
+            for place, scale in scales.items():
+                values, noise = self._waiting[place].load(within, lanes), self._noise.load(within, lanes)
+                self._state[place].store(index, _FORMATS["store_state"](values, scale, noise, self._kinds[place]))
+
+    @contextmanager
+    def _loop(self, start: Any, count: Any) -> Iterator[tuple[Any, Any]]:
+        """Gives an element's index in the tensor and in the block."""
+        with cgutils.for_range_slice(self._builder, I64(0), count, I64(self._lanes)) as (within, _):
+            yield self._builder.add(start, within), within
+
+    def _filled(self, scalar: Any) -> Vector:
+        return Vector.filled(self._builder, scalar, self._lanes)
+
+    def _update(self, index: Any, scales: dict[int, Vector], noise: Vector) -> dict[int, Vector]:
+        """Stores all but the new 8-bit state, which it returns."""
+        _, _, keep, _, *coefficients = map(self._filled, self._numbers)
+        weight = self._load_weight(index) * keep
+        grad = self._load_gradient(index, weight)
+        state = [grad] * MAX_STATE
+        for place, kind in self._kinds.items():
+            stored = self._state[place].load(index, self._lanes)
+            state[place] = stored if kind == FP32 else _FORMATS["load_state"](stored, scales.get(place), kind)
+        weight, *state = self._rule(weight, grad, *state, *coefficients)
+        for place, kind in self._kinds.items():
+            if place not in scales:
+                new = state[place] if kind == FP32 else _FORMATS["store_state"](state[place], None, noise, kind)
+                self._state[place].store(index, new)
+        self._store_weight(index, weight, noise)
+        return {place: state[place] for place in scales}
+
+    def _load_gradient(self, index: Any, weight: Vector) -> Vector:
+        builder, (factor, limit, _, l2) = self._builder, map(self._filled, self._numbers[:4])
+        grad = Variable(_widened(self._gradient.load(index, self._lanes)) * factor)
+        # Branches, since few runs have these, and each would cost a twentieth of the time.
+        with builder.if_then((limit < float("inf")).first(), likely=False):
+            lowest = limit * -1.0
+            grad.set(where(grad.get() > limit, limit, where(grad.get() < lowest, lowest, grad.get())))
+        with builder.if_then((l2 != 0).first(), likely=False):
+            grad.set(grad.get() + l2 * weight)
+        return grad.get()
+
+    def _load_weight(self, index: Any) -> Vector:
+        bits, kind = self._variant.master_bits, self._variant.weight_kind
+        target = None if bits == 16 else self._target.load(index, self._lanes)
+        weight = None if kind == NONE else self._weight.load(index, self._lanes)
+        if bits:
+            joined: Vector = _FORMATS["load_master"](weight, target, bits)
+            return joined
+        assert target is not None
+        if weight is None:
+            return target
+        return where(_widened(_rounded(target, kind)) == _widened(weight), target, _widened(weight))
+
+    def _store_weight(self, index: Any, values: Vector, noise: Vector) -> None:
+        bits, kind = self._variant.master_bits, self._variant.weight_kind
+        weight, target = _FORMATS["store_master"](values, noise, bits) if bits else (_rounded(values, kind), values)
+        if kind != NONE:
+            self._weight.store(index, weight)
+        if bits != 16:
+            self._target.store(index, target)
+
+
+def _widened(loaded: Vector) -> Vector:
+    """From fp32, fp16, or the bits of bf16."""
+    if not loaded.is_float:
+        return _as_value(loaded << 16)
+    return loaded if loaded.value.type.element == F32 else loaded.cast("fpext", F32)
+
+
+def _rounded(values: Vector, kind: int) -> Vector:
+    """As torch rounds a whole master: to nearest, ties to even."""
+    if kind == FP16:
+        return values.cast("fptrunc", ir.HalfType())
+    bits = _as_bits(values)
+    return where(values == values, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)

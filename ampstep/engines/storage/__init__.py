@@ -1,0 +1,1 @@
+"""Compact masters and optimizer state: the formats, and converting tensors to and from them."""
