@@ -433,11 +433,11 @@ class OptimizerStep:
         return self._inner.state.window.weight
 
     def __repr__(self) -> str:
-        why = self._inner.engines.why_not_faster
+        why, storage = self._inner.engines.why_not_faster, next(iter(self._inner.parameters.storages.values()), None)
         return (
             f"OptimizerStep(precision={self.precision!r}, engine={self.engine!r}{f' ({why})' if why else ''}, "
             f"loss_scale={self.loss_scale:g}, accumulation_steps={self.accumulation_steps}, updates={self.updates}, "
-            f"skips={self.skips}, pending={self.pending})"
+            f"skips={self.skips}, pending={self.pending}{f', storage={storage}' if storage else ''})"
         )
 
     def __getstate__(self) -> dict[str, Any]:

@@ -2,15 +2,17 @@ import pytest
 import torch
 
 from bench import contenders
+from bench.selection import is_default, is_slow
 
 # More rounds where a round is cheap.
-ROUNDS = {"gpt2": 5, "large": 9, "many": 41, "tiny": 301}
+ROUNDS = {"gpt2": 5, "large": 7, "many": 25, "tiny": 201}
 
 
 def pytest_generate_tests(metafunc):
     if "name" in metafunc.fixturenames:
-        marks = metafunc.definition.get_closest_marker("only")
-        names = contenders.names(metafunc.config.getoption("--device"))
+        marks, device = metafunc.definition.get_closest_marker("only"), metafunc.config.getoption("--device")
+        is_quality = metafunc.definition.name == "test_quality"
+        names = contenders.side_by_side(device) if is_quality else contenders.names(device)
         chosen = [name for name in names if marks is None or any(word in name for word in marks.args)]
         metafunc.parametrize("name", [_if_installed(name) for name in chosen])
 
@@ -21,8 +23,20 @@ def _if_installed(name):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Puts the benchmarks of one contender on one set next to each other."""
+    """Leaves out what needs --long, and puts the benchmarks of one contender on one set next to each other."""
     names = contenders.names(config.getoption("--device"))
+
+    def is_wanted(item):
+        if "bench" not in item.path.parts[-2:] or config.getoption("--long"):
+            return True
+        given = item.callspec.params
+        # The slow peers compile for every shape, so a run for correctness gives each a single benchmark.
+        if config.getoption("--small") and is_slow(given.get("name")) and item.originalname != "test_update_stage":
+            return False
+        return is_default(item.originalname, given)
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
     def order(item):
         given = item.callspec.params

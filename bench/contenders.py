@@ -5,18 +5,22 @@ import importlib.util
 import torch
 from torch.nn.utils import clip_grad_norm_
 
-from ampstep import LossScale, OptimizerStep
+from ampstep import Compact, LossScale, OptimizerStep
 
 ADAMW = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 MAX_NORM = 1.0
 SCALE = 1024.0
+BF16_STEP = 2.0**-12  # At the largest of the weights.
 
 MODES = ["fp32", "fp16", "bf16", "fp16-master", "bf16-master"]
+FORMATS = ["32/32", "32/16", "16/16", "24/8"]
 BASELINE = "GradScaler + fused AdamW"
 
 
 class Contender:
     dtype = torch.float32
+    # How far its first update may be from float64's: the weights absolutely, and the first moments relatively.
+    weight_error, moment_error = 1e-6, 0.03
 
     def close_window(self, loss, micro_batches, retain_graph=True):
         for _ in range(micro_batches):
@@ -27,18 +31,22 @@ class Contender:
         return list(self.model.parameters())
 
     def first_moments(self):
-        return [self.optimizer.state[p]["exp_avg"] for group in self.optimizer.param_groups for p in group["params"]]
+        return [state["exp_avg"] for state in self.optimizer.state_dict()["state"].values()]
 
 
 class Ampstep(Contender):
     """With an AdamW as most people build it: no `fused=True`."""
 
     def __init__(self, mode, engine, **options):
+        if mode in FORMATS:
+            mode, options["storage"] = "bf16-master", Compact(*map(int, mode.split("/")))
+            self.weight_error = {32: 1e-6, 24: 2e-6, 16: BF16_STEP}[options["storage"].master_bits]
+            self.moment_error = {32: 0.03, 16: 0.04, 8: 0.16}[options["storage"].state_bits]
         self.mode, self.engine, self.options = mode, engine, options
         self.dtype = {"fp16-master": torch.float16, "bf16-master": torch.bfloat16}.get(mode, torch.float32)
 
-    def build(self, model, device):
-        self.model, self.optimizer = model, torch.optim.AdamW(model.parameters(), **ADAMW)
+    def build(self, model, device, **adamw):
+        self.model, self.optimizer = model, torch.optim.AdamW(model.parameters(), **ADAMW | adamw)
         options = {"max_grad_norm": None if "clip" in self.options else MAX_NORM, **self.options}
         if self.mode.startswith("fp16"):
             options["loss_scale"] = LossScale(SCALE)
@@ -70,9 +78,12 @@ class Recipe(Contender):
     def __init__(self, fused, scaled=True):
         self.fused, self.scaled = fused, scaled
 
-    def build(self, model, device):
+    def make_optimizer(self, **adamw):
+        return torch.optim.AdamW(self.parameters, fused=self.fused, **adamw)
+
+    def build(self, model, device, **adamw):
         self.model, self.parameters = model, list(model.parameters())
-        self.optimizer = torch.optim.AdamW(self.parameters, fused=self.fused, **ADAMW)
+        self.optimizer = self.make_optimizer(**ADAMW | adamw)
         self.scaler = torch.amp.GradScaler(device, init_scale=SCALE, enabled=self.scaled)
         return self
 
@@ -88,6 +99,24 @@ class Recipe(Contender):
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
+
+
+class LowMemory(Recipe):
+    """The loop without a scaler on bf16 weights, around an optimizer that keeps no masters."""
+
+    dtype = torch.bfloat16
+    weight_error, moment_error = 2 * BF16_STEP, 0.05
+
+    def __init__(self, module, name, **options):
+        super().__init__(fused=None, scaled=False)
+        self.kind, self.options = getattr(importlib.import_module(module), name), options
+
+    def make_optimizer(self, **adamw):
+        return self.kind(self.parameters, **adamw, **self.options)
+
+    def first_moments(self):
+        """Each package has its own codes for them."""
+        return None if "8bit" in self.kind.__name__ else super().first_moments()
 
 
 class Compiled(Recipe):
@@ -203,8 +232,14 @@ PEERS = {
     "foreach masters": ForeachMasters,
     "Accelerate": Accelerate,
     "Fabric": Fabric,
+    "plain bf16 AdamW": lambda: LowMemory("torch.optim", "AdamW", fused=True),
+    "optimi, Kahan sums": lambda: LowMemory("optimi", "AdamW", kahan_sum=True),
+    "torchao, stochastic rounding": lambda: LowMemory("torchao.optim", "_AdamW", bf16_stochastic_round=True),
+    "torchao, 8-bit": lambda: LowMemory("torchao.optim", "AdamW8bit", bf16_stochastic_round=True),
+    "bitsandbytes, 8-bit": lambda: LowMemory("bitsandbytes.optim", "AdamW8bit"),
 }
-_PACKAGES = {"Accelerate": "accelerate", "Fabric": "lightning"}
+LOW_MEMORY = list(PEERS)[-5:]
+_PACKAGES = {name: name.split(",")[0] for name in LOW_MEMORY[1:]} | {"Accelerate": "accelerate", "Fabric": "lightning"}
 
 
 def fast_engine(device):
@@ -212,9 +247,20 @@ def fast_engine(device):
 
 
 def names(device):
-    """Peers by their name, and ampstep as "<engine> <mode>"."""
-    fused = [f"{engine} {mode}" for engine in (fast_engine(device), "torch-fused") for mode in MODES]
-    return [*fused, "torch fp16", "torch fp16-master", *PEERS]
+    """Peers by their name, and ampstep as "<engine> <mode or compact format>"."""
+    fast = [f"{fast_engine(device)} {mode}" for mode in MODES + FORMATS]
+    others = [f"torch-fused {mode}" for mode in MODES] + [
+        "torch fp16",
+        "torch fp16-master",
+        "torch 32/16",
+        "torch 24/8",
+    ]
+    return [*fast, *others, *PEERS]
+
+
+def side_by_side(device):
+    """Those whose speed, memory and loss are all measured."""
+    return [BASELINE, *(f"{fast_engine(device)} {mode}" for mode in ("bf16-master", *FORMATS)), *LOW_MEMORY]
 
 
 def missing_package(name):

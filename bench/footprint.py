@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from bench.contenders import make
+from bench.contenders import PEERS, make
 from bench.race import Entrant, finish
-from bench.workloads import Weights, count, shapes_of
+from bench.workloads import MEMORY_SET, Weights, count, shapes_of
 
 
 def first_update(name, device):
@@ -37,7 +37,7 @@ def used_bytes(device):
     return tuple(1024 * int(re.search(rf"{field}:\s+(\d+)", status)[1]) for field in ("VmRSS", "VmHWM"))
 
 
-def memory(name, device, micro_batches, small):
+def memory(name, device, small):
     """Weights, gradients and optimizer state. The loss is a sum of the weights, which has no activations."""
 
     def train(shapes):
@@ -45,18 +45,21 @@ def memory(name, device, micro_batches, small):
         model = Weights(shapes, device, contender.dtype)
         model.slopes.clear()
         contender.build(model, device)
-        loss = torch.stack([p.sum().float() for p in model.parameters()]).sum()
-        contender.close_window(loss, micro_batches)
-        used_bytes(device)
-        for _ in range(2):
+        loss, used = torch.stack([p.sum().float() for p in model.parameters()]).sum(), []
+        for micro_batches in (1, 2):
+            if micro_batches == 1 or name not in PEERS:  # State, and the step's fp32 sums, come with a first window.
+                contender.close_window(loss, micro_batches)
+            used_bytes(device)
             contender.close_window(loss, micro_batches)
-        return used_bytes(device)
+            used += used_bytes(device)
+        return used
 
-    train([(512, 512)] * 2)  # Loads the code and the kernels.
-    shapes = shapes_of("gpt2", small)
+    shapes = [(16, 16)] if small else MEMORY_SET
+    # Loads the code and the kernels. torchao compiles for each shape.
+    train(list(dict.fromkeys(shapes)) if name.startswith("torchao") else [(512, 512), (512,)])
     before, _ = used_bytes(device)
-    resident, peak = train(shapes)
-    return {"resident": (resident - before) / count(shapes), "peak": (peak - before) / count(shapes)}
+    titles = "resident", "peak", "resident_accumulating", "peak_accumulating"
+    return {title: (used - before) / count(shapes) for title, used in zip(titles, train(shapes), strict=True)}
 
 
 if __name__ == "__main__":

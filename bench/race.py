@@ -67,7 +67,9 @@ class Entrant:
         self.held = []
 
     def update_stage(self):
-        """Returning the gradients' memory to the system is left out: it costs all the same, and is no pass over it."""
+        """On the large sets, returning the gradients' memory to the system is left out: it is no pass over it."""
+        if count(self.shapes) < 10**7:
+            return lambda: self.contender.accumulate(self.loss, 1), self.contender.update
 
         def backward():
             self.held.clear()
@@ -84,6 +86,19 @@ class Entrant:
     def window(self, micro_batches):
         return lambda: None, lambda: self.contender.close_window(self.loss, micro_batches)
 
+    def backward_passes(self, micro_batches):
+        """What a window costs at the least. 16-bit gradients must not be summed by autograd, so they are dropped."""
+
+        def run():
+            for index in range(micro_batches):
+                self.loss.backward(retain_graph=True)
+                if self.contender.dtype is not torch.float32 or index == micro_batches - 1:
+                    for parameter in parameters:
+                        parameter.grad = None
+
+        parameters = list(self.model.parameters())
+        return lambda: None, run
+
     def checked(self):
         """Takes a first update of two micro-batches, and compares it with AdamW's formula in float64."""
         self.contender.close_window(self.loss, 2)
@@ -91,14 +106,17 @@ class Entrant:
             shape: float(slope.float().square().sum(dtype=torch.float64)) for shape, slope in self.model.slopes.items()
         }
         factor = min(1, MAX_NORM / (sum(squares[shape] for shape in self.shapes) ** 0.5 + 1e-6))
-        for weight, moment in zip(self.contender.fp32_weights(), self.contender.first_moments(), strict=True):
+        contender, moments = self.contender, self.contender.first_moments()
+        for index, weight in enumerate(contender.fp32_weights()):
             head = (min(weight.numel(), 254),)
             g, p = factor * pattern(head, 11, self.device).double(), pattern(head, 5, self.device).double()
             p = p * (1 - ADAMW["lr"] * ADAMW["weight_decay"]) - ADAMW["lr"] * g / (g.abs() + ADAMW["eps"])
-            torch.testing.assert_close(weight.detach().flatten()[: len(p)].double(), p, rtol=0, atol=1e-6)
+            found = weight.detach().flatten()[: len(p)].double()
+            torch.testing.assert_close(found, p, rtol=0, atol=contender.weight_error)
             # Adam hides a wrong factor from the weights, but not from its moments. torch's own norm is up to 2% off.
-            expected = (1 - ADAMW["betas"][0]) * g
-            torch.testing.assert_close(moment.flatten()[: len(g)].double(), expected, rtol=0.03, atol=0)
+            if moments is not None:
+                found, expected = moments[index].flatten()[: len(g)].to(g), (1 - ADAMW["betas"][0]) * g
+                torch.testing.assert_close(found, expected, rtol=contender.moment_error, atol=0)
         return self
 
 

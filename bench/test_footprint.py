@@ -6,7 +6,7 @@ import pytest
 from bench.race import in_subprocess
 
 
-@pytest.mark.only("numba fp16", "triton fp16", "torch-fused fp16-master")
+@pytest.mark.only("numba fp16", "numba 32/16", "triton fp16", "torch-fused fp16-master")
 @pytest.mark.parametrize("cache", ["cold", "warm"])
 def test_first_update(benchmark, name, cache, device, tmp_path_factory):
     """The warm run finds what the cold one, just before it, has left."""
@@ -18,13 +18,12 @@ def test_first_update(benchmark, name, cache, device, tmp_path_factory):
     assert in_subprocess(benchmark, "bench.footprint", "first_update", name, device, env=env)["seconds"] > 0
 
 
-@pytest.mark.only("fp16", "AdamW", "foreach")
-@pytest.mark.parametrize("micro_batches", [1, 2])
-def test_memory(benchmark, name, micro_batches, device, small):
+@pytest.mark.only("fp16", "-master", "/", "AdamW", "foreach", ",")
+def test_memory(benchmark, name, device, small):
     if device == "cpu" and sys.platform != "linux":
         pytest.skip("reads /proc")
     # glibc then returns each freed tensor to the system at once, so that the process's size is what is in use.
     env = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
     benchmark.group = "separate processes"
-    figures = in_subprocess(benchmark, "bench.footprint", "memory", name, device, micro_batches, int(small), env=env)
-    assert small or 12 <= figures["resident"] <= figures["peak"]
+    figures = in_subprocess(benchmark, "bench.footprint", "memory", name, device, int(small), env=env)
+    assert small or 3.9 <= figures["resident"] <= figures["peak"]

@@ -1,12 +1,20 @@
-"""A whole training step of a real transformer, on one process and on two."""
+"""A whole training step of a real transformer, on one process and on two, and what many of them reach."""
+
+import contextlib
+import math
 
 import pytest
 import torch
 
 from ampstep import cast_model
 from ampstep.demo.model import CONTEXT, ByteTransformer
-from bench.contenders import BASELINE, MODES, Ampstep, make
+from bench.contenders import BASELINE, FORMATS, MODES, Ampstep, make
+from bench.products import ProductsAsOnAGpu
 from bench.race import in_subprocess, race
+
+
+def _products(dtype, device):
+    return ProductsAsOnAGpu() if (dtype, device) == (torch.bfloat16, "cpu") else contextlib.nullcontext()
 
 
 def trainer(contender, compute_dtype, device, small):
@@ -19,7 +27,7 @@ def trainer(contender, compute_dtype, device, small):
     losses = []
 
     def train():
-        with torch.autocast(device, compute_dtype, enabled=compute_dtype is not None):
+        with torch.autocast(device, compute_dtype, enabled=compute_dtype is not None), _products(compute_dtype, device):
             loss = model(batch)
         contender.close_window(loss, 1, retain_graph=False)
         losses.append(loss.detach())
@@ -27,14 +35,14 @@ def trainer(contender, compute_dtype, device, small):
     return (lambda: None, train), losses
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", MODES + FORMATS)
 @pytest.mark.parametrize("engine", ["auto", "other"])
 def test_training_step(benchmark, mode, engine, device, small):
     """The rival does its forward pass in the same dtype, and has a scaler only for fp16."""
     if engine == "other":  # The fused engine that "auto" does not take.
         engine = "torch-fused" if device == "cpu" else pytest.importorskip("triton").__name__
-    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(mode[:4])
     contender = Ampstep(mode, engine)
+    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(contender.mode[:4])
     ours, our_losses = trainer(contender, dtype, device, small)
     rival = make(BASELINE if dtype is torch.float16 else "no scaler + fused AdamW")
     theirs, their_losses = trainer(rival, dtype, device, small)
@@ -54,3 +62,9 @@ def test_two_ranks(benchmark, engine, micro_batches, device, small):
     benchmark.group = "separate processes"
     figures = in_subprocess(benchmark, "bench.two_ranks", device, engine, micro_batches, int(small))
     assert figures["loss"] == pytest.approx(figures["baseline_loss"], rel=0.01)
+
+
+def test_quality(benchmark, name, device, small, request):
+    benchmark.group, seeds = "separate processes", 1 if small else request.config.getoption("--seeds")
+    figures = in_subprocess(benchmark, "bench.quality", name, device, seeds, int(small))
+    assert figures["loss"] < (1.1 if small else 0.6) * math.log(256)

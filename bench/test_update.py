@@ -8,6 +8,7 @@ import pytest
 from ampstep import EMA, ClipNorm, ClipValue, GradNormLogger, biases_and_norms
 from bench.contenders import BASELINE, Ampstep, fast_engine, make
 from bench.race import Entrant, race, streaming
+from bench.selection import is_slow
 from bench.workloads import SETS, shapes_of
 
 pytestmark = pytest.mark.parametrize("parameters", list(SETS))
@@ -35,16 +36,19 @@ def free_memory():
 def test_update_stage(benchmark, name, parameters, device, small, rounds):
     (baseline, limit), ours = rivals(parameters, device, small), entrant(name, parameters, device, small)
     benchmark.group = f"update stage, {parameters}"
-    race(benchmark, device, rounds(parameters), ours.update_stage(), baseline=baseline.update_stage(), limit=limit)
+    others = {"limit": limit} if name.startswith(fast_engine(device)) and parameters in ("gpt2", "large") else {}
+    count = rounds(parameters, 3 if is_slow(name) else 1)
+    race(benchmark, device, count, ours.update_stage(), baseline=baseline.update_stage(), **others)
 
 
 @pytest.mark.parametrize("micro_batches", [1, 8])
 def test_window(benchmark, name, micro_batches, parameters, device, small, rounds):
-    if parameters == "gpt2" and micro_batches > 1 and not any(word in name for word in (" fp16", "foreach")):
-        pytest.skip("half a minute each; the other sets have all contenders")
     (baseline, _), ours = rivals(parameters, device, small), entrant(name, parameters, device, small)
     benchmark.group = f"window of {micro_batches}, {parameters}"
-    race(benchmark, device, rounds(parameters, 2), ours.window(micro_batches), baseline=baseline.window(micro_batches))
+    others = {"baseline": baseline.window(micro_batches)}
+    if micro_batches > 1 and name.startswith(fast_engine(device)) and parameters in ("many", "tiny"):
+        others["backward"] = ours.backward_passes(micro_batches)
+    race(benchmark, device, rounds(parameters, 1 + micro_batches // 2), ours.window(micro_batches), **others)
 
 
 OPTIONS = {

@@ -18,6 +18,8 @@ SETS = {
     "many": [(64, 64)] * 400,  # 1.6M, 400
     "tiny": [(64, 32), (64,), (32, 64), (32,), (24, 32), (24,)],  # 5k, 6
 }
+# 49.6M. As in a large model, no tensor is much of it: the largest is 13%.
+MEMORY_SET = _transformer(768, 6, 8192)
 
 
 def shapes_of(name, small):

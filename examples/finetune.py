@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ampstep import OptimizerStep, biases_and_norms, cast_model
+from ampstep import Compact, OptimizerStep, biases_and_norms, cast_model
 
 MICRO_BATCHES, ROWS = 2, 2
 WEIGHT_DECAY, MAX_GRAD_NORM = 0.01, 1.0
@@ -72,6 +72,7 @@ def finetune(model: nn.Module, paragraphs: list[Tensor], options: argparse.Names
         weight_decay="decouple",
         no_decay=biases_and_norms,
         scheduler=warm_up(optimizer, options.updates),
+        storage=options.compact and Compact(*options.compact),
     )
     # The masters start with the low bits that the cast has dropped. Without them, the first small updates do not show.
     with step.fp32_weights():
@@ -136,6 +137,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--lr", type=float, default=5e-5)
     parser.add_argument("--max-tokens", type=int, default=48, help="longer paragraphs are split")
     parser.add_argument("--checkpoint", type=Path)
+    parser.add_argument("--compact", type=int, nargs=2, metavar=("MASTER_BITS", "STATE_BITS"), help="such as 32 16")
     parser.add_argument("--compare", action="store_true")
     options = parser.parse_args(argv)
     if options.checkpoint and not options.checkpoint.parent.is_dir():

@@ -3,14 +3,25 @@
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from itertools import repeat
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ampstep.backends.folding import LARGE, Batches, LargeGradients
+from ampstep.backends.folding import LARGE, Batches, NarrowGradients
 from ampstep.core import torch_internals
-from ampstep.core.gradients import copy_borrowed, find_borrowed, owned, take_grad, unshare, widened
+from ampstep.core.gradients import (
+    any_sparse,
+    copy_borrowed,
+    dtypes_of,
+    find_borrowed,
+    owned,
+    take_grad,
+    unshare,
+    widened,
+)
 from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.precision import HALF_DTYPES, at_least_fp32
 from ampstep.core.window import Window
@@ -18,12 +29,13 @@ from ampstep.engines.base import Merge
 from ampstep.engines.selection import Engines
 
 _NOTHING = nullcontext()
+_grad = attrgetter("grad")
 
 
 class Accumulator:
     """Moves gradients from `.grad` into a window's sums."""
 
-    _large: LargeGradients | None = None
+    _narrow: NarrowGradients | None = None
     _has_buffers = True
 
     def __init__(self, parameters: ParameterSet, engines: Engines) -> None:
@@ -36,7 +48,7 @@ class Accumulator:
         """
         sums = window.sums
         self.make_editable(window)
-        if not sums or self._parameters.any_sharded:
+        if not sums or self._parameters.any_sharded or self._facts().are_all_16_bit:
             return
         for slot in self._parameters.slots:
             source, total = slot.source, sums.get(slot)
@@ -58,16 +70,19 @@ class Accumulator:
         if not (window.expects_more or window.sums):
             self.release_buffers()
             return _NOTHING
-        if self._large is None or self._large.layouts != self._parameters.layouts:
-            self._large = LargeGradients(self._parameters)
-        if not self._large.slots:
+        if not (facts := self._facts()).large:
             return _NOTHING
 
         def fold(slots: list[Slot], batch: int) -> None:
             reached.extend(arrived := self.collect(window, slots, batch))
             self._widen(window, [slot for slot in arrived if _is_narrow(window.sums[slot])], batch)
 
-        return self._large.arriving(fold)
+        return facts.arriving(fold)
+
+    def _facts(self) -> NarrowGradients:
+        if self._narrow is None or self._narrow.layouts != self._parameters.layouts:
+            self._narrow = NarrowGradients(self._parameters)
+        return self._narrow
 
     def release_buffers(self) -> None:
         if self._has_buffers:
@@ -77,6 +92,8 @@ class Accumulator:
 
     def collect(self, window: Window, slots: Sequence[Slot], batch: object = None) -> list[Slot]:
         """Moves `.grad` of `slots` into the window, and returns those that had one."""
+        if slots is self._parameters.slots and not self._parameters.any_sharded and self._collect_all(window):
+            return list(slots)
         sums, reached = window.sums, []
         totals, additions = [], []
         for slot in slots:
@@ -101,19 +118,40 @@ class Accumulator:
         self._engines.merge(Merge.ADD, totals, additions, batch)
         return reached
 
+    def _collect_all(self, window: Window) -> bool:
+        """The usual cases, at half the cost: each slot has a gradient, and either no sum or a wider one."""
+        slots, sources, sums = self._parameters.slots, self._parameters.sources, window.sums
+        if sums and len(sums) != len(slots):
+            return False
+        grads = list(map(_grad, sources))
+        if any(map(is_, grads, repeat(None))):
+            return False
+        if sums:
+            totals = list(sums.values())
+            if list(sums) != slots or not dtypes_of(grads) <= HALF_DTYPES or any_sparse(grads + totals):
+                return False
+            self._engines.merge(Merge.ADD, totals, grads)
+        else:
+            sums.update(zip(slots, grads, strict=True))
+        for source in sources:
+            source.grad = None
+        return True
+
     def keep_safe(self, window: Window) -> None:
         """Copies the sums that lie in someone else's memory. A CUDA graph overwrites its own at the next pass."""
         sums = window.sums
         if len(window.editable) == len(sums):
             return
         slots = [slot for slot in sums if not (slot.sharded or slot in window.editable)]
-        if not (borrowed := [slots[index] for index in find_borrowed([sums[slot] for slot in slots])]):
-            return
-        wide = [slot for slot in borrowed if sums[slot].dtype not in HALF_DTYPES]
-        tensors = [sums[slot] for slot in wide]
-        copy_borrowed(tensors)
-        sums.update(zip(wide, tensors, strict=True))
-        self.make_editable(window)
+        if window.expects_more:  # The 16-bit ones are about to be copied anyway.
+            slots = [slot for slot in slots if sums[slot].dtype not in HALF_DTYPES]
+        borrowed = [slots[index] for index in find_borrowed([sums[slot] for slot in slots])]
+        if wide := [slot for slot in borrowed if sums[slot].dtype not in HALF_DTYPES]:
+            tensors = [sums[slot] for slot in wide]
+            copy_borrowed(tensors)
+            sums.update(zip(wide, tensors, strict=True))
+        if borrowed or window.expects_more:
+            self.make_editable(window)
 
     @contextmanager
     def summing_pieces(self, window: Window, reached: list[Slot]) -> Iterator[None]:
@@ -171,7 +209,8 @@ class Accumulator:
             self._widen(window, batches.add(slot), -1 - slot.position)
         self._widen(window, [slot for slot in narrow if slot not in window.editable] if large else narrow)
         if others:
-            tensors = [widened(sums[slot]) for slot in others]
+            tensors = [sums[slot] for slot in others]
+            tensors = tensors if dtypes_of(tensors) == {torch.float32} else list(map(widened, tensors))
             unshare(tensors)
             sums.update(zip(others, tensors, strict=True))
         window.editable = set(sums)

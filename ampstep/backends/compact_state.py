@@ -29,13 +29,14 @@ class CompactState:
 
     def __init__(self, parameters: ParameterSet, log: Log) -> None:
         self._parameters, self._log = parameters, log
-        self._hooks: list[Registration] = []
         for optimizer in parameters.optimizers:
-            if optimizer in parameters.storages or (type(optimizer) in RULE_OF and _has_codes(optimizer)):
-                if _ATTRIBUTE not in vars(optimizer):
-                    vars(optimizer)[_ATTRIBUTE] = hook = _Fp32Form()
-                    optimizer.register_state_dict_post_hook(hook, prepend=True)
-                self._hooks += [
+            form = vars(optimizer).get(_ATTRIBUTE)
+            if form is None and (optimizer in parameters.storages or _has_codes(optimizer)):
+                form = vars(optimizer)[_ATTRIBUTE] = _Fp32Form()
+                optimizer.register_state_dict_post_hook(form, prepend=True)
+            if form is not None:
+                # The newest step's storage counts, even if an older step is still alive.
+                form.loading = [
                     Registration(optimizer.register_load_state_dict_pre_hook, self._before_load),
                     Registration(optimizer.register_load_state_dict_post_hook, self._after_load, prepend=True),
                 ]
@@ -139,6 +140,7 @@ class _Fp32Form:
     """The hook that widens `optimizer.state_dict()`. It outlives the step, so that a run can leave at any time."""
 
     is_on = True
+    loading: Sequence[Registration] = ()
 
     def __call__(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         if not self.is_on:
@@ -175,6 +177,9 @@ def as_stored(optimizer: Optimizer) -> Iterator[None]:
 
 
 def _has_codes(optimizer: Optimizer) -> bool:
+    """As after unpickling."""
+    if type(optimizer) not in RULE_OF:
+        return False
     names = [names_of(key, SIGNED8)[0] for key in RULE_OF[type(optimizer)].state]
     return any(name in state for state in optimizer.state.values() if isinstance(state, dict) for name in names)
 

@@ -16,18 +16,19 @@ LARGE = 2**14
 _BATCHES = 64
 
 
-class LargeGradients:
-    """The parameters that get large 16-bit gradients from autograd. FSDP's come on a stream of its own."""
+class NarrowGradients:
+    """Which parameters get 16-bit gradients. Sharded ones are not folded: FSDP has a stream of its own for them."""
 
     def __init__(self, parameters: ParameterSet) -> None:
         self.layouts = parameters.layouts
+        self.are_all_16_bit = all(source.dtype in HALF_DTYPES for source in parameters.sources)
         plain = (slot for slot in parameters.slots if not (slot.sharded or slot.is_placeholder))
-        self.slots = [slot for slot in plain if slot.source.dtype in HALF_DTYPES and slot.source.numel() >= LARGE]
+        self.large = [slot for slot in plain if slot.source.dtype in HALF_DTYPES and slot.source.numel() >= LARGE]
 
     @contextmanager
     def arriving(self, fold: Callable[[list[Slot], int], None]) -> Iterator[None]:
         """Inside, a backward pass calls `fold(slots, number of the batch)` for gradients that have reached `.grad`."""
-        trained = [slot for slot in self.slots if slot.source.requires_grad]
+        trained = [slot for slot in self.large if slot.source.requires_grad]
         streams = {device: _stream_on(device) for device in {slot.source.device for slot in trained}}
         batches = {device: Batches(trained) for device in streams}
         lock, count = threading.Lock(), 0  # Autograd has a thread for each device.

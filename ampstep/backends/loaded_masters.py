@@ -1,6 +1,6 @@
 """A checkpoint's masters, for as long as the model may yet be loaded."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -22,6 +22,8 @@ class LoadedMasters:
     """Of whole masters that were split."""
     low_bits: Mapping[Slot, Tensor] = {}
     """Of split masters that are whole here. They need the weights."""
+    bare: Sequence[Slot] = ()
+    """Those that the checkpoint has no low bits for. Their masters are whatever the model is loaded with."""
 
     def __init__(self) -> None:
         self.converting: dict[Slot, SavedMaster] = {}
@@ -52,8 +54,23 @@ class LoadedMasters:
     def waiting(self) -> list[Slot]:
         return [*self.converting, *self.low_bits]
 
-    def restore(self, slot: Slot, values: Tensor, weight_dtype: torch.dtype) -> None:
-        """Gives `values`, which are what the model has, the precision that is waiting for them."""
+    def bring_to_model(self, lent: Mapping[Slot, Tensor]) -> None:
+        """Gives the weights that the model has now what is waiting for them. `lent`: those that are set aside."""
+        for slot, ties in self.ties.items():
+            ties.settle(slot)
+        for slot in self.waiting:
+            # Through .data: the last call comes after a backward pass that may have kept its graph.
+            weight = local(slot.parameter).data
+            if slot.split_bits:
+                with split_masters.whole([slot]):
+                    self._restore(slot, local(slot.target).copy_(weight), weight.dtype)
+                    split_masters.store([slot])
+            else:
+                target = weight if slot in lent else local(slot.target).data
+                self._restore(slot, target, lent.get(slot, weight).dtype)
+                weight.copy_(target)
+
+    def _restore(self, slot: Slot, values: Tensor, weight_dtype: torch.dtype) -> None:
         if slot in self.converting:
             restore_precision(values, self.converting[slot], weight_dtype)
             return

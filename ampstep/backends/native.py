@@ -23,7 +23,7 @@ class NativeBackend(Backend):
         reached: list[Slot] = []
         with self._accumulator.folding(window, reached):
             loss.backward(seed, retain_graph=retain_graph)
-        _note_weightless(window, earlier, reached + self._accumulator.collect(window, self._parameters.slots))
+        _note_weightless(window, earlier, self._accumulator.collect(window, self._parameters.slots) + reached)
 
     def custom_backward(self, function: Callable[[float], T], factor: float, window: Window) -> T:
         # The sums stay off `.grad`, where a `zero_grad()` in the user's code would wipe them.

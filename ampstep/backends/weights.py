@@ -78,8 +78,8 @@ class ModelWeights:
         """With AVERAGE, once another step trains the averaged weights: what the shared masters go back to."""
         self.peers: Peers[ModelWeights] = Peers()
         self._watcher = MasterWatcher()
-        self.state.fit(parameters.slots)
         self.refresh()
+        self.state.fit(parameters.slots)
         peers.register(self)
 
     @property
@@ -125,9 +125,8 @@ class ModelWeights:
     def to_save(self, slot: Slot) -> SavedMaster | None:
         """Of a split master, the low bits alone."""
         master, weight = self.master_of(slot), self.weight_of(slot)
-        low = self._loaded.low_bits.get(slot, slot.low)
-        if slot in self._loaded.low_bits or (slot.master_bits and (master is None or self.is_loading)):
-            return None if low is None else (slot.distributed(low), torch.bfloat16)
+        if slot.master_bits and (master is None or self.is_loading):
+            return None if slot.low is None else (slot.distributed(slot.low), torch.bfloat16)
         if master is None:
             return None
         if self.holding is not Holding.MASTERS or slot not in self._lent or self._peer_holds(Holding.AVERAGE):
@@ -181,6 +180,15 @@ class ModelWeights:
 
     def note_sharing(self) -> None:
         self._has_spare_bits = any(split_masters.wanted_bits(s) != s.master_bits for s in self.placed_slots())
+
+    @property
+    def can_shrink(self) -> bool:
+        return self._has_spare_bits and not self.peers.living()
+
+    def shrink(self) -> None:
+        """The steps that needed wider masters are gone."""
+        self._has_spare_bits = False
+        self._give_masters([slot for slot in _in_16_bits(self.placed_slots()) if slot.shares_master])
 
     # Edits. The model is the truth, but user code that was given the masters may edit those too.
 
@@ -261,6 +269,8 @@ class ModelWeights:
                 slot.low.zero_()
             elif (master := self.master_of(slot)) is not None:
                 master.copy_(self.weight_of(slot))
+                if saved and slot not in saved:
+                    self._loaded.bare = [*self._loaded.bare, slot]
         self.note_own_writes()
         self._at_rest = Holding.LOADING if saved else Holding.OWN
         self._model_hooks = []
@@ -281,25 +291,12 @@ class ModelWeights:
         self._convert()
 
     def _convert(self) -> None:
-        waiting, ties = self._loaded.waiting, self._loaded.ties
-        if not (waiting or ties) or self.holding is Holding.AVERAGE:
+        loaded = self._loaded
+        if not (loaded.waiting or loaded.ties or loaded.bare) or self.holding is Holding.AVERAGE:
             return
         self.publish_edits()
-        for slot in ties:
-            ties[slot].settle(slot)
-        self._adopt_edits(_in_16_bits([slot for slot in waiting if slot.master is not None]))
-        for slot in waiting:
-            # Through .data: the last call comes after a backward pass that may have kept its graph.
-            weight = local(slot.parameter).data
-            if slot.split_bits:
-                with split_masters.whole([slot]):
-                    values = local(slot.target).copy_(weight)
-                    self._loaded.restore(slot, values, weight.dtype)
-                    split_masters.store([slot])
-                continue
-            target = weight if slot in self._lent else local(slot.target).data
-            self._loaded.restore(slot, target, self._lent.get(slot, weight).dtype)
-            weight.copy_(target)
+        self._adopt_edits(_in_16_bits([slot for slot in (*loaded.waiting, *loaded.bare) if slot.master is not None]))
+        loaded.bring_to_model(self._lent)
         self.forget_casts()
 
     def finish_loading(self) -> None:
@@ -314,9 +311,6 @@ class ModelWeights:
             for each in (self, *others):
                 each.finish_loading()
         self.publish_edits()
-        if self._has_spare_bits and not others:
-            self._has_spare_bits = False
-            self._give_masters([slot for slot in _in_16_bits(self.placed_slots()) if slot.shares_master])
 
     # MASTERS.
 

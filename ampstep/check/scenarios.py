@@ -4,13 +4,14 @@ import gc
 import io
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop
 
-from ampstep import UnsupportedError
+from ampstep import Compact, UnsupportedError
 from ampstep.check.trial import MakeOptimizer, Setup, Trial, require
 from ampstep.engines.torch_fused.blocks import CAPACITY
 
@@ -112,6 +113,18 @@ def resume(setup: Setup) -> None:
     require(all(map(torch.equal, straight.bits(), resumed.bits())), "the resumed run differs from the one that went on")
 
 
+def compact_storage(setup: Setup) -> None:
+    storages = {"bf16-master": [(32, 32), (32, 16), (16, 16), (24, 8)], "fp16-master": [(32, 16)], "fp32": [(32, 8)]}
+    for bits in storages.get(setup.mode, ()):
+        compact = replace(setup, storage=Compact(*bits))
+        trial = Trial(compact, _weights(compact, [*_SHAPES, (150_001,)]), _adamw)
+        for _ in range(3):
+            trial.update()
+        trial.skip(trial.model(*trial.draw()) + math.inf)
+        if bits[1] == 8:
+            resume(compact)
+
+
 def a_side_stream(setup: Setup) -> None:
     """Work that went to another stream would overtake the products that keep this one busy."""
     trial, busy = _started(setup), torch.ones(1024, 1024, device=setup.device)
@@ -138,4 +151,4 @@ def a_graphed_model(setup: Setup) -> None:
 
 def scenarios_for(device: torch.device) -> list[Callable[[Setup], None]]:
     everywhere = [sizes_and_alignments, a_long_tensor, other_optimizers, accumulation, skips, edited_weights, resume]
-    return [*everywhere, *([a_side_stream, a_graphed_model] if device.type == "cuda" else [])]
+    return [*everywhere, compact_storage, *([a_side_stream, a_graphed_model] if device.type == "cuda" else [])]

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ampstep import LossScale, OptimizerStep, StepResult
+from ampstep import Compact, LossScale, OptimizerStep, StepResult
 
 MakeOptimizer = Callable[[list[Tensor]], Optimizer]
 
 MAX_NORM = 3.0
 # A long sum of squares in fp32 comes to a fifth of this. A rounding to 16 bits is ten times as much, or more.
 _TOLERANCE = 3e-5
+# The distance between neighbouring values of a compact format, at most, relative to their size.
+_STEPS = {32: 0.0, 24: 2.0**-15, 16: 2.0**-7, 8: 2.0**-3}
 
 
 class Mismatch(Exception):
@@ -27,6 +29,7 @@ class Setup:
     device: torch.device
     engine: str
     mode: str
+    storage: Compact | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -41,6 +44,7 @@ class Setup:
             loss_scale=LossScale(64.0) if self.mode.startswith("fp16") else None,
             accumulation_steps=None,
             max_grad_norm=max_norm,
+            storage=self.storage,
         )
 
 
@@ -104,7 +108,10 @@ class Trial:
             math.isclose(result.grad_norm or 0, norm, rel_tol=_TOLERANCE), f"the norm is {result.grad_norm}, not {norm}"
         )
         require(self.step.engine == self.setup.engine, f"the {self.step.engine} engine made the update")
-        self._compare()
+        if self.setup.storage is None:
+            self._compare()
+        else:
+            self._compare_compact(self.setup.storage)
 
     def skip(self, loss: Tensor) -> StepResult:
         before = self.bits()
@@ -118,7 +125,8 @@ class Trial:
         """Copies of the weights, the masters and the optimizer's state."""
         state = [value for each in self.parameters for value in self._state_of(self.optimizer, each).values()]
         weights = [each.detach().clone() for each in (*self.parameters, *state)]
-        return weights + [each.detach().clone() for _, each in self.step.named_parameters()]
+        with self.step.fp32_weights():
+            return weights + [each.detach().clone() for each in self.parameters]
 
     @staticmethod
     def _state_of(optimizer: Optimizer, parameter: Tensor) -> dict[str, Any]:
@@ -137,11 +145,30 @@ class Trial:
             for key, value in state.items():
                 self._require_close(value, expected[key], f"{key} of {name}")
 
-    def _require_close(self, found: Tensor, expected: Tensor, name: str) -> None:
+    @torch.no_grad()
+    def _compare_compact(self, storage: Compact) -> None:
+        """The reference then goes on from the rounded values."""
+        states = self.optimizer.state_dict()["state"]
+        steps = [_STEPS[storage.master_bits] * (each.dtype is torch.bfloat16) for each in self.parameters]
+        with self.step.fp32_weights():
+            for index, (master, exact) in enumerate(zip(self.parameters, self.exact, strict=True)):
+                name, expected = f"a tensor of shape {tuple(master.shape)}", self._reference.state[exact]
+                self._require_close(master, exact, f"{name} under {storage}", steps[index])
+                exact.copy_(master)
+                for key, value in states.get(index, {}).items():
+                    step = 0.0 if key == "step" else _STEPS[storage.state_bits]
+                    self._require_close(value, expected[key], f"{key} of {name} under {storage}", step)
+                    expected[key].copy_(value)
+
+    def _require_close(self, found: Tensor, expected: Tensor, name: str, step: float = 0.0) -> None:
+        """Within one `step` of a compact format, and right on average."""
         if found.numel():
             expected = self._doubled(expected)
-            error = float((self._doubled(found) - expected).abs().max() / expected.abs().max().clamp(min=1e-30))
-            require(error <= _TOLERANCE, f"{name} is off by {error:.1e} of its size")
+            errors = (self._doubled(found) - expected) / expected.abs().max().clamp(min=1e-30)
+            error, bias = float(errors.abs().max()), abs(float((errors * expected.sign()).mean()))
+            require(error <= _TOLERANCE + step, f"{name} is off by {error:.1e} of its size")
+            # Six standard deviations, if each element is rounded by chance.
+            require(bias <= _TOLERANCE + 3 * step / found.numel() ** 0.5, f"{name} is biased by {bias:.1e} of its size")
 
 
 def require(condition: bool, otherwise: str) -> None:

@@ -30,7 +30,7 @@ class MasterSection(Section):
         slots = self._parameters.slots
         masters = {slot: saved for slot in slots if (saved := self._weights.to_save(slot)) is not None}
         described = [_described(slot, masters.get(slot)) for slot in slots]
-        if self._parameters.storages or any("master_bits" in entry for entry in described):
+        if self._parameters.storages:
             draft.version = 2
         draft.run.update(
             precision=self._precision.value, named=self._parameters.model is not None, parameters=described

@@ -29,7 +29,10 @@ def to_save(
     """
     state, scales, copies = dict(state), {}, set()
     for key in kinds:
-        if (moment := Moment.find(state, key)) is None or moment.kind == FP32:
+        if (moment := Moment.find(state, key)) is None:
+            continue
+        if moment.kind == FP32:
+            moment.put(state, key, slot)  # Drops codes that the user has put values beside.
             continue
         if is_wide or not slot.parameter.ndim:
             moment = moment.converted(moment.values, FP32, _CPU)

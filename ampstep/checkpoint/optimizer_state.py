@@ -163,7 +163,8 @@ def _prepare_load(
                 "A ZeroRedundancyOptimizer's state is spread over the ranks: load each rank's own file, or use "
                 "torch.distributed.checkpoint.",
             )
-        entries.append((slot, holder, group, *_checked_entry(field(states, key, "optimizer_state"), slot, key)))
+        entry, has_rule = field(states, key, "optimizer_state"), bool(weights.state.kinds(slot))
+        entries.append((slot, holder, group, *_checked_entry(entry, slot, key, has_rule)))
 
     keys = {(_PARAMETER_KEY, name): slot.parameter for slot, name in names.items()}
 
@@ -203,7 +204,7 @@ def check_optimizers(parameters: ParameterSet, described: list[dict[str, Any]]) 
             )
 
 
-def _checked_entry(entry: Any, slot: Slot, key: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def _checked_entry(entry: Any, slot: Slot, key: str, has_rule: bool) -> tuple[dict[str, Tensor], dict[str, Any]]:
     path = f"optimizer_state.{key}"
     rest = unseal(field(entry, "rest", path), f"{path}.rest")
     offered = section(entry, "tensors", path)
@@ -213,7 +214,7 @@ def _checked_entry(entry: Any, slot: Slot, key: str) -> tuple[dict[str, Tensor],
     for name, scales in compact.items():
         moments.check_scales(scales, rest["dtypes"].get(name), slot, f"{path}.rest.scales.{name}")
     for name, dtype in rest["dtypes"].items():
-        if dtype in ("torch.int8", "torch.uint8") and slot.storage and name not in compact:
+        if dtype in ("torch.int8", "torch.uint8") and has_rule and name not in compact:
             raise damaged(f"{path}.rest.scales.{name} is missing")
         if name not in offered:
             raise damaged(

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from ampstep import AmpStepError, History, __version__
+from ampstep import AmpStepError, Compact, History, __version__
 from ampstep.core.validation import usable_device
 from ampstep.demo.ranks import is_first_rank, joined, under_torchrun
 from ampstep.demo.text import Text, TextError, read_text
@@ -36,12 +36,21 @@ def _parser() -> argparse.ArgumentParser:
     add("--text", type=Path, metavar="FILE", help="any file; its first 64 MiB are read (Python's help topics)")
     add("--device", help="cpu, cuda, cuda:1 and so on (cuda if there is one)")
     add("--engine", choices=ENGINES, default="auto", help="(%(default)s)")
+    add("--compact", type=_storage, metavar="M/S", help="bits of masters and of state, such as 32/16 or 24/8 (fp32)")
     add("--seed", type=int, default=0, help="(%(default)s)")
     add("--json", action="store_true", help="print only a JSON list, with one object per mode")
     add("--plot", type=Path, metavar="FILE", help="draw every mode's curves into a .png, .svg or .pdf file")
     add("--fsdp", action="store_true", help="under torchrun, shard the model with FSDP2")
     add("--version", action="version", version=f"ampstep {__version__}")
     return parser
+
+
+def _storage(bits: str) -> Compact:
+    try:
+        master_bits, state_bits = map(int, bits.split("/"))
+        return Compact(master_bits, state_bits)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"give 32, 24 or 16, a slash, and 32, 16 or 8, not {bits!r}") from None
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -66,7 +75,9 @@ def _run(options: argparse.Namespace) -> None:
         for mode, history in histories.items():
             settings = {"updates": options.updates, "engine": options.engine, "seed": options.seed % 2**32}
             progress = partial(_show_progress, mode, options.updates)
-            reports.append(train(mode, text, world, history=history, progress=progress, **settings))
+            reports.append(
+                train(mode, text, world, storage=options.compact, history=history, progress=progress, **settings)
+            )
     if not is_first_rank():
         return
     if options.json:
@@ -119,10 +130,12 @@ def _say(message: str, end: str = "\n") -> None:
 
 
 def _table(reports: Sequence[Report]) -> str:
-    lines = ["mode         engine       first loss  final loss  held-out loss  updates  skips  final scale  ms/update"]
+    lines = [
+        "mode         engine       first loss  final loss  held-out loss  updates  skips  final scale  ms/update  bytes"
+    ]
     lines += [
         f"{r.precision:<12} {r.engine:<12} {r.first_loss:10.3f}  {r.final_loss:10.3f}  {r.held_out_loss:13.3f}  "
-        f"{r.updates:7}  {r.skips:5}  {r.final_scale:11.0f}  {r.ms_per_update:9.1f}"
+        f"{r.updates:7}  {r.skips:5}  {r.final_scale:11.0f}  {r.ms_per_update:9.1f}  {r.bytes_per_parameter:5.1f}"
         for r in reports
     ]
     return "\n".join(lines)

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from ampstep import History, OptimizerStep, biases_and_norms, cast_model
+from ampstep import Compact, History, OptimizerStep, biases_and_norms, cast_model
 from ampstep.demo.model import ByteTransformer
 from ampstep.demo.ranks import World
 from ampstep.demo.text import Text
@@ -32,6 +32,8 @@ class Report:
     final_scale: float
     ms_per_update: float
     """The median, with the forward and backward passes."""
+    bytes_per_parameter: float
+    """Of weights, masters and moments, as they are saved."""
 
 
 def train(
@@ -44,6 +46,7 @@ def train(
     seed: int,
     history: History,
     progress: Callable[[int, float], None],
+    storage: Compact | None = None,
 ) -> Report:
     torch.manual_seed(seed)
     model: nn.Module = ByteTransformer().to(world.device)
@@ -62,6 +65,7 @@ def train(
         scheduler=torch.optim.lr_scheduler.LambdaLR(optimizer, partial(_warm_up_and_cosine, total=updates)),
         hooks=[history],
         engine=engine,
+        storage=storage,
     )
 
     losses, seconds = [], []
@@ -90,7 +94,15 @@ def train(
         skips=step.skips,
         final_scale=step.loss_scale,
         ms_per_update=1000 * statistics.median(seconds),
+        bytes_per_parameter=_bytes_per_parameter(model, step),
     )
+
+
+def _bytes_per_parameter(model: nn.Module, step: OptimizerStep) -> float:
+    saved, weights = step.state_dict(), list(model.parameters())
+    state = [tensor for entry in saved["optimizer_state"].values() for tensor in entry.get("tensors", {}).values()]
+    tensors = [*weights, *saved.get("masters", {}).values(), *state]
+    return float(sum(each.numel() * each.element_size() for each in tensors) / sum(map(torch.numel, weights)))
 
 
 def _warm_up_and_cosine(update: int, total: int) -> float:

@@ -118,6 +118,8 @@ class MicroBatches:
         """Goes on with a checkpoint's window. If that ran in another mode, its sums are brought to this one's scale."""
         self.parameters.clear_grads()
         self.state.window = window
+        for slot in window.sums:
+            slot.buffer = None  # It would be a second sum.
         if window.pending and rescale:
             old = window.scale
             window.open(self.scale.open_window(), self.scale.in_gradients)

@@ -87,6 +87,8 @@ class Updater:
     def prepare(self, update: Update) -> Callable[[], None]:
         """Raises whatever can be raised before a weight changes, and returns the action that changes them."""
         self._weights.begin_update()
+        if self._weights.can_shrink:
+            self._weights.shrink()
         parts, rest = self._engines.assign(update, self._refresh)
         compact, rest = ([], None) if rest is None else self._engines.compact_parts(rest)
         if rest is not None:
@@ -98,8 +100,9 @@ class Updater:
     def _refresh(self, slots: Sequence[Slot]) -> bool:
         self._parameters.refuse_resized(slots)
         self._parameters.review_decay(slots)
+        is_new = self._weights.refresh(slots)
         self._weights.state.fit(slots)
-        return self._weights.refresh(slots)
+        return is_new
 
     def _apply(self, parts: list[Update], compact: list[Update], rest: Update | None) -> None:
         # These two come first. They may read gradients whose memory is that of one which the rest edits.
@@ -140,8 +143,10 @@ class Updater:
         if engine is None or gradients.unscale < TINY_FACTOR or not engine.can_decide(forecast, limit):
             return None
         self._weights.publish_edits()
-        if self._weights.is_loading or not (
-            parts := self._engines.ready_parts(self.update_for(gradients, NO_CLIPPING))
+        if (
+            self._weights.is_loading
+            or self._weights.can_shrink
+            or not (parts := self._engines.ready_parts(self.update_for(gradients, NO_CLIPPING)))
         ):
             return None
         self._weights.begin_update()

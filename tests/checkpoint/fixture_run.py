@@ -11,9 +11,8 @@ from torch import nn
 from torch.optim import AdamW
 from torch.optim.lr_scheduler import LambdaLR
 
-from ampstep import EMA, AdaptiveClip, LossScale, OptimizerStep, cast_model
-from ampstep.checkpoint import VERSION
-from tests.support import MODES, gradient, poisoned, weight_dtype
+from ampstep import EMA, AdaptiveClip, Compact, LossScale, OptimizerStep, cast_model
+from tests.support import gradient, poisoned, weight_dtype
 
 FOLDER = Path(__file__).parent / "fixtures"
 WEIGHTS = (1, 2, 4)
@@ -23,6 +22,8 @@ SKIPPED, SPIKE, WINDOWS = 1, 4, 7
 SAVED_AFTER = 3 * SPIKE + 2
 """Micro-batches."""
 SHAPES = [(2, 3), (2,), (2,), (2,)]
+COMPACT = [*(("bf16-master", bits) for bits in ((32, 32), (32, 16), (16, 16), (24, 8))), ("fp16-master", (32, 8))]
+"""The runs of version 2. Version 1 has each mode in the default storage."""
 
 
 def eighths(shape, salt):
@@ -40,9 +41,9 @@ def gradients(micro_batch):
 
 
 class FixtureRun:
-    def __init__(self, mode, engine):
+    def __init__(self, mode, engine, bits=None):
         self.model = cast_model(nn.Sequential(nn.Linear(3, 2), nn.LayerNorm(2)), weight_dtype(mode))
-        optimizer = AdamW(self.model.parameters(), lr=0.01, weight_decay=0.1)
+        self.optimizer = optimizer = AdamW(self.model.parameters(), lr=0.01, weight_decay=0.1)
         self.ema = EMA(0.75)
         self.step = OptimizerStep(
             optimizer,
@@ -54,6 +55,7 @@ class FixtureRun:
             clip=AdaptiveClip(warmup=3, z_threshold=3.0),
             scheduler=LambdaLR(optimizer, lambda updates: 1 / (1 + updates)),
             hooks=[self.ema],
+            storage=bits and Compact(*bits),
         )
 
     def train(self, start, stop):
@@ -65,15 +67,23 @@ class FixtureRun:
         return results
 
 
+def path_of(mode, bits):
+    return FOLDER / (f"v1/{mode}.pt" if bits is None else f"v2/{mode}-{bits[0]}-{bits[1]}.pt")
+
+
 def write_missing():
-    for mode in MODES:
-        if not (path := FOLDER / f"v{VERSION}" / f"{mode}.pt").exists():
-            run = FixtureRun(mode, "torch")
+    for mode, bits in COMPACT:
+        if not (path := path_of(mode, bits)).exists():
+            run = FixtureRun(mode, "torch", bits)
             for parameter, values in zip(run.model.parameters(), initial_weights(), strict=True):
                 parameter.data.copy_(values)
             run.train(0, SAVED_AFTER)
             path.parent.mkdir(parents=True, exist_ok=True)
-            torch.save({"model": run.model.state_dict(), "step": run.step.state_dict()}, path)
+            saved = {"model": run.model.state_dict(), "step": run.step.state_dict()}
+            # What the compact tensors stand for, in torch's own form.
+            with run.step.fp32_weights():
+                saved |= {"masters": run.model.state_dict(), "optimizer": run.optimizer.state_dict()["state"]}
+            torch.save(saved, path)
 
 
 if __name__ == "__main__":

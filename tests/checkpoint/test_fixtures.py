@@ -6,8 +6,8 @@ import statistics
 import pytest
 import torch
 
-from ampstep.checkpoint import VERSION
 from tests.checkpoint import fixture_run as fixture
+from tests.compact.support import FORMATS, STEP
 from tests.support import weights
 
 
@@ -34,20 +34,45 @@ def whole_run_in_float64():
     return parameters, averages, norms
 
 
-@pytest.mark.parametrize("version", range(1, VERSION + 1))
-def test_a_committed_checkpoint_continues(version, mode, engine):
-    saved = torch.load(fixture.FOLDER / f"v{version}" / f"{mode}.pt", weights_only=True)
-    run = fixture.FixtureRun(mode, engine)
+def loaded(mode, engine, saved_with, loaded_with):
+    saved = torch.load(fixture.path_of(mode, saved_with), weights_only=True)
+    run = fixture.FixtureRun(mode, engine, loaded_with)
     run.model.load_state_dict(saved["model"])
     run.step.load_state_dict(saved["step"])
+    step, version = run.step, 1 if saved_with is None else 2
+    found = saved["step"]["version"], step.updates, step.skips, step.pending, step.pending_weight
+    assert found == (version, 3, 1, 2, 3)
+    return run, saved
+
+
+def assert_ends_near_float64(run, *storages):
+    run.train(fixture.SAVED_AFTER, 3 * fixture.WINDOWS)
+    # Six updates of at most 0.01, to weights of at most 1.
+    errors = [1e-6 + 3 * STEP[bits[0]] + 0.01 * STEP[bits[1]] for bits in storages if bits is not None]
+    with run.step.fp32_weights():
+        close = {"rtol": 0, "atol": max(errors), "check_dtype": False}
+        torch.testing.assert_close(list(run.model.parameters()), whole_run_in_float64()[0], **close)
+
+
+@pytest.mark.parametrize(("mode", "bits"), fixture.COMPACT, ids=str)
+@pytest.mark.parametrize("stays_compact", [True, False])
+def test_version_2_opens_whole_and_continues(mode, bits, stays_compact, engine):
+    run, saved = loaded(mode, engine, bits, bits if stays_compact else None)
+    exact = {"rtol": 0, "atol": 0, "check_device": False}
+    torch.testing.assert_close(run.optimizer.state_dict()["state"], saved["optimizer"], **exact)
+    with run.step.fp32_weights():
+        torch.testing.assert_close(run.model.state_dict(), saved["masters"], **exact)
+    assert_ends_near_float64(run, bits)
+
+
+@pytest.mark.parametrize("bits", FORMATS, ids=str)
+def test_version_1_continues_in_any_storage(mode, bits, engine):
+    assert_ends_near_float64(loaded(mode, engine, None, bits)[0], bits)
+
+
+def test_version_1_continues(mode, engine):
+    run, _ = loaded(mode, engine, None, None)
     step, scaled = run.step, mode.startswith("fp16")
-    assert (saved["step"]["version"], step.updates, step.skips, step.pending, step.pending_weight) == (
-        version,
-        3,
-        1,
-        2,
-        3,
-    )
     results = [result for result in run.train(fixture.SAVED_AFTER, 3 * fixture.WINDOWS) if result]
     parameters, averages, norms = whole_run_in_float64()
     assert [result.clipped for result in results] == [True, False, False]

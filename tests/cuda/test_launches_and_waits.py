@@ -7,7 +7,7 @@ import torch
 from torch.optim import SGD, AdamW
 from torch.optim.lr_scheduler import StepLR
 
-from ampstep import EMA, AdaptiveClip, ClipNorm, ClipValue, GradNormLogger, biases_and_norms
+from ampstep import EMA, AdaptiveClip, ClipNorm, ClipValue, Compact, GradNormLogger, biases_and_norms
 from tests.cuda_standin.activity import watching
 from tests.support import make_step, parameter, poisoned
 
@@ -114,3 +114,15 @@ def test_the_count_sees_what_a_slow_update_does():
     run.call()
     _, activity = run.call()
     assert activity.launches > 200 and len(activity.waits) > 2
+
+
+@pytest.mark.parametrize("bits", [(32, 16), (24, 8)], ids=str)
+@pytest.mark.parametrize("fused", [None, True])
+def test_compact_storage_waits_once_and_its_launches_do_not_grow(bits, fused):
+    def last_call(tensors):
+        options = {"max_grad_norm": 1.0, "hooks": [EMA(0.9)], "storage": Compact(*bits)}
+        run = Run("bf16-master", tensors, lambda groups: AdamW(groups, fused=fused), **options)
+        return [run.call()[1] for _ in range(3)][-1]
+
+    few, many = last_call(20), last_call(200)
+    assert len(few.waits) == len(many.waits) == 1 and few.launches == many.launches, (few, many)

@@ -34,6 +34,16 @@ def test_the_seed_decides_the_run_and_the_engine_does_not(capsys, engine):
     assert final_loss("1", engine) != final_loss("-2", engine)
 
 
+def test_a_compact_run_learns_the_same_in_fewer_bytes(capsys):
+    arguments = "--precision", "bf16-master", "--updates", "3"
+    (default,), (compact,) = run_json(capsys, *arguments), run_json(capsys, *arguments, "--compact", "24/8")
+    assert [round(each["bytes_per_parameter"]) for each in (default, compact)] == [14, 5]
+    assert compact["final_loss"] == pytest.approx(default["final_loss"], rel=0.01)
+    with pytest.raises(SystemExit):
+        main(["--compact", "8/24"])
+    assert "a slash" in capsys.readouterr().err
+
+
 def test_the_table_a_text_of_ones_own_and_the_plot(capsys, tmp_path):
     pytest.importorskip("matplotlib")
     (tmp_path / "text").write_bytes(bytes(range(165)) * 2)

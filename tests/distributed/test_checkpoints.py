@@ -25,14 +25,14 @@ SHARES = 4
 class Job:
     """A run with every kind of state. Each micro-batch is the same rows, however many ranks share them."""
 
-    def __init__(self, kind, mode, engine="auto", seed=0):
+    def __init__(self, kind, mode, engine="auto", seed=0, model=None, **options):
         self.share, self.shares = (0, 1) if kind == "none" else data_ranks(kind)
-        self.model = wrap(net(mode, seed), "ddp" if kind == "zero" else kind)
+        self.model = wrap(model or net(mode, seed), "ddp" if kind == "zero" else kind)
         if kind == "zero":
             optimizer = ZeroRedundancyOptimizer(self.model.parameters(), torch.optim.AdamW, lr=0.02, eps=0.01)
         else:
             optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.02, eps=0.01)
-        self.ema = EMA(0.5)
+        self.optimizer, self.ema = optimizer, EMA(0.5)
         self.step = make_step(
             optimizer,
             self.model,
@@ -43,6 +43,7 @@ class Job:
             clip=AdaptiveClip(warmup=2),
             scheduler=torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9),
             hooks=[self.ema],
+            **options,
         )
 
     def train(self, start, stop):

@@ -13,10 +13,10 @@ from types import SimpleNamespace
 
 import torch
 import triton
-from torch.optim import SGD
+from torch.optim import SGD, AdamW
 from triton.backends.compiler import GPUTarget
 
-from ampstep import ClipValue
+from ampstep import ClipValue, Compact
 from ampstep.engines.triton import kernels
 from ampstep.engines.triton.engine import TritonEngine
 from tests.engines.formulas import FORMULAS, optimizer_for
@@ -84,6 +84,9 @@ def main(capability):
             train(mode, optimizer, [5], max_grad_norm=1.0)
             train(mode, optimizer, [5] * 16, accumulation_steps=2)
         train(mode, SGD, [5, 3, 20_000], clip=ClipValue(1.0))
+    for bits in ((32, 32), (32, 16), (16, 16), (24, 8)):
+        train("bf16-master", AdamW, [5], storage=Compact(*bits))
+    train("fp32", AdamW, [5], storage=Compact(32, 8))
     print(json.dumps(report))
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from ampstep.engines.base import Merge
 from ampstep.engines.rules import RULES
-from ampstep.engines.tables import BF16, FP16, FP32, NONE
+from ampstep.engines.tables import BF16, FP16, FP32, NONE, SIGNED8, UNSIGNED8
 from tests.engines.formulas import FORMULAS
 from tests.engines.processes import python
 
@@ -16,6 +16,15 @@ pytest.importorskip("triton")
 pytestmark = pytest.mark.full
 
 GRADIENT_AND_WEIGHT = [(FP32, NONE), (FP32, FP16), (FP32, BF16), (FP16, FP16), (BF16, BF16)]
+
+COMPACT = [
+    ((FP32, FP32), (BF16, BF16, 32)),
+    ((BF16, BF16), (BF16, BF16, 32)),
+    ((BF16, BF16), (BF16, BF16, 16)),
+    ((SIGNED8, UNSIGNED8), (BF16, BF16, 24)),
+    ((SIGNED8, UNSIGNED8), (FP32, NONE, 0)),
+]
+WIDTHS = {NONE: 0, FP32: 4, FP16: 2, BF16: 2, SIGNED8: 1, UNSIGNED8: 1}
 
 
 @pytest.fixture(scope="module", params=[80, 90], ids="sm_{}".format)
@@ -52,7 +61,8 @@ def test_every_variant_compiles_and_only_once(compiled):
         *product(["total"], (0, 1)),
         *product(["decide"], [f"{rule.name}_coefficients" for rule in RULES], (0, 1)),
         *(("merge", *variant) for variant in product(Merge, (FP16, BF16))),
-        *(("apply", each.name, *each.uses, *kinds) for each, kinds in product(FORMULAS, GRADIENT_AND_WEIGHT)),
+        *(("apply", each.name, *each.kinds(32), *kinds, 0) for each, kinds in product(FORMULAS, GRADIENT_AND_WEIGHT)),
+        *(("apply", "adam", *state, NONE, *kinds) for state, kinds in COMPACT),
     ]
     assert sorted((entry["kernel"], *entry["variant"]) for entry in compiled) == sorted(expected)
 
@@ -63,9 +73,13 @@ def test_kernels_that_change_state_are_compiled_before_the_update_begins(compile
 
 def test_the_update_moves_every_tensor_in_vectors_and_has_a_scalar_loop_too(compiled):
     for entry in of(compiled, "apply"):
-        _, *uses, gradient, weight = entry["variant"]
-        written = [4] * (1 + sum(uses)) + ([] if weight == NONE else [2])
-        read = [*written, 4 if gradient == FP32 else 2]
+        _, *state, gradient, weight, master_bits = entry["variant"]
+        written = [master_bits // 8 - 2 if master_bits else 4, *(WIDTHS[kind] for kind in (weight, *state))]
+        written = [width for width in written if width]
+        read = [*written, WIDTHS[gradient]]
+        if 1 in written:  # Four bytes are one word, not a vector; and the scales are 16-bit scalars.
+            assert accesses(entry, "st")["scalar"][4] >= written.count(1), entry["variant"]
+            continue
         # A thread takes 4 elements a turn.
         assert accesses(entry, "ld")["vector"] == Counter(4 * width for width in read), entry["variant"]
         assert accesses(entry, "st")["vector"] == Counter(4 * width for width in written), entry["variant"]

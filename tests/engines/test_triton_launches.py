@@ -100,8 +100,7 @@ def test_other_clipping_still_reads_only_once(monkeypatch):
 def test_accumulation_is_one_launch_a_micro_batch_and_no_read(monkeypatch, tensors):
     step, _, loss = warmed_up("bf16-master", tensors, accumulation_steps=4)
     recorder = Recorder(monkeypatch)
-    # The first gradient is widened only when a second one comes.
-    assert [recorder.during(step, loss()) for _ in range(4)] == [[], ["merge"] * 2, ["merge"], ["merge", *GUARDED]]
+    assert [recorder.during(step, loss()) for _ in range(4)] == [*[["merge"]] * 3, ["merge", *GUARDED]]
 
 
 @pytest.mark.parametrize("fused", [None, True], ids=["on the host", "on the device"])

@@ -13,7 +13,7 @@ lightning = pytest.importorskip("lightning")
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 from lightning.pytorch.strategies import FSDPStrategy, SingleDeviceStrategy
 
-from ampstep import EMA, LossScale, OptimizerStep, UnsupportedError
+from ampstep import EMA, Compact, LossScale, OptimizerStep, UnsupportedError
 from ampstep.integrations.lightning import AmpStepPrecision
 from tests.integrations.lightning_runs import (
     Regression,
@@ -167,6 +167,17 @@ def test_resume_is_exact(mode, tmp_path):
         Regression(), loader(), tmp_path / "epoch=2.ckpt", verbose=False
     )
     assert evaluated[0]["held_out"] < 0.5 * data()[:, 0].square().mean()
+
+
+@pytest.mark.parametrize("bits", [(16, 16), (24, 8)], ids=str)
+def test_compact_storage_follows_the_default_and_resumes_exactly(bits, tmp_path):
+    def run(**options):
+        trainer = fit(plugin := plugin_for("bf16-master", storage=Compact(*bits)), **options)
+        return trainer, [plugin.step.state_dict(), model_weights(trainer)]
+
+    trainer, straight = run(callbacks=ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1), enable_checkpointing=True)
+    assert_same(run(ckpt_path=tmp_path / "epoch=0.ckpt")[1], straight)
+    assert_as_stock(trainer, fit(plugin_for("bf16-master")), tolerance=0.04)
 
 
 @pytest.mark.parametrize("ours_first", [False, True])

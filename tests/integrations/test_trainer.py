@@ -8,7 +8,7 @@ import torch
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
 
-from ampstep import EMA, CheckpointError, LossScale, OptimizerStep, UnsupportedError
+from ampstep import EMA, CheckpointError, Compact, LossScale, OptimizerStep, UnsupportedError
 from ampstep.integrations.transformers import AmpStepMixin, AmpStepTrainer
 from tests.integrations.trainer_runs import assert_as_stock, build, gpt2, logs, model_weights, rows, trained, with_lora
 from tests.support import assert_same, weights
@@ -166,6 +166,20 @@ def test_resume_is_exact(name, stop, tmp_path):
     straight = run(save_strategy="steps", save_steps=stop)
     assert_same(run(resume=tmp_path / f"checkpoint-{stop}"), straight)
     assert "optimizer_state" not in torch.load(tmp_path / f"checkpoint-{stop}" / "ampstep.pt")
+
+
+@pytest.mark.parametrize("bits", [(32, 16), (24, 8)], ids=str)
+@pytest.mark.parametrize("adapt", [lambda model: model, with_lora], ids=["whole", "lora"])
+def test_compact_storage_follows_the_default_and_resumes_exactly(bits, adapt, tmp_path):
+    def run(storage, **more):
+        options = {"step_options": {"storage": storage}}
+        return trained(AmpStepTrainer, tmp_path, adapt(gpt2(torch.bfloat16)), options=options, **more)
+
+    straight = run(Compact(*bits), save_strategy="steps", save_steps=3)
+    resumed = run(Compact(*bits), resume=tmp_path / "checkpoint-3")
+    assert_same(*([each.optimizer.state_dict(), model_weights(each)] for each in (resumed, straight)))
+    assert_as_stock(straight, run(None), tolerance=0.1)
+    assert straight.step.state_dict()["version"] == 2
 
 
 @pytest.mark.parametrize(("first", "second"), [(Trainer, AmpStepTrainer), (AmpStepTrainer, Trainer)])

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from tests.oracle.intervals import Interval, interval, norm
+from tests.oracle.storage import fits, stored, stored_state
 from tests.oracle.subject import DTYPES
 
 
@@ -84,15 +85,25 @@ def check_counters(subject, reference):
 
 def check_tensors(subject, reference, masters):
     """Weights and optimizer state. What an update has just made an interval is settled at the real value."""
-    updated = dict(subject.step.named_parameters()) if masters else {}
+    updated = subject.masters() if masters else {}
+    centred = {name for group in reference.groups if group.options.get("centered") for name in group.names}
     for name, weight in reference.weights.items():
-        p, state = subject.parameters[name], subject.state(name)
+        p, state = subject.parameters[name], subject.state_values(name)
         if isinstance(weight.value, Interval):
-            assert all(t.dtype == torch.float32 for t in [updated[name], *state.values()]), f"{name} is not in fp32"
-        if name in updated and updated[name].dtype == torch.float32 and not weight.edited:
+            assert updated[name].dtype == torch.float32 or not p.requires_grad, f"{name} is not in fp32"
+            weight.value = stored(weight.value, weight.master_bits)
+        if name in updated and (
+            isinstance(weight.value, Interval) or (updated[name].dtype == torch.float32 and not weight.edited)
+        ):
             weight.value = check(f"the fp32 weight of {name}", updated[name], weight.value)
+            assert fits(weight.value, weight.master_bits), f"{name} has more than {weight.master_bits} bits"
         assert p.dtype == DTYPES[weight.storage], f"{name} is {p.dtype}"
         check(f"the model's {name}", p, weight.in_model())
         assert state.keys() == weight.state.keys(), f"the state of {name} has {list(state)}"
         for key, value in state.items():
-            weight.state[key] = check(f"{key} of {name}", value, weight.state[key])
+            is_exact = key == "step" or (name in centred and key in ("square_avg", "grad_avg"))
+            bits, expected = 32 if is_exact else reference.recipe.bits(name)[1], weight.state[key]
+            if isinstance(expected, Interval):
+                expected = stored_state(expected, key, bits)
+                assert bits == (8 * value.itemsize if torch.is_tensor(value) else 8), f"the format of {key} of {name}"
+            weight.state[key] = check(f"{key} of {name}", value, expected)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.internal.conjecture.providers import HypothesisProvider
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
-from tests.oracle.recipes import BETAS, DECAYS, EPSILONS, RATES, one_of, recipes
+from tests.oracle.recipes import BETAS, DECAYS, EPSILONS, RATES, STORAGES, one_of, recipes
 from tests.oracle.run import LAYOUTS, Run
 
 DEFAULT_RUNS = 10  # For each mode and engine.
@@ -164,6 +164,7 @@ class Machine(RuleBasedStateMachine):
         add_before_step=st.booleans(),
         between=st.lists(one_of(*CALLS_BETWEEN_LOADS), max_size=4),
         saved_in_fp32=one_of(False, False, True),
+        storage=st.one_of(st.just("same"), st.just("same"), one_of(*STORAGES)),
         then=then,
     )
     def resume(self, switch, then, **how):

@@ -48,6 +48,7 @@ CLIPS = [
     ("value", 3.0, None),
     ("function", 0.75, None),
 ]
+STORAGES = [None] * 7 + [(master_bits, state_bits) for master_bits in (32, 24, 16) for state_bits in (32, 16, 8)]
 HOOKS = [(), (), (), (), ("backward",), ("watch",), ("edit",), ("norms", "after"), ("ema",), ("optimizer",)]
 
 
@@ -80,6 +81,7 @@ class Recipe:
     alias: str | None  # Whether "alias" is a second Parameter on the memory of "matrix": "same" or "transposed".
     second_step: str | None  # The engine of another step that trains SECOND_STEPS on the same model.
     seed: int
+    compact: tuple | None = None  # The arguments of `Compact`.
 
     @property
     def compute(self):
@@ -87,6 +89,18 @@ class Recipe:
 
     def storage(self, name):
         return self.compute if self.mode.endswith("master") and name != "norm" else "fp32"
+
+    @property
+    def can_be_compact(self):
+        return any(spec.kind != "Adamax" for spec in self.optimizers)
+
+    def bits(self, name):
+        """Those of a weight's master, or 0 if that is not split; and those of its state."""
+        owners = [spec for spec in self.optimizers for names, _ in spec.groups if name in names]
+        if self.compact is None or (owners or self.optimizers)[0].kind == "Adamax":
+            return 0, 32
+        is_split = self.storage(name) == "bf16" and not (self.alias and name in ("matrix", "alias"))
+        return self.compact[0] * is_split, self.compact[1]
 
 
 def one_of(*values):
@@ -143,7 +157,7 @@ def recipes(draw, mode):
         last = specs.pop() if draw(st.booleans()) else Optimizer("SGD", "single", ())
         group = ["alias"], draw(group_options(last.kind, weight_decay != 0.1))
         specs.append(replace(last, implementation="single", groups=(*last.groups, group)))
-    return Recipe(
+    recipe = Recipe(
         mode=mode,
         optimizers=tuple(specs),
         accumulation_steps=draw(one_of(2, 1, 1, 2, 3, 4, None)),
@@ -164,3 +178,4 @@ def recipes(draw, mode):
         watch_masters=draw(one_of(False, False, True)),
         seed=draw(one_of(*range(64))),
     )
+    return replace(recipe, compact=draw(one_of(*STORAGES))) if recipe.can_be_compact else recipe

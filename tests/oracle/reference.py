@@ -11,6 +11,7 @@ import numpy as np
 
 from tests.oracle.formulas import FORMULAS
 from tests.oracle.intervals import RELATIVE, Interval, around, interval, norm, rounded, spacing
+from tests.oracle.storage import nearest_bf16_with_ties_away, with_low_bits_of
 
 
 @dataclass
@@ -20,12 +21,16 @@ class Weight:
     exempt: bool  # From the step's decay, if the recipe has `no_decay`.
     state: dict = field(default_factory=dict)
     edited: bool = False  # The master need not show an edit until the next update.
+    master_bits: int = 0  # Above 0 if the master is split.
 
     def in_model(self):
-        return rounded(self.value, self.storage)
+        return nearest_bf16_with_ties_away(self.value) if self.master_bits else rounded(self.value, self.storage)
 
     def edit(self, new):
-        self.value = np.where(new == self.in_model(), self.value, new)
+        old = self.in_model()
+        self.value = (
+            with_low_bits_of(self.value, old, new) if self.master_bits else np.where(new == old, self.value, new)
+        )
         self.edited = True
 
 

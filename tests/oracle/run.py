@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import dataclasses
 import functools
 import math
 
@@ -29,6 +30,7 @@ def action(method):
         method(self, *args, **kwargs)
         self.counts["actions"] += 1
         self.counts[method.__name__] += 1
+        self.counts["actions on compact storage"] += self.recipe.compact is not None
         self.compare(updated=self.reference.updates > before)
 
     return compared
@@ -48,6 +50,7 @@ class Run:
         self.reference = Reference(recipe)
         for name, value in self._initial_values().items():
             self.reference.weights[name] = Weight(value, recipe.storage(name), exempt=value.ndim < 2)
+            self.reference.weights[name].master_bits = recipe.bits(name)[0]
         if recipe.alias:
             self.reference.weights["alias"] = Alias(self.reference.weights["matrix"], recipe.alias == "transposed")
         for spec in recipe.optimizers:
@@ -235,6 +238,10 @@ class Run:
         old = weight.in_model()
         raised = old + (spacing(old, weight.storage) if amount == "one_bit" else amount)
         new = np.where(self.random.random(old.shape) < 0.5, rounded(raised, weight.storage), old)
+        if self.recipe.compact and how in LAYOUTS and (how == "gaps" or (name == "matrix" and self.recipe.alias)):
+            how = "data"  # A master would go from whole to split, or back, at a moment that is left open.
+        if weight.master_bits:
+            new = np.where(new == 0, old, new)  # Whether low bits outlast a weight of 0 is left open.
         if name == "matrix" and how in LAYOUTS and self.aliased:  # New `.data` parts the two.
             self.reference.weights["alias"] = self.reference.weights["alias"].on_its_own()
         weight.edit(new)
@@ -293,11 +300,13 @@ class Run:
             if "step" in state:
                 state["step"] += 3
                 expected["step"] = expected["step"] + 3
-        elif keys := sorted(state.keys() - {"step"}):
+        elif keys := sorted(expected.keys() - {"step"}):
             key = keys[self.random.integers(len(keys))]
             factor = 0 if key == "grad_avg" else 2  # A larger mean would make RMSprop's variance negative.
             expected[key] = expected[key] * factor
-            if how == "data":
+            if key not in state:  # It is in 8 bits. Values that are put beside the codes come first.
+                optimizer.state[p][key] = _laid_out(torch.tensor(expected[key], dtype=torch.float32), how, like=p)
+            elif how == "data":
                 state[key].data = state[key] * factor
             else:
                 optimizer.state[p][key] = _laid_out(state[key] * factor, how, like=state[key])
@@ -337,12 +346,18 @@ class Run:
                     comparison.check(f"the gradient of {name} so far", real, expected[name])
 
     @action
-    def resume(self, engine, model_first, add_before_step, between, saved_in_fp32):
+    def resume(self, engine, model_first, add_before_step, between, saved_in_fp32, storage="same"):
         """Saves, and goes on with new objects that start from other weights. `between` the loads, it makes calls."""
         old = self.subject
+        moves = storage not in ("same", self.recipe.compact) and self.recipe.can_be_compact
+        if moves:
+            # Where a master lies halfway between two weights, these would keep the low bits but not the weight's last.
+            saved_in_fp32, between = False, [call for call in between if "reload" not in call]
         saved = through_a_file({"model": old.model.state_dict(), "step": None})
         with old.step.fp32_weights() if saved_in_fp32 else contextlib.nullcontext():
             saved["step"] = through_a_file(old.step.state_dict())
+        if moves:
+            self._move_to(storage)
         engine, values = self._serving(engine), self._initial_values()
         new = Subject(self.recipe, engine, values, self.frozen, self.added_groups, add_before_step, self.aliased)
         first, second = ("model", "step") if model_first else ("step", "model")
@@ -353,6 +368,19 @@ class Run:
         inside = second == "model" and "load_in_fp32" in between
         with new.step.fp32_weights() if inside else contextlib.nullcontext():
             getattr(new, second).load_state_dict(saved[second])
+        if moves:
+            self.compare(updated=True)
+
+    def _move_to(self, storage):
+        """What no longer fits is rounded."""
+        self.counts["moves between storages"] += 1
+        self.recipe = self.reference.recipe = dataclasses.replace(self.recipe, compact=storage)
+        for name, weight in self.reference.weights.items():
+            weight.state = {key: value if key == "step" else Interval(value) for key, value in weight.state.items()}
+            if name != "alias":
+                weight.master_bits = self.recipe.bits(name)[0]
+            if weight.master_bits and name in self.subject.owner:
+                weight.value = Interval(weight.value)
 
     def _call_between_loads(self, call):
         subject, step = self.subject, self.subject.step

@@ -5,8 +5,9 @@ import functools
 import torch
 from torch import nn
 
-from ampstep import EMA, ClipNorm, ClipValue, Hook, LossScale, OptimizerStep, biases_and_norms
+from ampstep import EMA, ClipNorm, ClipValue, Compact, Hook, LossScale, OptimizerStep, biases_and_norms
 from tests.oracle.recipes import SECOND_STEPS, SHAPES, SPARES
+from tests.oracle.storage import decoded
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 FLAGS = {"single": {"foreach": False}, "foreach": {"foreach": True}, "fused": {"fused": True}}
@@ -81,6 +82,7 @@ class Subject:
     def __init__(self, recipe, engine, values, frozen, added_groups=(), add_before_step=False, aliased=True):
         self.recipe, self.engine = recipe, engine
         self.probe = Probe()
+        self.storage = recipe.compact and Compact(*recipe.compact)
         self.model = nn.Module()
         for name, value in values.items():
             tensor = torch.tensor(value, dtype=DTYPES[recipe.storage(name)])
@@ -124,6 +126,7 @@ class Subject:
             max_consecutive_skips=recipe.max_consecutive_skips,
             on_stray_grad=recipe.on_stray_grad,
             engine=engine,
+            storage=self.storage,
             **self._clip(),
         )
         for group in () if add_before_step else added_groups:
@@ -134,7 +137,12 @@ class Subject:
         """It has no state but its masters, and is built when it is first used."""
         optimizer = torch.optim.SGD([self.parameters[name] for name in SECOND_STEPS], lr=SECOND_RATE)
         return OptimizerStep(
-            optimizer, precision=self.recipe.mode, loss_scale=1.0, engine=self.recipe.second_step, on_stray_grad="drop"
+            optimizer,
+            precision=self.recipe.mode,
+            loss_scale=1.0,
+            engine=self.recipe.second_step,
+            on_stray_grad="drop",
+            storage=self.storage,
         )
 
     def param_groups(self):
@@ -144,6 +152,21 @@ class Subject:
     def state(self, name):
         state = self.owner[name].state.get(self.parameters[name], {}) if name in self.owner else {}
         return {key: value for key, value in state.items() if value is not None}
+
+    def state_values(self, name):
+        """With 8-bit codes as the values that they stand for."""
+        state = self.state(name)
+        for key in [key.removesuffix("_codes") for key in state if key.endswith("_codes")]:
+            codes, scales = state.pop(f"{key}_codes"), state.pop(f"{key}_scales")
+            if key not in state:
+                state[key] = decoded(codes, scales)
+        return state
+
+    def masters(self):
+        if self.storage is None or self.recipe.mode != "bf16-master":
+            return dict(self.step.named_parameters())
+        with self.step.fp32_weights():
+            return {name: self.parameters[name].detach() for name in self.owner}
 
     def add_group(self, name, options):
         optimizer = self.optimizers[0]

@@ -42,6 +42,7 @@ _BLOCK = 4096
 rule_coefficients: Any = None
 rule_update: Any = None
 update_compact: Any = None
+_coefficients_of, _update_of = cache(RULE_COMPILER.coefficients), cache(RULE_COMPILER.update)
 
 
 @cache
@@ -171,7 +172,7 @@ def apply_kernel(variant: Variant) -> Any:
                 store_f32(target, i, p)
                 store_rounded(weight, i, p, weight_kind)
 
-    update = RULE_COMPILER.update(formula)
-    rule = {"rule_coefficients": RULE_COMPILER.coefficients(formula.rule), "rule_update": update}
+    update = _update_of(formula)
+    rule = {"rule_coefficients": _coefficients_of(formula.rule), "rule_update": update}
     name = [update.__name__, gradient_kind, weight_kind, master_bits, *variant.state_kinds]
     return compile_kernel(with_globals(apply, rule | {"update_compact": compact_update(variant)}), name)

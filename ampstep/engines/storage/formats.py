@@ -1,7 +1,7 @@
 """The compact formats, each a load and a store for one element. Every engine compiles these same functions.
 
 Values are fp32, and all else is int32: what is read from memory is widened to that, and what is written is cut down to
-its low bits. Only integer operations touch a value, so every engine and device gives the same bits.
+its low bits. Every engine and device gives the same bits.
 
 A store adds `noise`, 20 random bits, below the last bit that it keeps, and then drops the rest. So a value rounds up
 with the chance of the fraction that is dropped, and one that fits stays as it is.
@@ -85,16 +85,23 @@ def scale_of(largest: Number) -> Number:
     return where(largest < 0x7F700000, largest + 0xFFFFF, at_most(largest, 0x7FC00000)) >> 20
 
 
+def _below_signed_codes(scale: Number) -> Number:
+    """The bits of half the smallest normal value, 15 powers of two below the block's largest."""
+    return (at_least(scale | 7, 135) - 127) << 20
+
+
 def load_state(code: Number, scale: Number, kind: Constant) -> Number:
     """An 8-bit code is a float with 3 bits of mantissa, counted down from the block's scale. Code 0 is 0.
 
-    SIGNED8 reaches below 2**-15 of the scale, and UNSIGNED8, which is for squares, below 2**-31.
+    SIGNED8 has 4 bits of exponent, and subnormals. UNSIGNED8, which is for squares, has 5 and none.
     """
     if kind == BF16:
         bits = code << 16
     elif kind == SIGNED8:
-        steps = (code & 127) << 20
-        bits = where(steps == 0, 0, steps + ((scale - 127) << 20)) | (code & SIGN)
+        base = _below_signed_codes(scale)
+        normal = base + ((code & 127) << 20)
+        subnormal = as_value(normal) + as_value(normal) - as_value(base + 0x800000)
+        bits = at_most(normal, as_bits(subnormal)) | (code & SIGN)
     else:
         steps = (code & 255) << 20
         bits = where(steps == 0, 0, steps + ((scale - 255) << 20))
@@ -102,16 +109,17 @@ def load_state(code: Number, scale: Number, kind: Constant) -> Number:
 
 
 def store_state(value: Number, scale: Number, noise: Number, kind: Constant) -> Number:
-    """Out of reach, a signed value becomes 0 and a square the smallest code. Both make an update smaller."""
+    """A square that is out of reach gets the smallest code, never 0: that would make an update huge."""
     if kind == BF16:
         code = (_with_room(value) + (noise >> 4)) >> 16
     else:
-        magnitude = as_bits(value) & MAGNITUDE
-        steps = (at_most(magnitude, scale << 20) + noise) >> 20
+        magnitude = at_most(as_bits(value) & MAGNITUDE, scale << 20)
         if kind == SIGNED8:
-            code = at_least(steps - (scale - 127), 0) | ((as_bits(value) >> 24) & -128)
+            base = _below_signed_codes(scale)
+            subnormal = as_bits(as_value(magnitude) + as_value(base + 0x800000)) - 0x800000
+            code = ((at_least(magnitude, subnormal) - base + noise) >> 20) | ((as_bits(value) >> 24) & -128)
         else:
-            code = at_least(steps - (scale - 255), at_most(magnitude, 1))
+            code = at_least(((magnitude + noise) >> 20) - (scale - 255), at_most(magnitude, 1))
     return code
 
 
@@ -123,6 +131,7 @@ def with_plain_nans(values: torch.Tensor) -> torch.Tensor:
 def bound(jit: Callable[[Any], Any], names: Mapping[str, Any]) -> dict[str, Any]:
     """These functions by name, for an engine that has its own `where`, and `as_bits` to `at_most`, among `names`."""
     found: dict[str, Any] = {}
-    for function in (_with_room, random_bits, load_master, store_master, scale_of, load_state, store_state):
+    helpers = _with_room, _below_signed_codes
+    for function in (*helpers, random_bits, load_master, store_master, scale_of, load_state, store_state):
         found[function.__name__] = jit(with_globals(function, {**names, **found}))
     return found

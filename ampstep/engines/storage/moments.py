@@ -94,7 +94,7 @@ class Moment(NamedTuple):
             new.scales.copy_(source.scales)
         else:
             reader = Moments([source._replace(values=in_order_of(new.values, source.values.detach()))])
-            for pack in packs_of([new.values], source.values.device):
+            for pack in packs_of([new.values], (new if source.values.is_cpu else source).values.device):
                 if kind == FP32:
                     Moments([new]).store(pack, reader.load(pack), None)
                 else:
@@ -107,22 +107,22 @@ class Moments:
 
     def __init__(self, moments: Sequence[Moment]) -> None:
         self.kind = moments[0].kind
-        self._values = [moment.values for moment in moments]
+        self._stored = [moment.values for moment in moments]
         self._scales = [moment.scales for moment in moments if moment.scales is not None]
 
     def load(self, pack: Pack) -> Tensor:
         if not self._scales:
-            return pack.read(self._values).float()
-        values: Tensor = formats.load_state(pack.read_bits(self._values), pack.read_scales(self._scales), self.kind)
+            return pack.read(self._stored).float()
+        values: Tensor = formats.load_state(pack.read_bits(self._stored), pack.read_scales(self._scales), self.kind)
         return values
 
     def store(self, pack: Pack, values: Tensor, noise: Tensor | None) -> None:
         if self.kind == FP32:
-            pack.write(self._values, values)
+            pack.write(self._stored, values)
             return
         scales = None
         if self._scales:
             magnitudes = pack.without_filling(formats.as_bits(values) & formats.MAGNITUDE)
             scales = formats.scale_of(magnitudes.amax(1, keepdim=True))
             pack.write_scales(self._scales, scales)
-        pack.write_bits(self._values, formats.store_state(values, scales, noise, self.kind))
+        pack.write_bits(self._stored, formats.store_state(values, scales, noise, self.kind))

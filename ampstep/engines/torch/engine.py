@@ -85,19 +85,27 @@ def merge(how: Merge, wide: Sequence[Tensor], narrow: Sequence[Tensor]) -> None:
     if how is Merge.COPY:
         multi_tensor.copy_(wide, narrow)
     elif how is Merge.ADD:
-        multi_tensor.add_(wide, narrow)
+        # On a CPU, torch adds by way of an fp32 copy of the whole addend.
+        pairs = [pair for both in zip(wide, narrow, strict=True) for pair in _in_blocks(*both) or [both]]
+        multi_tensor.add_([total for total, _ in pairs], [addend for _, addend in pairs])
     else:
         for master, weight in zip(wide, narrow, strict=True):
             for exact, rounded in _maybe_edited(master, weight):
                 torch.where(exact.to(rounded.dtype) == rounded, exact, rounded, out=exact)
 
 
+def _in_blocks(wide: Tensor, narrow: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Empty unless they are long, contiguous and on a CPU."""
+    if not (wide.is_cpu and wide.numel() > _SHORT and wide.is_contiguous() and narrow.is_contiguous()):
+        return []
+    return list(zip(wide.view(-1).split(_BLOCK), narrow.view(-1).split(_BLOCK), strict=True))
+
+
 def _maybe_edited(master: Tensor, weight: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """On a CPU, `where` is slow and asking costs no wait, so a long tensor is first compared block by block."""
-    if not (master.is_cpu and master.numel() > _SHORT and master.is_contiguous() and weight.is_contiguous()):
+    if not (blocks := _in_blocks(master, weight)):
         yield master, weight
-        return
-    for exact, rounded in zip(master.view(-1).split(_BLOCK), weight.view(-1).split(_BLOCK), strict=True):
+    for exact, rounded in blocks:
         # Four elements at a time, where the block allows it.
         bits = torch.int64 if len(rounded) % 4 == rounded.storage_offset() % 4 == 0 else torch.int16
         if not torch.equal(exact.to(rounded.dtype).view(bits), rounded.view(bits)):

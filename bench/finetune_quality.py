@@ -1,0 +1,76 @@
+"""The held-out loss of examples/finetune.py in each storage, beside plain loops in fp32 and in bf16.
+
+python -m bench.finetune_quality
+"""
+
+import argparse
+import contextlib
+import io
+import random
+import statistics
+import tempfile
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from bench.contenders import FORMATS
+from bench.products import ProductsAsOnAGpu
+from examples import finetune
+
+MODEL, HELD_OUT = "distilbert/distilgpt2", 48
+RUNS = ["fp32", "plain bf16", "default", *FORMATS]
+
+
+def paragraphs_of_the_help_topics():
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "topics.txt")).write_text("\n\n".join(topics.values()), encoding="utf-8")
+        rows = finetune.read_paragraphs(path, MODEL, max_tokens=32)
+    # Some topics repeat others, and a held-out paragraph must not be trained on.
+    return list({tuple(row.tolist()): row for row in rows if len(row) >= 16}.values())
+
+
+@torch.no_grad()
+def held_out_loss(model, held_out):
+    """In fp32 for all, from the model's own weights: bf16 ones lack their masters' low bits."""
+    parts = [finetune.mean_loss(model.float(), held_out, first, 8) for first in range(0, HELD_OUT, 8)]
+    return sum(loss.item() * tokens for loss, tokens in parts) / sum(tokens for _, tokens in parts)
+
+
+def pretrained():
+    """Every run starts from weights that bf16 holds."""
+    model = AutoModelForCausalLM.from_pretrained(MODEL).bfloat16().float().eval()
+    return model.to("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def trained(name, paragraphs, options):
+    model, compact = pretrained(), list(map(int, name.split("/"))) if name in FORMATS else None
+    settings = argparse.Namespace(lr=options.lr, updates=options.updates, checkpoint=None, compact=compact)
+    with ProductsAsOnAGpu(), contextlib.redirect_stdout(io.StringIO()):
+        if name in RUNS[:2]:
+            list(finetune.plain_fp32(model if name == "fp32" else model.bfloat16(), paragraphs, settings))
+        else:
+            finetune.finetune(model, paragraphs, settings)
+    return model
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=5, help="each is another order of the paragraphs")
+    parser.add_argument("--updates", type=int, default=30)
+    parser.add_argument("--lr", type=float, default=5e-5)
+    options, paragraphs = parser.parse_args(), paragraphs_of_the_help_topics()
+    held_out, losses = paragraphs[:HELD_OUT], {name: [] for name in RUNS}
+    print(f"before: {held_out_loss(pretrained(), held_out):.4f}", flush=True)
+    for seed in range(options.seeds):
+        order = random.Random(seed).sample(paragraphs[HELD_OUT:], len(paragraphs) - HELD_OUT)
+        for name in RUNS:
+            losses[name].append(held_out_loss(trained(name, order, options), held_out))
+            print(f"seed {seed}, {name}: {losses[name][-1]:.4f}", flush=True)
+    for name, each in losses.items():
+        print(f"{name}: {statistics.fmean(each):.4f} ({sum(each) / sum(losses['fp32']) - 1:+.2%})")
+
+
+if __name__ == "__main__":
+    main()

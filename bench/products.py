@@ -1,0 +1,26 @@
+"""bf16 matrix products at the speed of fp32. Most CPUs take 15 times as long over their own."""
+
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+_PRODUCTS = functional.linear, torch.addmm, functional.scaled_dot_product_attention
+
+
+class ProductsAsOnAGpu(TorchFunctionMode):
+    """They are summed in fp32 and rounded to bf16 once, in the backward pass too."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function not in _PRODUCTS or not (args[0].is_cpu and any(map(_is_bf16, args))):
+            return function(*args, **(kwargs or {}))
+        kwargs = {name: _widened(value) for name, value in (kwargs or {}).items()}
+        with torch.autocast("cpu", enabled=False):
+            return function(*map(_widened, args), **kwargs).bfloat16()
+
+
+def _is_bf16(value):
+    return isinstance(value, torch.Tensor) and value.dtype is torch.bfloat16
+
+
+def _widened(value):
+    return value.bfloat16().float() if isinstance(value, torch.Tensor) and value.is_floating_point() else value

@@ -1,0 +1,147 @@
+"""Compact checkpoints: exact within a storage, and able to move between all."""
+
+import pytest
+import torch
+from torch.optim import AdamW
+
+from ampstep import CheckpointError
+from ampstep.checkpoint.outline import seal
+from tests.compact.support import FORMATS, STEP, Run, name_of, random_values
+from tests.support import assert_same, through_a_file
+
+STORAGES = [None, *FORMATS]
+
+
+def saved(run):
+    return through_a_file({"model": run.model.state_dict(), "step": run.step.state_dict()})
+
+
+def loaded(run, checkpoint, order=("model", "step")):
+    for part in order:
+        getattr(run, part).load_state_dict(checkpoint[part])
+        run.masters()
+    return run
+
+
+each_order = pytest.mark.parametrize("order", [("model", "step"), ("step", "model")], ids="-".join)
+
+
+@pytest.mark.parametrize("bits", FORMATS, ids=name_of)
+@pytest.mark.parametrize("stop", [0, 1, 4, 5])
+@each_order
+def test_resume_is_exact(bits, stop, order, engine):
+    shapes, options = [(130, 130), (5,), ()], {"engine": engine, "accumulation_steps": 2, "max_grad_norm": 1.0}
+    run = Run(random_values(shapes), bits, **options)
+    run.set_masters(*random_values(shapes))
+    resumed = loaded(Run(list(map(torch.zeros, shapes)), bits, **options), saved(run.train(0, stop)), order)
+    for each in (run, resumed):
+        each.step.flush()
+    assert_same(resumed.train(stop, 9).everything(), run.train(stop, 9).everything())
+
+
+@pytest.mark.parametrize(("bits", "size"), list(zip(FORMATS, (10, 6, 4, 3), strict=True)), ids=str)
+def test_the_checkpoint_is_compact_and_says_so(bits, size, tmp_path):
+    state = Run(random_values([(256, 512)]), bits).train(0, 1).step.state_dict()
+    torch.save(state, tmp_path / "step.pt")
+    assert (tmp_path / "step.pt").stat().st_size / 2**17 == pytest.approx(size, abs=0.1)
+    assert (state["version"], Run([[1.0]], None).step.state_dict()["version"]) == (2, 1)
+
+
+def with_ties(run):
+    """Half of the masters lie halfway between two weights, which the storages round in different ways."""
+    masters = run.masters()
+    masters[0][::2] = ((masters[0][::2].view(torch.int32) & -(2**16)) | 2**15).view(torch.float32)
+    run.set_masters(*masters)
+    return run
+
+
+@pytest.mark.parametrize("source", STORAGES, ids=name_of)
+@pytest.mark.parametrize("target", STORAGES, ids=name_of)
+@each_order
+@pytest.mark.every_case
+def test_a_checkpoint_moves_between_storages_and_loses_only_what_does_not_fit(source, target, order):
+    run = with_ties(Run(random_values(), source, engine="torch").train(0, 2))
+    moved = loaded(Run(random_values(seed=1), target, engine="torch"), saved(run), order)
+    (master_bits, state_bits), had = target or (32, 32), source or (32, 32)
+    torch.testing.assert_close(moved.masters(), run.masters(), rtol=STEP[master_bits] * (master_bits < had[0]), atol=0)
+    for key in ("exp_avg", "exp_avg_sq"):
+        loses = state_bits < had[1]
+        torch.testing.assert_close(
+            moved.moments(key), run.moments(key), rtol=STEP[state_bits] / 2 * loses, atol=1e-5 * loses
+        )
+    # A weight that is not its master's rounding would now be taken for an edit.
+    before, moved.optimizer.param_groups[0]["lr"] = moved.masters(), 0.0
+    assert_same(moved.train(2, 3).masters(), before)
+
+
+@pytest.mark.parametrize("mode", ["fp32", "fp16-master"])
+@each_order
+def test_it_moves_between_precisions(mode, order):
+    compact = Run(random_values(), (32, 8)).train(0, 2)
+    other = loaded(Run(random_values(seed=1), None, mode=mode), saved(compact), order)
+    assert_same(other.everything()[1:], compact.everything()[1:])
+    if mode != "fp32":  # Whose low bits are in the model's state.
+        back = loaded(Run(random_values(seed=1), (32, 8)), saved(other), order)
+        assert_same(back.everything()[1:], compact.everything()[1:])
+
+
+@pytest.mark.parametrize("transposed", ["saved", "loaded", "both"])
+def test_8_bit_state_moves_between_layouts(transposed):
+    run, other = (Run(random_values(seed=seed), (24, 8)) for seed in (0, 1))
+    for each in {"saved": [run], "loaded": [other], "both": [run, other]}[transposed]:
+        each.parameters[0].data = each.parameters[0].data.t().contiguous().t()
+    assert_same(loaded(other, saved(run.train(0, 2))).everything(), run.everything())
+
+
+@pytest.mark.parametrize("bits", FORMATS, ids=name_of)
+def test_a_run_arrives_from_a_plain_optimizer_and_leaves_to_one(bits, engine):
+    weights = [each.requires_grad_() for each in random_values()]
+    plain = AdamW(weights, lr=0.01)
+    for weight in weights:
+        weight.grad = torch.rand_like(weight) + 0.1
+    plain.step()
+    run = Run(weights, bits, engine=engine)
+    run.optimizer.load_state_dict(plain.state_dict())
+    for key in ("exp_avg", "exp_avg_sq"):
+        expected = [state[key] for state in plain.state.values()]
+        torch.testing.assert_close(run.moments(key), expected, rtol=STEP[bits[1]] / 2, atol=0)
+    plain.load_state_dict(through_a_file(run.train(0, 2).optimizer.state_dict()))
+    assert_same([state["exp_avg_sq"] for state in plain.state.values()], run.moments("exp_avg_sq"))
+    plain.step()
+    assert plain.state[weights[0]]["step"] == 4 and plain.param_groups[0]["lr"] == 0.01
+
+
+def _resealed(container, key, change):
+    change(value := container[key][1])
+    container[key] = seal(value, key, None)
+
+
+def _rest(change):
+    return lambda state: _resealed(state["optimizer_state"]["0"], "rest", change)
+
+
+DAMAGE = {
+    "low bits missing": lambda state: state["masters"].pop("0"),
+    "low bits cut": lambda state: state["masters"].update({"0": state["masters"]["0"][1:]}),
+    "low bits unsigned": lambda state: state["masters"].update({"0": state["masters"]["0"].byte()}),
+    "unknown bits": lambda state: _resealed(state, "run", lambda run: run["parameters"][0].update(master_bits=20)),
+    "codes unsigned": lambda state: state["optimizer_state"]["0"]["tensors"].update(exp_avg=torch.ones(20, 13).byte()),
+    "scales missing": _rest(lambda rest: rest.pop("scales")),
+    "scales none": _rest(lambda rest: rest["scales"].update(exp_avg=None)),
+    "scales cut": _rest(lambda rest: rest["scales"].update(exp_avg=rest["scales"]["exp_avg"][1:])),
+    "scales float": _rest(lambda rest: rest["scales"].update(exp_avg=rest["scales"]["exp_avg"].float())),
+    "scales of nothing": _rest(lambda rest: rest["scales"].update(other=None)),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("bits", [None, (24, 8)], ids=name_of)
+@pytest.mark.every_case
+def test_damage_is_refused_and_changes_nothing(damage, bits):
+    state = Run(random_values(), (24, 8), engine="torch").train(0, 1).step.state_dict()
+    DAMAGE[damage](state)
+    run = Run(random_values(seed=1), bits, engine="torch").train(0, 1)
+    before = run.everything()
+    with pytest.raises(CheckpointError, match="damaged"):
+        run.step.load_state_dict(state)
+    assert_same(run.everything(), before)
