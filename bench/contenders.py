@@ -115,8 +115,10 @@ class LowMemory(Recipe):
         return self.kind(self.parameters, **adamw, **self.options)
 
     def first_moments(self):
-        """Each package has its own codes for them."""
-        return None if "8bit" in self.kind.__name__ else super().first_moments()
+        if "8bit" in self.kind.__name__:  # Each package has its own codes for them.
+            return None
+        is_debiased = self.kind.__module__.startswith("optimi")
+        return [moment * (1 - ADAMW["betas"][0]) if is_debiased else moment for moment in super().first_moments()]
 
 
 class Compiled(Recipe):

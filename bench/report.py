@@ -4,12 +4,12 @@ import argparse
 import json
 import re
 import sys
+from functools import partial
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from bench.contenders import BASELINE
-from bench.workloads import SETS
+from bench.contenders import BASELINE, LOW_MEMORY
 
 DOCS = Path(__file__).parent.parent / "docs"
 TITLES = {
@@ -43,8 +43,9 @@ def table(header, rows):
 
 def pivot(runs, row, column, cell, titles):
     cells = {(run["params"][row], run["params"][column]): cell(run) for run in runs}
-    # In the order of the last column, which has every row.
-    rows = dict.fromkeys(key for key, other in [*(pair for pair in cells if pair[1] == list(titles)[-1]), *cells])
+    titles = {key: title for key, title in titles.items() if any(key == other for _, other in cells)}
+    fullest = max(titles, key=lambda key: sum(key == other for _, other in cells), default=None)
+    rows = dict.fromkeys(key for key, other in [*(pair for pair in cells if pair[1] == fullest), *cells])
     return table(["", *titles.values()], [[label(key), *(cells.get((key, c), "–") for c in titles)] for key in rows])
 
 
@@ -55,16 +56,43 @@ def hardware(results):
     return f"{where}; torch {torch['version']}, Python {machine['python_version']}, {machine['system']}"
 
 
+def runs_of(results, test, **wanted):
+    named = (run for run in results["benchmarks"] if run["name"].startswith(f"test_{test}["))
+    return [run for run in named if wanted.items() <= run["params"].items()]
+
+
+def side_by_side(results):
+    """By contender: its speed on the 35.8M set, its memory, and its losses. `None` for what was not run."""
+    speeds = {run["params"]["name"]: speedup(run) for run in runs_of(results, "update_stage", parameters="large")}
+    memory, quality = (
+        {run["params"]["name"]: run["extra_info"] for run in runs_of(results, test)} for test in ("memory", "quality")
+    )
+    return {name: (speeds.get(name), memory.get(name), losses) for name, losses in quality.items()}
+
+
+def choice(results):
+    rows, contenders = [], side_by_side(results)
+    for name, (speed, memory, quality) in contenders.items():
+        peaks = [f"{memory[key]:.1f}" if memory else "–" for key in ("peak", "peak_accumulating")]
+        loss = f"{quality['loss']:.3f} ({quality['loss'] / contenders[BASELINE][2]['loss'] - 1:+.2%})"
+        rows.append([label(name), *peaks, f"{speed:.2f}×" if speed else "–", loss])
+    seeds = len(contenders[BASELINE][2]["losses"]) if contenders else 0
+    return table(["", "peak bytes", "with accumulation", "update speed", f"held-out loss, {seeds} seeds"], rows)
+
+
 def tables(results):
-    def runs(test, **wanted):
-        named = (run for run in results["benchmarks"] if run["name"].startswith(f"test_{test}["))
-        return [run for run in named if wanted.items() <= run["params"].items()]
+    runs = partial(runs_of, results)
 
     def over_limit(run):
         return f"{run['stats']['median'] / run['extra_info']['rivals']['limit']:.2f}"
 
     def footprint(run):
-        return "{resident:.1f} / {peak:.1f}".format(**run["extra_info"])
+        cells = "{resident:.1f} / {peak:.1f}", "{resident_accumulating:.1f} / {peak_accumulating:.1f}"
+        return [label(run["params"]["name"]), *(cell.format(**run["extra_info"]) for cell in cells)]
+
+    def backward_alone(run):
+        rivals = run["extra_info"]["rivals"]
+        return f"{rivals['baseline'] / rivals['backward']:.2f}×"
 
     def two_ranks(run):
         figures = run["extra_info"]
@@ -77,11 +105,14 @@ def tables(results):
             ratio,
         ]
 
-    fast = [run for run in runs("update_stage") if run["params"]["name"].startswith(("numba", "triton"))]
+    fast = [run for run in runs("update_stage") if "limit" in run["extra_info"]["rivals"]]
+    floors = [run for run in runs("window") if "backward" in run["extra_info"]["rivals"]]
     engines = {run["params"]["engine"]: run["extra_info"]["engine"] for run in runs("training_step")}
     cold_and_warm = {"cold": "cold cache", "warm": "warm cache"}
     return {
         "hardware": f"Measured on: {hardware(results)}.",
+        "choice": choice(results),
+        "floor": pivot(floors, "name", "parameters", backward_alone, TITLES),
         "update": pivot(runs("update_stage"), "name", "parameters", timed, TITLES),
         "limit": pivot(fast, "name", "parameters", over_limit, {key: TITLES[key] for key in ("gpt2", "large")}),
         "window1": pivot(runs("window", micro_batches=1), "name", "parameters", timed, TITLES),
@@ -95,38 +126,36 @@ def tables(results):
         "first": pivot(
             runs("first_update"), "name", "cache", lambda run: f"{run['extra_info']['seconds']:.2f} s", cold_and_warm
         ),
-        "memory": pivot(runs("memory"), "name", "micro_batches", footprint, {1: "no accumulation", 2: "accumulation"}),
+        "memory": table(["", "no accumulation", "accumulation"], map(footprint, runs("memory"))),
     }
 
 
 def chart(results):
-    runs = [run for run in results["benchmarks"] if run["name"].startswith("test_update_stage[")]
-    names = list(dict.fromkeys(run["params"]["name"] for run in runs))
-    figure = Figure(figsize=(12, 5.5), layout="constrained")
-    for axes, parameters in zip(figure.subplots(1, len(SETS), sharey=True), SETS, strict=True):
-        ratios = {run["params"]["name"]: speedup(run) for run in runs if run["params"]["parameters"] == parameters}
-        colours = [
-            {"numba": "C0", "triton": "C0", "torch-fused": "C9", "torch": "C5"}.get(name.split()[0], "C7")
-            for name in ratios
-        ]
-        bars = axes.barh([names.index(name) for name in ratios], list(ratios.values()), color=colours)
-        axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
-        axes.axvline(1, color="black", linewidth=0.6, zorder=0)
-        axes.set_title(TITLES[parameters], fontsize=10)
-        axes.margins(x=0.15, y=0.01)
-    figure.axes[0].set_yticks(range(len(names)), [label(name).replace("*", "") for name in names])
-    figure.axes[0].invert_yaxis()
-    figure.suptitle(f"Speed of the update stage, relative to {BASELINE} (longer is faster)")
+    figure = Figure(figsize=(9, 5), layout="constrained")
+    axes, markers = figure.subplots(), iter("os^vDP*Xhp<>")
+    for name, (_, memory, quality) in side_by_side(results).items():
+        if memory is not None:
+            colour = "black" if name == BASELINE else "C3" if name in LOW_MEMORY else "C0"
+            style = {"color": colour, "marker": next(markers), "facecolors": "none", "s": 70}
+            axes.scatter(memory["peak"], quality["loss"], label=label(name).replace("*", ""), **style)
+        if name == BASELINE:
+            axes.axhspan(quality["loss"] * 0.995, quality["loss"] * 1.005, color="0.92", zorder=0)
+    axes.set(xlabel="bytes per parameter at the peak", ylabel="held-out loss")
+    axes.set_title("Loss against memory. The band is within 0.5% of fp32.")
+    figure.legend(loc="outside right center", fontsize=9)
     figure.supxlabel(hardware(results), fontsize=8)
     return figure
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path)
+    parser.add_argument("results", type=Path, nargs="+", help="a later file's benchmarks replace an earlier one's")
     parser.add_argument("--docs", type=Path, default=DOCS, help="the folder that has performance.md")
     options = parser.parse_args()
-    results = json.loads(options.results.read_text())
+    results, *later = (json.loads(path.read_text()) for path in options.results)
+    results["benchmarks"] = list(
+        {run["name"]: run for each in (results, *later) for run in each["benchmarks"]}.values()
+    )
     if results["machine_info"]["torch"]["small"] and options.docs == DOCS:
         sys.exit("These results come from --small, whose times mean nothing. Run the benchmark without it.")
     page = (options.docs / "performance.md").read_text(encoding="utf-8")

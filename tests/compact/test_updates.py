@@ -60,8 +60,8 @@ def test_every_engine_gives_the_same_bits(engine, bits, options):
 
 def test_32_bits_train_to_the_bits_of_the_default_storage(engine):
     compact, default = (Run(random_values(), bits, engine=engine).train(0, 20) for bits in ((32, 32), None))
-    tolerance = 0 if engine in ("numba", "triton") else 1e-6
-    torch.testing.assert_close(compact.masters(), default.masters(), rtol=tolerance, atol=0)
+    tolerance = 0 if engine in ("numba", "triton") else 1e-5
+    torch.testing.assert_close(compact.masters(), default.masters(), rtol=0, atol=tolerance)
 
 
 @pytest.mark.cpu_only

@@ -11,12 +11,14 @@ from tests.oracle.subject import DTYPES
 
 
 def array(tensor):
-    return tensor.detach().to("cpu", torch.float64, copy=True).numpy()
+    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True).astype(np.float64)
 
 
 def check(what, actual, expected):
     """Inside an interval, or else equal. Returns the actual value, in float64."""
     actual = array(actual) if isinstance(actual, torch.Tensor) else np.asarray(actual, dtype=np.float64)
+    if type(expected) is np.ndarray and actual.shape == expected.shape and actual.tobytes() == expected.tobytes():
+        return expected  # Most actions change nothing.
     bounds = interval(expected)
     assert actual.shape == np.shape(bounds.low), f"{what} has the shape {actual.shape}"
     right = bounds.holds(actual)

@@ -51,6 +51,8 @@ class Interval:
         return interval(other) - self
 
     def __mul__(self, other):
+        if isinstance(other, float) and other >= 0:
+            return _widened(self.low * other, self.high * other)
         other = interval(other)
         ends = [a * b for a in (self.low, self.high) for b in (other.low, other.high)]
         low = np.minimum(np.minimum(ends[0], ends[1]), np.minimum(ends[2], ends[3]))

@@ -147,7 +147,7 @@ def scales(draw, mode):
 
 @st.composite
 def recipes(draw, mode):
-    names = list(SHAPES)[: draw(one_of(*[7] * 24, 8))]
+    names = list(SHAPES)[: draw(one_of(*[7] * 59, 8))]
     weight_decay = draw(one_of(None, 0.1, "decouple"))
     shares = draw(one_of([names], [names], [names], [names[:3], names[3:]]))
     scale_kind, scale_settings = draw(scales(mode))

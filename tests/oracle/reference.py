@@ -23,8 +23,14 @@ class Weight:
     edited: bool = False  # The master need not show an edit until the next update.
     master_bits: int = 0  # Above 0 if the master is split.
 
+    _rounding = (None, None, None)  # Of which value and bits. No value is ever changed in place.
+
     def in_model(self):
-        return nearest_bf16_with_ties_away(self.value) if self.master_bits else rounded(self.value, self.storage)
+        value, bits = self.value, self.master_bits
+        if self._rounding[0] is not value or self._rounding[1] != bits:
+            in_model = nearest_bf16_with_ties_away(value) if bits else rounded(value, self.storage)
+            self._rounding = value, bits, np.asarray(in_model)
+        return self._rounding[2]
 
     def edit(self, new):
         old = self.in_model()

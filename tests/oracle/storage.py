@@ -1,5 +1,7 @@
 """What compact storage may make of a value, from docs/compact.md, in numpy."""
 
+import functools
+
 import numpy as np
 
 from tests.oracle.intervals import Interval, interval
@@ -21,9 +23,8 @@ def stored(value, bits):
     if bits in (0, 32):
         return value
     low, high = interval(value).low, interval(value).high
-    return Interval(
-        np.floor(low / _step(low, bits)) * _step(low, bits), np.ceil(high / _step(high, bits)) * _step(high, bits)
-    )
+    down, up = _step(low, bits), _step(high, bits)
+    return Interval(np.floor(low / down) * down, np.ceil(high / up) * up)
 
 
 def stored_state(value, key, bits):
@@ -53,14 +54,17 @@ def with_low_bits_of(master, old_weight, new_weight):
 
 def decoded(codes, scales):
     """From a tensor of 8-bit codes, and its scales."""
-    codes, scales = codes.cpu().numpy(), scales.cpu().numpy().astype(np.int64)
-    is_signed = codes.dtype == np.int8
-    in_memory = sum(
-        index * stride for index, stride in zip(np.indices(codes.shape, sparse=True), codes.strides, strict=True)
-    )
-    scale = scales[in_memory // 128]
-    if is_signed:
-        exponent, mantissa = np.divmod(codes.astype(np.int64) & 127, 8)
+    codes = codes.cpu().numpy()
+    return _decoded(codes.tobytes(), codes.dtype, codes.shape, codes.strides, scales.cpu().numpy().tobytes())
+
+
+@functools.lru_cache(maxsize=64)
+def _decoded(codes, dtype, shape, strides, scales):
+    codes = np.frombuffer(codes, dtype).reshape(shape).astype(np.int64)
+    in_memory = sum(index * stride for index, stride in zip(np.indices(shape, sparse=True), strides, strict=True))
+    scale = np.frombuffer(scales, np.int16).astype(np.int64)[in_memory // 128]
+    if dtype == np.int8:
+        exponent, mantissa = np.divmod(codes & 127, 8)
         size = np.ldexp(mantissa + 8.0 * (exponent > 0), np.maximum(exponent, 1) + np.maximum(scale // 8, 16) - 145)
         return np.asarray(size * np.where(codes < 0, -1, 1))
     exponent, mantissa = np.divmod(scale - 255 + codes, 8)

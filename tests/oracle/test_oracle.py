@@ -9,7 +9,7 @@ from tests.oracle.machine import explore
 
 pytestmark = pytest.mark.filterwarnings("ignore:grad and param do not obey the gradient layout contract")
 
-LONG_ACTIONS = 11_000  # For each of five modes and two engines.
+LONG_ACTIONS = int(os.environ.get("ORACLE_ACTIONS", 11_000))  # For each of five modes and two engines.
 
 
 @pytest.fixture(autouse=True)
