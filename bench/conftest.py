@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from bench import contenders
-from bench.selection import is_default, is_slow
+from bench.selection import is_default
 
 # More rounds where a round is cheap.
 ROUNDS = {"gpt2": 5, "large": 7, "many": 25, "tiny": 201}
@@ -29,11 +29,7 @@ def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         if "bench" not in item.path.parts[-2:] or config.getoption("--long"):
             return True
-        given = item.callspec.params
-        # The slow peers compile for every shape, so a run for correctness gives each a single benchmark.
-        if config.getoption("--small") and is_slow(given.get("name")) and item.originalname != "test_update_stage":
-            return False
-        return is_default(item.originalname, given)
+        return is_default(item.originalname, item.callspec.params)
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)

@@ -11,11 +11,15 @@ class ProductsAsOnAGpu(TorchFunctionMode):
     """They are summed in fp32 and rounded to bf16 once, in the backward pass too."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function not in _PRODUCTS or not (args[0].is_cpu and any(map(_is_bf16, args))):
+        if function not in _PRODUCTS or not args[0].is_cpu or not (_autocasts() or any(map(_is_bf16, args))):
             return function(*args, **(kwargs or {}))
         kwargs = {name: _widened(value) for name, value in (kwargs or {}).items()}
         with torch.autocast("cpu", enabled=False):
             return function(*map(_widened, args), **kwargs).bfloat16()
+
+
+def _autocasts():
+    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") is torch.bfloat16
 
 
 def _is_bf16(value):

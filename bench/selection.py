@@ -13,21 +13,26 @@ def is_default(test, given):
     engine, _, mode = name.partition(" ")
     is_fast = engine in ("numba", "triton")
     is_typical = mode in ("fp16", "bf16-master") and (is_fast or engine == "torch-fused")
+    if name.startswith("torchao") or "compile" in name:  # They take minutes to compile.
+        return False
     if test == "test_update_stage":
         if parameters == "gpt2":
-            return is_typical or (is_fast and mode in FORMATS)
-        is_a_repeat = engine == "torch-fused" and not is_typical
-        return not is_a_repeat and "compile" not in name and (parameters == "large" or not is_slow(name))
+            return is_fast and (is_typical or mode in FORMATS)
+        if parameters == "large":
+            return engine != "torch-fused" or is_typical
+        return is_fast or is_typical or "fused AdamW" in name or name in ("foreach masters", "plain bf16 AdamW")
     if test == "test_window":
-        is_wanted = is_typical or name == "foreach masters" or (is_fast and mode in ("fp32", "fp16-master", "32/16"))
-        return parameters != "gpt2" and is_wanted and (given["micro_batches"] > 1 or is_fast)
+        if is_fast:
+            return parameters != "gpt2" and (
+                is_typical or (mode in ("fp32", "fp16-master", "32/16") and parameters != "large")
+            )
+        return parameters in ("many", "tiny") and given["micro_batches"] > 1 and (is_typical or "foreach" in name)
     if test == "test_option":
-        return parameters in ("large", "many")
+        return parameters == "large"
     if test == "test_memory":
-        others = BASELINE, "torch 32/16", "torch-fused bf16-master", *LOW_MEMORY
-        return name in others or (is_fast and mode in ("bf16-master", *FORMATS))
+        return name in (BASELINE, "torch 32/16", *LOW_MEMORY) or (is_fast and mode in ("bf16-master", *FORMATS))
     if test == "test_training_step":
         return given["engine"] == "auto" and given["mode"] in ("fp32", "bf16-master", "32/16")
     if test == "test_two_ranks":
-        return given["engine"] == "auto"
-    return test != "test_first_update" or mode != "fp16-master"
+        return given == {"engine": "auto", "micro_batches": 4}
+    return test != "test_first_update" or (is_fast and mode == "fp16") or not is_fast

@@ -8,7 +8,7 @@ import contextlib
 import torch
 
 from ampstep import OptimizerStep
-from ampstep.backends import fp32_state, masters, peers
+from ampstep.backends import fp32_state, masters, peers, split_masters
 from ampstep.backends.native import NativeBackend
 from ampstep.backends.weights import ModelWeights
 from ampstep.core.window import Window
@@ -16,6 +16,7 @@ from ampstep.engines.base import Merge, kept_share
 from ampstep.engines.options import FACTOR, OPTION_COLUMNS, OWN
 from ampstep.engines.plan import Plan
 from ampstep.engines.selection import Engines
+from ampstep.engines.storage.packs import Pack
 from ampstep.engines.torch import engine as torch_engine
 from ampstep.policies.loss_scale import DynamicScale
 from ampstep.policies.skipping import SkipPolicy
@@ -93,8 +94,8 @@ def stale_state_pointer(patch):
 @planted("fp16-master", "numba")
 def sums_in_16_bits(patch):
     @around(patch, Engines, "merge")
-    def _(merge, engines, how, wide, narrow):
-        merge(engines, how, wide, narrow)
+    def _(merge, engines, how, wide, narrow, batch=None):
+        merge(engines, how, wide, narrow, batch)
         for total, addition in zip(wide, narrow, strict=True) if how is Merge.ADD else ():
             total.copy_(total.to(addition.dtype))
 
@@ -131,11 +132,11 @@ def edit_misses_the_master(patch):
 @planted("fp16-master", "torch")
 def edit_wipes_the_low_bits_of_other_elements(patch):
     @around(patch, Engines, "merge")
-    def _(merge, engines, how, wide, narrow):
+    def _(merge, engines, how, wide, narrow, batch=None):
         for fp32, weight in zip(wide, narrow, strict=True) if how is Merge.EDITS else ():
             if not torch.equal(fp32.to(weight.dtype), weight):
                 fp32.copy_(weight)
-        merge(engines, how, wide, narrow)
+        merge(engines, how, wide, narrow, batch)
 
 
 @planted("bf16-master", "torch")
@@ -263,3 +264,15 @@ def adagrad_ignores_lr_decay(patch):
 @planted("fp32", "numba")
 def gradient_is_off_by_one_part_in_50000(patch):
     _wrong_option(patch, FACTOR, lambda factor: factor * 1.00002)
+
+
+@planted("bf16-master", "numba")
+def low_bits_not_loaded(patch):
+    patch.setattr(split_masters, "copy_low_bits", lambda target, source: target.zero_())
+
+
+@planted("fp32", "torch")
+def scales_one_step_too_large(patch):
+    @around(patch, Pack, "write_scales")
+    def _(write_scales, pack, scales, column):
+        write_scales(pack, scales, column + 1)

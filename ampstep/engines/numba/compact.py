@@ -23,6 +23,8 @@ from ampstep.engines.tables import BF16, FP16, FP32, NONE, SIGNED8, UNSIGNED8
 
 # Several of the hardware's vectors at once, since each waits long for its square root and its division.
 _LANES = 32
+# Elements. The arithmetic keeps the processor too busy to run ahead to the next loads by itself.
+_AHEAD = 1024
 
 _FORMATS = formats.bound(lambda function: function, OPERATIONS)
 _as_bits, _as_value = OPERATIONS["as_bits"], OPERATIONS["as_value"]
@@ -65,15 +67,20 @@ class _Chunk:
         self._scales = {place: Array(builder, entry(SCALES + place), I16) for place in coded}
         self._waiting = {place: Array.on_stack(builder, F32, BLOCK) for place in coded}
         self._noise = Array.on_stack(builder, I32, BLOCK)
-        self._lanes = _LANES
+        self._lanes, self._has_extras = _LANES, True
+        """Of the loop that is being emitted. The extras are a limit and L2 decay."""
 
     def emit(self, first: Any, count: Any) -> None:
         """`first` starts a block."""
         builder = self._builder
         whole_blocks, end = builder.add(first, builder.and_(count, I64(-BLOCK))), builder.add(first, count)
-        with cgutils.for_range_slice(builder, first, whole_blocks, I64(BLOCK)) as (start, _):
-            self._block(start, I64(BLOCK))
-        self._lanes = 1
+        _, limit, _, l2 = (Vector.filled(builder, each, 1) for each in self._numbers[:4])
+        # Few runs have the extras, which would cost the others a tenth of the time.
+        with builder.if_else(((limit < float("inf")) | (l2 != 0)).first()) as branches:
+            for branch, self._has_extras in zip(branches, (True, False), strict=True):
+                with branch, cgutils.for_range_slice(builder, first, whole_blocks, I64(BLOCK)) as (start, _):
+                    self._block(start, I64(BLOCK))
+        self._lanes, self._has_extras = 1, True
         with builder.if_then(builder.icmp_signed("<", whole_blocks, end)):
             self._block(whole_blocks, builder.sub(end, whole_blocks))
 
@@ -85,6 +92,8 @@ class _Chunk:
         order = Vector(builder, ir.VectorType(I32, lanes)(list(range(lanes))))
         elements = Variable(self._filled(builder.trunc(start, I32)) + order)
         with self._loop(start, count) as (index, within):
+            for array in self._streamed():
+                array.prefetch(builder.add(index, I64(_AHEAD)))
             noise = _FORMATS["random_bits"](self._filled(self._key), elements.get())
             elements.set(elements.get() + lanes)
             self._noise.store(within, noise)
@@ -98,6 +107,13 @@ class _Chunk:
             for place, scale in scales.items():
                 values, noise = self._waiting[place].load(within, lanes), self._noise.load(within, lanes)
                 self._state[place].store(index, _FORMATS["store_state"](values, scale, noise, self._kinds[place]))
+
+    def _streamed(self) -> list[Array]:
+        """Those of which a turn of the loop takes at most a cache line. The hardware sees the wider ones coming."""
+        weights = [self._weight] * (self._variant.weight_kind != NONE) + [self._target] * (
+            self._variant.master_bits > 16
+        )
+        return [self._gradient, *weights, *(self._state[place] for place, kind in self._kinds.items() if kind != FP32)]
 
     @contextmanager
     def _loop(self, start: Any, count: Any) -> Iterator[tuple[Any, Any]]:
@@ -126,15 +142,12 @@ class _Chunk:
         return {place: state[place] for place in scales}
 
     def _load_gradient(self, index: Any, weight: Vector) -> Vector:
-        builder, (factor, limit, _, l2) = self._builder, map(self._filled, self._numbers[:4])
-        grad = Variable(_widened(self._gradient.load(index, self._lanes)) * factor)
-        # Branches, since few runs have these, and each would cost a twentieth of the time.
-        with builder.if_then((limit < float("inf")).first(), likely=False):
-            lowest = limit * -1.0
-            grad.set(where(grad.get() > limit, limit, where(grad.get() < lowest, lowest, grad.get())))
-        with builder.if_then((l2 != 0).first(), likely=False):
-            grad.set(grad.get() + l2 * weight)
-        return grad.get()
+        factor, limit, _, l2 = map(self._filled, self._numbers[:4])
+        grad = _widened(self._gradient.load(index, self._lanes)) * factor
+        if not self._has_extras:
+            return grad
+        grad = where(grad > limit, limit, where(grad < limit * -1.0, limit * -1.0, grad))
+        return where(l2 != 0, grad + l2 * weight, grad)  # Not `grad + 0 * weight`: that may be a mask's infinity.
 
     def _load_weight(self, index: Any) -> Vector:
         bits, kind = self._variant.master_bits, self._variant.weight_kind

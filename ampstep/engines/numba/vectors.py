@@ -121,6 +121,13 @@ class Array:
         values = values.cast("trunc", self._type) if self._type in (I8, I16) else values
         self._builder.store(values.value, self._at(index, values.lanes), align=1)
 
+    def prefetch(self, index: Any) -> None:
+        """Asks for an element ahead of time. It may lie beyond the array."""
+        address = self._builder.bitcast(self._builder.gep(self._start, [index]), I8.as_pointer())
+        signature = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
+        function = cgutils.get_or_insert_function(self._builder.module, signature, "llvm.prefetch.p0")
+        self._builder.call(function, [address, I32(0), I32(3), I32(1)])  # To read, into all caches, as data.
+
 
 class Variable:
     """A `Vector` that a loop or a branch changes."""
