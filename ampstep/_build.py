@@ -144,7 +144,7 @@ def build(
 
     # From here on the user's objects are touched.
     framework.warn_of_other_window(state.accumulation_steps, log)
-    accumulator = Accumulator(parameters, engines)
+    accumulator = Accumulator(parameters, engines, knows_wrapper=wrappers.any)
     ranks = wrappers.take_over(
         parameters,
         NormMeter(engines.measure, clipper.norm_type, clipper.complex_as_pairs),

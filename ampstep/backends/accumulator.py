@@ -8,6 +8,7 @@ from operator import attrgetter, is_
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ampstep.backends.folding import LARGE, Batches, NarrowGradients
@@ -36,10 +37,10 @@ class Accumulator:
     """Moves gradients from `.grad` into a window's sums."""
 
     _narrow: NarrowGradients | None = None
-    _has_buffers = True
+    _has_buffers, _knows_wrapper = True, False
 
-    def __init__(self, parameters: ParameterSet, engines: Engines) -> None:
-        self._parameters, self._engines = parameters, engines
+    def __init__(self, parameters: ParameterSet, engines: Engines, knows_wrapper: bool = False) -> None:
+        self._parameters, self._engines, self._knows_wrapper = parameters, engines, knows_wrapper
 
     def lend_sums(self, window: Window) -> None:
         """Puts sums on `.grad` where autograd can add to them in place, so that no second set of gradients is alive.
@@ -72,6 +73,8 @@ class Accumulator:
             return _NOTHING
         if not (facts := self._facts()).large:
             return _NOTHING
+        if not self._knows_wrapper and dist.is_available() and dist.is_initialized():
+            return _NOTHING  # A DDP that the step was not given reduces what it finds on `.grad`.
 
         def fold(slots: list[Slot], batch: int) -> None:
             reached.extend(arrived := self.collect(window, slots, batch))

@@ -13,12 +13,13 @@ from ampstep.core import torch_internals
 from ampstep.core.inference import outside_inference_mode
 from ampstep.core.log import Log
 from ampstep.core.parameters import ParameterSet, Slot
+from ampstep.core.precision import at_least_fp32
 from ampstep.core.torch_internals import local
 from ampstep.core.weak_hook import Registration
 from ampstep.engines.rules import RULE_OF
 from ampstep.engines.storage.keys import keys_for
 from ampstep.engines.storage.moments import Moment, names_of, state_bits_of
-from ampstep.engines.tables import FP32, SIGNED8, Table
+from ampstep.engines.tables import BF16, FP32, SIGNED8, Table
 from ampstep.errors import AmpStepError, list_names
 
 _ATTRIBUTE = "_ampstep_fp32_form"
@@ -103,30 +104,36 @@ class CompactState:
 
     def _before_load(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         """torch would copy all of the state to the device at once, rounded to the weights' dtype."""
-        keys = RULE_OF[type(optimizer)].state
-        state_dict["state"] = {
-            index: {key: _Held(value) if key in keys and _is_real(value) else value for key, value in state.items()}
-            if isinstance(state, dict)
-            else state
-            for index, state in state_dict["state"].items()
-        }
+        keys, states = RULE_OF[type(optimizer)].state, {}
+        for index, state in state_dict["state"].items():
+            states[index] = dict(state) if isinstance(state, dict) else state
+            for key in keys if isinstance(state, dict) else ():
+                if _is_real(state.get(key)):
+                    states[index][key] = _Held(state[key])
+                elif (coded := Moment.find(state, key)) is not None and coded.is_intact:
+                    # From a copy of a compact optimizer, which has no hook to widen it.
+                    states[index] = {k: v for k, v in states[index].items() if k not in names_of(key, SIGNED8)}
+                    states[index][key] = _Held(coded.converted(coded.values, BF16).values)
+        state_dict["state"] = states
 
     @outside_inference_mode
     def _after_load(self, optimizer: Optimizer) -> None:
-        self._parameters.refresh()
-        slots = {slot.parameter: slot for slot in self._parameters.slots}
+        loaded = []
         for parameter, state in optimizer.state.items():
-            slot = slots.get(parameter)
-            entries = state.items() if isinstance(state, dict) else ()
-            for key, value in [(key, each.value) for key, each in entries if isinstance(each, _Held)]:
-                state[key] = value
-                if slot is None:
-                    continue
-                moment, kind, like = Moment.find(state, key), self.kinds(slot).get(key), local(slot.parameter)
+            for key, each in state.items() if isinstance(state, dict) else ():
+                if isinstance(each, _Held):
+                    state[key] = each.value
+                    loaded.append((parameter, state, key))
+        self._parameters.refresh()
+        slots = {slot.parameter: slot for slot in self._parameters.slots if not slot.is_placeholder}
+        for parameter, state, key in loaded:
+            if (slot := slots.get(parameter)) is not None:
+                moment, kind, like = Moment.find(state, key), self.kinds(slot).get(key), local(parameter)
                 if moment is not None and kind is not None and moment.values.shape == like.shape:
                     moment.converted(like, kind).put(state, key, slot)
-                else:
-                    state[key] = value.to(like.device, torch.promote_types(like.dtype, torch.float32), copy=True)
+                    continue
+            if isinstance(parameter, Tensor):
+                state[key] = state[key].to(parameter.device, at_least_fp32(parameter.dtype), copy=True)
 
 
 @dataclass

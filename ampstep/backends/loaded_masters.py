@@ -24,6 +24,8 @@ class LoadedMasters:
     """Of split masters that are whole here. They need the weights."""
     bare: Sequence[Slot] = ()
     """Those that the checkpoint has no low bits for. Their masters are whatever the model is loaded with."""
+    into_masters = False
+    """The model has been loaded inside the `fp32_weights()` that is open."""
 
     def __init__(self) -> None:
         self.converting: dict[Slot, SavedMaster] = {}

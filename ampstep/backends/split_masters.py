@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from enum import Enum, auto
 from typing import NamedTuple
 
 import torch
@@ -10,11 +11,12 @@ from torch import Tensor, nn
 from ampstep.core.inference import outside_inference_mode
 from ampstep.core.layout import is_dense, place_of, same_order
 from ampstep.core.parameters import Slot
-from ampstep.core.torch_internals import local
+from ampstep.core.torch_internals import local, set_data
 from ampstep.engines.storage import formats
 from ampstep.engines.storage.keys import keys_for
 from ampstep.engines.storage.masters import BITS_WITH, LOW_DTYPES, SplitMasters, alike, in_order_of
 from ampstep.engines.storage.packs import packs_of
+from ampstep.engines.tables import Table
 
 
 def wanted_bits(slot: Slot) -> int:
@@ -102,6 +104,13 @@ def _alias_of(slot: Slot) -> Tensor:
     return alias
 
 
+def mend_aliases(slots: Sequence[Slot]) -> None:
+    """User code may have assigned to the `.data` of one. It stays the same tensor, which may have a `.grad`."""
+    for slot in slots:
+        if slot.alias is not None and slot.split_bits and place_of(local(slot.alias)) != slot.place:
+            set_data(slot.alias, _alias_of(slot))
+
+
 def make_whole(slot: Slot) -> None:
     """For good. The caller gives it a fitting master afterwards."""
     weight, low = local(slot.parameter).data, slot.low
@@ -124,7 +133,10 @@ def joined(weight: Tensor, low: Tensor) -> Tensor:
 
 def exact_values(slot: Slot) -> Tensor:
     """What the optimizer works on. Of a split master, a copy."""
-    return slot.distributed(SplitMasters.of([slot]).joined()[0]) if slot.split_bits else slot.target
+    if not slot.split_bits:
+        return slot.target
+    weight, low = local(slot.parameter).detach(), slot.low
+    return slot.distributed(weight.float() if low is None or low.shape != weight.shape else joined(weight, low))
 
 
 @contextmanager
@@ -141,15 +153,36 @@ def whole(slots: Sequence[Slot]) -> Iterator[None]:
             slot.master = None
 
 
-def store(slots: Sequence[Slot], update: int | None = None, spares_lows: bool = False) -> None:
+class Spare(Enum):
+    """Which low bits outlast a whole master. A checkpoint's must, while the model has other weights or gets its own."""
+
+    NONE = auto()
+    UNCHANGED = auto()
+    BF16_VALUES = auto()
+
+
+def store(slots: Sequence[Slot], update: int | None = None, spare: Spare = Spare.NONE) -> None:
     """Splits the whole masters of `slots`, with the noise of that update or else to nearest."""
     for members, masters in alike(slots):
         keys = None if update is None else keys_for(update, [slot.position for slot in members])
-        values = [local(slot.target).detach() for slot in members]
-        values = list(map(in_order_of, masters.weights, values))
-        for pack in packs_of(values):
-            exact = formats.with_plain_nans(pack.read(values))
-            if keys is None and members[0].master_bits == 16:
-                pack.write(masters.weights, exact.bfloat16())
-            else:
-                masters.store(pack, exact, pack.noise(keys), spares_lows)
+        _store(masters, [slot.target for slot in members], keys, spare)
+
+
+def low_bits_to_come(slot: Slot, weight: Tensor, spare: Spare) -> Tensor:
+    """Those that `store` would leave now, while the parameter is the whole master and `weight` is set aside."""
+    assert slot.low is not None
+    low = slot.low.clone()
+    _store(SplitMasters([local(weight).clone()], [low]), [slot.parameter], None, spare)
+    return low
+
+
+def _store(masters: SplitMasters, whole: Sequence[Tensor], keys: Table | None, spare: Spare) -> None:
+    values = [in_order_of(weight, local(each).detach()) for weight, each in zip(masters.weights, whole, strict=True)]
+    for pack in packs_of(values):
+        exact, spared = formats.with_plain_nans(pack.read(values)), None
+        if keys is None and masters.bits == 16:
+            pack.write(masters.weights, exact.bfloat16())
+            continue
+        if spare is not Spare.NONE:
+            spared = exact == (masters.load(pack) if spare is Spare.UNCHANGED else exact.bfloat16())
+        masters.store(pack, exact, pack.noise(keys), spared)

@@ -19,6 +19,7 @@ from ampstep.backends.loaded_masters import LoadedMasters, SavedMaster, restore_
 from ampstep.backends.master_edits import MasterWatcher
 from ampstep.backends.masters import give_masters
 from ampstep.backends.peers import Peers
+from ampstep.backends.split_masters import Spare
 from ampstep.core import multi_tensor
 from ampstep.core.gradients import dtypes_of
 from ampstep.core.inference import outside_inference_mode
@@ -126,7 +127,10 @@ class ModelWeights:
         """Of a split master, the low bits alone."""
         master, weight = self.master_of(slot), self.weight_of(slot)
         if slot.master_bits and (master is None or self.is_loading):
-            return None if slot.low is None else (slot.distributed(slot.low), torch.bfloat16)
+            low = slot.low
+            if low is not None and slot in self._lent and Holding.AVERAGE not in self._blocks:
+                low = split_masters.low_bits_to_come(slot, self._lent[slot], self._spare)
+            return None if low is None else (slot.distributed(low), torch.bfloat16)
         if master is None:
             return None
         if self.holding is not Holding.MASTERS or slot not in self._lent or self._peer_holds(Holding.AVERAGE):
@@ -197,6 +201,8 @@ class ModelWeights:
         if self.holding is not Holding.PERTURBED:
             self.reconcile()
             self._watcher.watch(self.slots_with_masters())
+            if self._parameters.storages:
+                split_masters.mend_aliases(self._parameters.slots)
 
     def reconcile(self) -> None:
         """Carries edits of the masters over to the weights, and edits of the weights over to the masters."""
@@ -242,8 +248,7 @@ class ModelWeights:
                 multi_tensor.copy_(
                     [local(self.weight_of(slot)) for slot in whole], [local(slot.target) for slot in whole]
                 )
-                # A bf16 model that is loaded into whole masters must leave them the checkpoint's low bits.
-                split_masters.store([slot for slot in slots if slot.master_bits], update, spares_lows=self.is_loading)
+                split_masters.store([slot for slot in slots if slot.master_bits], update, self._spare)
                 torch.autograd.graph.increment_version([slot.parameter for slot in slots if slot.master_bits])
             self.forget_casts()
             self.note_own_writes()
@@ -281,8 +286,16 @@ class ModelWeights:
             ]
         self._convert()
 
+    @property
+    def _spare(self) -> Spare:
+        """Without hooks on the model, it may have been loaded at any time."""
+        if not self.is_loading:
+            return Spare.NONE
+        return Spare.UNCHANGED if self._model_hooks and not self._loaded.into_masters else Spare.BF16_VALUES
+
     def _before_model_loads(self, *_: object) -> None:
         if self.holding is Holding.MASTERS:
+            self._loaded.into_masters = True
             self._loaded.displace(self._lent.items(), only_if_different=False)
 
     def _after_model_loads(self, *_: object) -> None:
@@ -358,7 +371,7 @@ class ModelWeights:
                         waiting[slot] = self._loaded.undisplaced(slot, current, self._lent[slot]).cpu()
         finally:
             # The model gets back what it held, and the checkpoint's masters go on waiting for it to be loaded.
-            self._loaded.displaced = {}
+            self._loaded.displaced, self._loaded.into_masters = {}, False
             for slot, values in waiting.items():
                 local(slot.target).data.copy_(values)
 

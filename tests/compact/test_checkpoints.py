@@ -1,10 +1,12 @@
 """Compact checkpoints: exact within a storage, and able to move between all."""
 
+import copy
+
 import pytest
 import torch
 from torch.optim import AdamW
 
-from ampstep import CheckpointError
+from ampstep import CheckpointError, Compact, OptimizerStep
 from ampstep.checkpoint.outline import seal
 from tests.compact.support import FORMATS, STEP, Run, name_of, random_values
 from tests.support import assert_same, through_a_file
@@ -145,3 +147,40 @@ def test_damage_is_refused_and_changes_nothing(damage, bits):
     with pytest.raises(CheckpointError, match="damaged"):
         run.step.load_state_dict(state)
     assert_same(run.everything(), before)
+
+
+@pytest.mark.parametrize("loads_model", [False, True])
+def test_edits_and_saves_inside_fp32_weights_before_the_first_update_after_a_load(loads_model):
+    run = Run(random_values(), (32, 16)).train(0, 2)
+    checkpoint, expected = saved(run), run.masters()
+    run.step.load_state_dict(checkpoint["step"])
+    with run.step.fp32_weights():
+        if loads_model:
+            run.model.load_state_dict(checkpoint["model"])
+        expected[0] = run.parameters[0].data.fill_(1 + 2.0**-20 * loads_model).clone()
+        inside = run.step.state_dict()
+    assert_same(run.masters(), expected)
+    resumed = loaded(Run(random_values(seed=1), (32, 16)), {"model": run.model.state_dict(), "step": inside})
+    assert_same(resumed.masters(), expected)
+
+
+def test_the_state_of_a_copied_optimizer_loads():
+    run, other = (Run(random_values(), (24, 8)).train(0, stop) for stop in (2, 1))
+    other.optimizer.load_state_dict(copy.deepcopy(run.optimizer).state_dict())
+    assert_same(other.everything()[2], run.everything()[2])
+
+
+def test_an_optimizer_on_lazy_modules_is_loaded_before_the_model():
+    def build():
+        model = torch.nn.LazyLinear(3, dtype=torch.bfloat16)
+        optimizer = AdamW(model.parameters())
+        return model, optimizer, OptimizerStep(optimizer, model, storage=Compact(16, 8))
+
+    (model, optimizer, step), resumed = build(), build()
+    x = torch.ones(2, 4, dtype=torch.bfloat16)
+    step(model(x).float().sum())
+    resumed[1].load_state_dict(through_a_file(optimizer.state_dict()))
+    resumed[0].load_state_dict(model.state_dict())
+    assert_same(resumed[1].state_dict(), optimizer.state_dict())
+    assert resumed[2](resumed[0](x).float().sum()).updated
+    assert resumed[1].state[resumed[0].weight]["exp_avg_codes"].dtype is torch.int8

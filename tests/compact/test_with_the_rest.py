@@ -97,6 +97,15 @@ def test_named_parameters_are_the_live_weights():
     shown.add_(2)
     run.feed(0.5)
     assert shown.item() == run.parameters[0].item() == 2.5
+    shown.data = shown.data.clone()
+    next(run.step.named_parameters())[1].fill_(7)
+    assert run.parameters[0].item() == 7
+
+
+def test_an_average_is_saved_just_after_a_resize():
+    run = Run([[1.0]], (32, 16), hooks=[ema := EMA(0.5)]).train(0, 1)
+    run.parameters[0].data = torch.ones(300, dtype=torch.bfloat16)
+    assert_same(ema.state_dict(), {"parameters": {"0": torch.ones(300)}, "started": []})
 
 
 @each_format

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from ampstep import Compact, Hook
-from tests.distributed.support import all_wrappers, as_lists, both_wrappers, on, vector_step
+from ampstep import Compact, Hook, OptimizerStep
+from tests.distributed.support import Vector, all_wrappers, as_lists, both_wrappers, on, vector_step, wrap
 from tests.distributed.test_checkpoints import Job
 from tests.support import assert_same, through_a_file, whole
 
@@ -94,3 +94,12 @@ def test_a_large_gradient_is_summed_in_fp32_over_micro_batches_and_ranks(wrapper
         assert whole(model.module.p if wrapper == "ddp" else model.p).unique().item() == -(2 + 2.0**-11) / 2 ** len(
             hooks
         )
+
+
+@pytest.mark.ranks(2)
+def test_a_ddp_that_the_step_was_not_given_still_finds_large_gradients():
+    model = wrap(Vector(2**15, "bf16-master"), "ddp")
+    step = OptimizerStep(torch.optim.SGD(model.parameters(), lr=1.0), accumulation_steps=2)
+    for _ in range(2):
+        step(model(torch.full((2**15,), 1.0 + 2 * torch.distributed.get_rank())))
+    assert model.module.p.unique().tolist() == [-2]

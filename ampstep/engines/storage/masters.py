@@ -20,7 +20,7 @@ class SplitMasters:
 
     def __init__(self, weights: Sequence[Tensor], lows: Sequence[Tensor]) -> None:
         self.weights, self._lows = weights, lows
-        self._bits = BITS_WITH[lows[0].dtype] if lows else 16
+        self.bits = BITS_WITH[lows[0].dtype] if lows else 16
 
     @staticmethod
     def of(slots: Sequence[Slot]) -> "SplitMasters":
@@ -31,14 +31,14 @@ class SplitMasters:
 
     def load(self, pack: Pack) -> Tensor:
         low = pack.read_bits(self._lows) if self._lows else None
-        values: Tensor = formats.load_master(pack.read_bits(self.weights), low, self._bits)
+        values: Tensor = formats.load_master(pack.read_bits(self.weights), low, self.bits)
         return values
 
-    def store(self, pack: Pack, values: Tensor, noise: Tensor | None, spares_lows: bool = False) -> None:
-        """`spares_lows`: where a value is a bf16 number, the old low bits stay."""
-        weight, low = formats.store_master(values, noise, self._bits)
-        if spares_lows and self._lows:
-            low = torch.where(formats.as_bits(values) & 0xFFFF == 0, pack.read_bits(self._lows), low)
+    def store(self, pack: Pack, values: Tensor, noise: Tensor | None, spared: Tensor | None = None) -> None:
+        """Where `spared` is true, the old low bits stay."""
+        weight, low = formats.store_master(values, noise, self.bits)
+        if spared is not None and self._lows:
+            low = torch.where(spared, pack.read_bits(self._lows), low)
         pack.write_bits(self.weights, weight)
         if self._lows:
             pack.write_bits(self._lows, low)
