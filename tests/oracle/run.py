@@ -350,6 +350,7 @@ class Run:
         """Saves, and goes on with new objects that start from other weights. `between` the loads, it makes calls."""
         old = self.subject
         moves = storage not in ("same", self.recipe.compact) and self.recipe.can_be_compact
+        moves = moves and (self.aliased or not self.recipe.alias)  # `Recipe.bits` does not know that they have parted.
         if moves:
             # Where a master lies halfway between two weights, these would keep the low bits but not the weight's last.
             saved_in_fp32, between = False, [call for call in between if "reload" not in call]
