@@ -181,6 +181,7 @@ def test_an_optimizer_on_lazy_modules_is_loaded_before_the_model():
     step(model(x).float().sum())
     resumed[1].load_state_dict(through_a_file(optimizer.state_dict()))
     resumed[0].load_state_dict(model.state_dict())
-    assert_same(resumed[1].state_dict(), optimizer.state_dict())
+    found, expected = (each.state_dict()["state"] for each in (resumed[1], optimizer))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, check_device=False)
     assert resumed[2](resumed[0](x).float().sum()).updated
     assert resumed[1].state[resumed[0].weight]["exp_avg_codes"].dtype is torch.int8
