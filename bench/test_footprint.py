@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from bench.contenders import FORMATS, LOW_MEMORY
 from bench.race import in_subprocess
 
 
@@ -26,4 +27,5 @@ def test_memory(benchmark, name, device, small):
     env = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
     benchmark.group = "separate processes"
     figures = in_subprocess(benchmark, "bench.footprint", "memory", name, device, int(small), env=env)
-    assert small or 3.9 <= figures["resident"] <= figures["peak"]
+    least = 3.9 if name in LOW_MEMORY or name.endswith(tuple(FORMATS)) else 12
+    assert small or least <= figures["resident"] <= figures["peak"]
