@@ -69,7 +69,7 @@ class Accumulator:
         can differ in its last bit between the two forms, and a resumed run would part from its original.
         """
         if not (window.expects_more or window.sums):
-            self.release_buffers()
+            self._release_buffers()
             return _NOTHING
         if not (facts := self._facts()).large:
             return _NOTHING
@@ -87,7 +87,7 @@ class Accumulator:
             self._narrow = NarrowGradients(self._parameters)
         return self._narrow
 
-    def release_buffers(self) -> None:
+    def _release_buffers(self) -> None:
         if self._has_buffers:
             self._has_buffers = False
             for slot in self._parameters.slots:

@@ -19,7 +19,7 @@ from ampstep.core.weak_hook import Registration
 from ampstep.engines.rules import RULE_OF
 from ampstep.engines.storage.keys import keys_for
 from ampstep.engines.storage.moments import Moment, names_of, state_bits_of
-from ampstep.engines.tables import BF16, FP32, SIGNED8, Table
+from ampstep.engines.tables import BF16, FP32, KINDS, SIGNED8, Table
 from ampstep.errors import AmpStepError, list_names
 
 _ATTRIBUTE = "_ampstep_fp32_form"
@@ -49,7 +49,7 @@ class CompactState:
     def kinds(self, slot: Slot) -> dict[str, int]:
         """The format of each moment that the slot can have. Empty without a rule, and for fp64 or complex weights."""
         rule = RULE_OF.get(type(self._parameters.owners[slot.group]))
-        if rule is None or slot.parameter.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        if rule is None or slot.parameter.dtype not in KINDS:
             return {}
         formula = rule.formula(self._parameters.groups[slot.group])
         return {key: formula.kind_of(key, state_bits_of(slot)) for key in rule.state}
@@ -158,11 +158,11 @@ class _Fp32Form:
         for index, parameter in zip(indices, parameters, strict=True):
             if index in state_dict["state"]:
                 slot = Slot("", parameter, parameter, torch_internals.is_dtensor(parameter))
-                state_dict["state"][index] = widened(state_dict["state"][index], keys, slot)
+                state_dict["state"][index] = _in_torchs_form(state_dict["state"][index], keys, slot)
 
 
-def widened(state: dict[str, Any], keys: Sequence[str], slot: Slot) -> dict[str, Any]:
-    """A copy of `state` in torch's form. What it widens goes to the CPU, but for shards, which frameworks gather."""
+def _in_torchs_form(state: dict[str, Any], keys: Sequence[str], slot: Slot) -> dict[str, Any]:
+    """A copy of `state`. What it widens goes to the CPU, but for shards, which frameworks gather."""
     state = dict(state)
     for key in keys:
         if (moment := Moment.find(state, key)) is not None:

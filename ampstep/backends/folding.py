@@ -54,15 +54,15 @@ class Batches:
     def __init__(self, slots: Sequence[Slot]) -> None:
         self._limit = sum(slot.source.numel() for slot in slots) // _BATCHES
         self._size = 0
-        self.rest: list[Slot] = []
+        self._waiting: list[Slot] = []
 
     def add(self, slot: Slot) -> list[Slot]:
         """Returns a full batch, or nothing."""
-        self.rest.append(slot)
+        self._waiting.append(slot)
         self._size += slot.source.numel()
         if self._size < self._limit:
             return []
-        batch, self.rest, self._size = self.rest, [], 0
+        batch, self._waiting, self._size = self._waiting, [], 0
         return batch
 
 

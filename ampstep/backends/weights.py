@@ -248,8 +248,9 @@ class ModelWeights:
                 multi_tensor.copy_(
                     [local(self.weight_of(slot)) for slot in whole], [local(slot.target) for slot in whole]
                 )
-                split_masters.store([slot for slot in slots if slot.master_bits], update, self._spare)
-                torch.autograd.graph.increment_version([slot.parameter for slot in slots if slot.master_bits])
+                if split := [slot for slot in slots if slot.master_bits]:
+                    split_masters.store(split, update, self._spare)
+                    torch.autograd.graph.increment_version([slot.parameter for slot in split])
             self.forget_casts()
             self.note_own_writes()
 
@@ -430,9 +431,7 @@ class ModelWeights:
                         set_data(slot.source, master)
                     while self._masters_aside and self._blocks.count(Holding.AVERAGE) == 1:
                         slot, master = self._masters_aside.popitem()
-                        if (
-                            own := slot.low if slot.master is None else slot.master
-                        ) is not None and own.dtype is master.dtype:
+                        if (own := _beyond_weight(slot)) is not None and own.dtype is master.dtype:
                             own.data.copy_(master)
                     self._write(kept)
                     self._copy_back(edited)
@@ -440,8 +439,8 @@ class ModelWeights:
     def set_masters_aside(self) -> None:
         """Another step is about to work on the weights, which takes the shared masters along."""
         if Holding.AVERAGE in self._blocks and not self._masters_aside:
-            owned = {slot: slot.low if slot.master is None else slot.master for slot in self.placed_slots()}
-            self._masters_aside = {s: own.clone() for s, own in owned.items() if s.shares_master and own is not None}
+            shared = [slot for slot in self.placed_slots() if slot.shares_master]
+            self._masters_aside = {slot: own.clone() for slot in shared if (own := _beyond_weight(slot)) is not None}
 
     def _write(self, values: Mapping[Slot, Tensor]) -> None:
         self._before_change()
@@ -490,6 +489,11 @@ class ModelWeights:
             self.state = CompactState(self._parameters, Log())
         self.restart_watching()
         peers.register(self)
+
+
+def _beyond_weight(slot: Slot) -> Tensor | None:
+    """The whole master, or else the low bits of a split one."""
+    return slot.low if slot.master is None else slot.master
 
 
 def _in_16_bits(slots: list[Slot]) -> list[Slot]:

@@ -61,6 +61,11 @@ def flattened(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.numel(),), (1,)) if is_dense(tensor) else tensor.reshape(-1)
 
 
+def stretch_of(tensor: Tensor, start: int, size: int) -> Tensor:
+    """A flat view of some elements of a dense tensor, in the order of memory."""
+    return tensor.as_strided((size,), (1,), tensor.storage_offset() + start)
+
+
 def same_order(one: Tensor, other: Tensor) -> bool:
     """Whether the n-th element in memory is the same element of both."""
     if one.shape != other.shape:

@@ -21,7 +21,7 @@ def writer(array: NDArray[Any]) -> Callable[..., None]:
     return partial(Struct(f"{array.size}{array.dtype.char}").pack_into, array.data, 0)
 
 
-def chunks_of(sizes: Sequence[int], indices: Sequence[int], length: int) -> Table:
+def chunks_of(sizes: Sequence[int] | Table, indices: Sequence[int], length: int) -> Table:
     """Rows of (tensor index, first element, element count) that cover the chosen tensors. An empty one gets a row."""
     chosen = np.asarray(indices, dtype=np.int64)
     totals = np.asarray(sizes, dtype=np.int64)[chosen]

@@ -65,11 +65,6 @@ class Moment(NamedTuple):
         found = self.scales.dtype, self.scales.shape, self.scales.is_contiguous()
         return found == expected and self.values.dtype in (torch.int8, torch.uint8) and is_dense(self.values)
 
-    def fits(self, like: Tensor, kind: int) -> bool:
-        """Whether a kernel can take it as it is."""
-        is_there = all(each.device == like.device for each in self.tensors)
-        return self.kind == kind and is_there and same_order(self.values, like)
-
     def put(self, state: dict[str, Any], key: str, slot: Slot) -> None:
         """In place of whatever form `state` had."""
         if self.scales is None:

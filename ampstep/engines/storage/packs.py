@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ampstep.core import multi_tensor
-from ampstep.core.transfers import moved
+from ampstep.core.layout import stretch_of
+from ampstep.core.transfers import upload
 from ampstep.engines.storage import formats
 from ampstep.engines.storage.formats import BLOCK
-from ampstep.engines.tables import Table
+from ampstep.engines.tables import Table, chunks_of
 
 # Elements. About ten temporaries of this length are alive at once. On a CPU they stay in the cache.
 CAPACITY = {"cpu": 2**17, "other": 2**22}
@@ -43,7 +44,7 @@ class Pack:
 
     def cut(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Flat views of its pieces."""
-        return [_stretch(tensors[index], start, size) for index, start, size in self.pieces]
+        return [stretch_of(tensors[index], start, size) for index, start, size in self.pieces]
 
     def split(self, matrix: Tensor) -> list[Tensor]:
         """Views of a matrix that go with those of `cut`."""
@@ -78,7 +79,7 @@ class Pack:
 
     def _cut_scales(self, scales: Sequence[Tensor]) -> list[Tensor]:
         pairs = zip(self.pieces, self._rows, strict=True)
-        return [_stretch(scales[piece.tensor], piece.start // BLOCK, rows) for piece, rows in pairs]
+        return [stretch_of(scales[piece.tensor], piece.start // BLOCK, rows) for piece, rows in pairs]
 
     def spread(self, table: Tensor) -> Tensor:
         """From a row for each tensor of the list, rows that broadcast against the matrix."""
@@ -99,21 +100,20 @@ class Pack:
         """Arithmetic may have made something else of the zeros."""
         if not any(self._gaps):
             return matrix
-        return torch.where(self._lanes() < self._upload(self._each_row[2].clip(max=BLOCK)).unsqueeze(1), matrix, 0)
+        return torch.where(self._lanes() < self._upload(self._each_row[2]).unsqueeze(1), matrix, 0)
 
     @cached_property
     def _each_row(self) -> tuple[Table, Table, Table]:
-        """Its tensor, its first element, and how many elements its piece has left."""
-        rows = np.array(self._rows)
-        tensors, starts, sizes = np.repeat(np.array(self.pieces, dtype=np.int64), rows, axis=0).T
-        offsets = (np.arange(len(tensors)) - np.repeat(rows.cumsum() - rows, rows)) * BLOCK
-        return tensors, starts + offsets, sizes - offsets
+        """Its tensor, its first element, and how many elements it has."""
+        tensors, starts, sizes = np.array(self.pieces, dtype=np.int64).T
+        pieces, offsets, counts = chunks_of(sizes, range(len(sizes)), BLOCK).T
+        return tensors[pieces], starts[pieces] + offsets, counts
 
     def _lanes(self) -> Tensor:
         return torch.arange(BLOCK, dtype=torch.int32, device=self._device)
 
     def _upload(self, table: Table) -> Tensor:
-        return moved(torch.from_numpy(table.astype(np.int32)), self._device)
+        return upload(table.astype(np.int32), torch.int32, self._device)
 
 
 def packs_of(like: Sequence[Tensor], device: torch.device | None = None) -> Iterator[Pack]:
@@ -131,10 +131,6 @@ def packs_of(like: Sequence[Tensor], device: torch.device | None = None) -> Iter
             free -= blocks_in(piece.size) * BLOCK
     if pieces:
         yield Pack(pieces, device)
-
-
-def _stretch(tensor: Tensor, start: int, size: int) -> Tensor:
-    return tensor.as_strided((size,), (1,), tensor.storage_offset() + start)
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

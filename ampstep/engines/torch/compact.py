@@ -15,6 +15,7 @@ from ampstep.engines import optimizer_state
 from ampstep.engines.base import Update
 from ampstep.engines.options import FACTOR, KEEP, L2, OPTION_COLUMNS, OWN, option_table
 from ampstep.engines.plan import Variant, formulas_of
+from ampstep.engines.rules import RULE_OF
 from ampstep.engines.storage.keys import keys_for
 from ampstep.engines.storage.masters import SplitMasters, in_order_of
 from ampstep.engines.storage.moments import Moment, Moments
@@ -53,21 +54,26 @@ def apply(update: Update) -> None:
     fresh = optimizer_state.complete(update.parameters, gradients.slots, formulas)
     alike: dict[tuple[Variant, int, torch.device], list[int]] = {}
     for index, (slot, gradient) in enumerate(zip(gradients.slots, gradients.tensors, strict=True)):
-        alike.setdefault((Variant.of(slot, gradient, formulas[slot.group]), slot.group, gradient.device), []).append(
-            index
-        )
-    for (variant, _, _), indices in alike.items():
+        variant = Variant.of(slot, gradient, formulas[slot.group])
+        alike.setdefault((variant, slot.group, gradient.device), []).append(index)
+    (optimizer,) = update.optimizers
+    table, first_group = (
+        option_table(update, RULE_OF[type(optimizer)]),
+        update.parameters.group_indices[optimizer].start,
+    )
+    for (variant, group, _), indices in alike.items():
         slots, tensors = [gradients.slots[i] for i in indices], [gradients.tensors[i] for i in indices]
-        _Batch(replace(update, gradients=replace(gradients, slots=slots, tensors=tensors)), variant).run(fresh)
+        part, start = replace(gradients, slots=slots, tensors=tensors), (group - first_group) * OPTION_COLUMNS
+        _Batch(replace(update, gradients=part), variant, table[start : start + OPTION_COLUMNS]).run(fresh)
     # Autograd must notice that weights it has saved were overwritten.
     torch.autograd.graph.increment_version([slot.parameter for slot in gradients.slots])
-    mark_stepped(update.optimizers[0])
+    mark_stepped(optimizer)
 
 
 class _Batch:
-    """Tensors of one variant, group and device."""
+    """Tensors of one variant, group and device. `options` is that group's row of the `option_table`."""
 
-    def __init__(self, update: Update, variant: Variant) -> None:
+    def __init__(self, update: Update, variant: Variant, options: Sequence[float | Tensor]) -> None:
         self._update, self._variant, self._rule = update, variant, variant.formula.rule
         slots = self._slots = update.gradients.slots
         self._weights = [local(slot.parameter).detach() for slot in slots]
@@ -76,8 +82,7 @@ class _Batch:
         self._split = SplitMasters.of(slots) if variant.master_bits else None
         self._states = [update.parameters.state_of(slot) for slot in slots]
         self._moments = {key: self._moments_of(key) for key in variant.formula.state}
-        row = slots[0].group - update.parameters.group_indices[update.optimizers[0]].start
-        self._options = option_table(update, self._rule)[row * OPTION_COLUMNS :][:OPTION_COLUMNS]
+        self._options = options
 
     def _moments_of(self, key: str) -> Moments:
         return Moments([moment for state in self._states if (moment := Moment.find(state, key)) is not None])
@@ -100,10 +105,8 @@ class _Batch:
 
     def _numbers(self, steps: Tensor) -> Tensor:
         """A row per tensor: what decay keeps, and the rule's coefficients. The host's, unless the device has a part."""
-        device, own = (
-            self._weights[0].device,
-            len(self._rule.options(self._update.parameters.groups[self._slots[0].group])),
-        )
+        device, group = self._weights[0].device, self._update.parameters.groups[self._slots[0].group]
+        own = len(self._rule.options(group))
         options = [self._options[KEEP], *self._options[OWN : OWN + own]]
         home = device if not steps.is_cpu or any(isinstance(each, Tensor) for each in options) else _CPU
         dtype = widest_float(home)

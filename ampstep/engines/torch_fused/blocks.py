@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ampstep.core.inference import outside_inference_mode
+from ampstep.core.layout import stretch_of
 
 # Elements. On a CPU a block stays in the cache between its passes. On a GPU it outlasts the host's launches for it.
 CAPACITY = {"cpu": 2**20, "cuda": 2**24}
@@ -50,7 +51,7 @@ class Block:
     def cut(self, members: list[Tensor]) -> list[Tensor]:
         if self._stretch is None:
             return members
-        return [each.as_strided((self.size,), (1,), each.storage_offset() + self._stretch.start) for each in members]
+        return [stretch_of(each, self._stretch.start, self.size) for each in members]
 
     def staged(self, dtype: torch.dtype, width: int | None = None) -> tuple[Tensor, list[Tensor]]:
         """Room for it in the scratch buffer of that `width`: as one flat tensor, and as views shaped like `pick`'s."""
