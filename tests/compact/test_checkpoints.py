@@ -76,6 +76,17 @@ def test_a_checkpoint_moves_between_storages_and_loses_only_what_does_not_fit(so
     assert_same(moved.train(2, 3).masters(), before)
 
 
+@pytest.mark.parametrize(("target", "edited"), [(None, 4.0), ((32, 16), 4 + 2**-8), ((16, 16), 4.0)], ids=str)
+@each_order
+def test_an_edit_just_before_the_save_counts_as_one_in_the_storage_that_loads_it(target, edited, order):
+    run = Run([[0.0, 0.0]], None)
+    run.set_masters(torch.full((2,), 1 + 2**-10))
+    run.parameters[0].data[0] = 4.0
+    moved = loaded(Run([[0.0, 0.0]], target), saved(run), order)
+    assert moved.parameters[0].tolist() == [4.0, 1.0]
+    assert moved.masters()[0].tolist() == [edited, 1.0 if target == (16, 16) else 1 + 2**-10]
+
+
 @pytest.mark.parametrize("mode", ["fp32", "fp16-master"])
 @each_order
 def test_it_moves_between_precisions(mode, order):

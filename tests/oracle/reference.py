@@ -23,6 +23,7 @@ class Weight:
     edited: bool = False  # The master need not show an edit until the next update.
     master_bits: int = 0  # Above 0 if the master is split.
 
+    _unedited = None  # A whole master, as it is until it shows the edits.
     _rounding = (None, None, None)  # Of which value and bits. No value is ever changed in place.
 
     def in_model(self):
@@ -34,10 +35,22 @@ class Weight:
 
     def edit(self, new):
         old = self.in_model()
+        if self._unedited is None or not self.edited:
+            self._unedited = None if self.master_bits else self.value
         self.value = (
             with_low_bits_of(self.value, old, new) if self.master_bits else np.where(new == old, self.value, new)
         )
         self.edited = True
+
+    def split(self):
+        """An edit that the whole master had yet to show becomes one of a split master: it may keep the old low bits."""
+        value, old, self._unedited = self.value, self._unedited, None
+        with_low_bits = value
+        if self.edited and old is not None:
+            with_low_bits = np.where(
+                value == old, value, with_low_bits_of(old, nearest_bf16_with_ties_away(old), value)
+            )
+        self.value = Interval(np.fmin(value, with_low_bits), np.fmax(value, with_low_bits))
 
 
 class Alias(Weight):

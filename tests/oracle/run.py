@@ -144,8 +144,9 @@ class Run:
         gradients = {name: g for name, g in self._gradients((), 1.0).items() if name in SECOND_STEPS}
         assert self.subject.second_step(self.subject.loss_terms(gradients)).updated
         for name, g in gradients.items():
-            weight = self.reference.weights[name]
-            weight.value, weight.edited = interval(weight.value) - SECOND_RATE * Interval(g), False
+            # It has no loss scale, so a gradient that is sized for the first step's may be subnormal in fp16.
+            weight, arrived = self.reference.weights[name], Interval(rounded(g, self.recipe.compute))
+            weight.value, weight.edited = interval(weight.value) - SECOND_RATE * arrived, False
         self.counts["updates of a second step"] += 1
         self.compare(updated=True)
 
@@ -381,7 +382,7 @@ class Run:
             if name != "alias":
                 weight.master_bits = self.recipe.bits(name)[0]
             if weight.master_bits and name in self.subject.owner:
-                weight.value = Interval(weight.value)
+                weight.split()
 
     def _call_between_loads(self, call):
         subject, step = self.subject, self.subject.step
