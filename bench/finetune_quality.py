@@ -16,7 +16,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from bench.contenders import FORMATS
-from bench.products import ProductsAsOnAGpu
+from bench.products import fast_bf16_products
 from examples import finetune
 
 MODEL, HELD_OUT = "distilbert/distilgpt2", 48
@@ -47,7 +47,7 @@ def pretrained():
 def trained(name, paragraphs, options):
     model, compact = pretrained(), list(map(int, name.split("/"))) if name in FORMATS else None
     settings = argparse.Namespace(lr=options.lr, updates=options.updates, checkpoint=None, compact=compact)
-    with ProductsAsOnAGpu(), contextlib.redirect_stdout(io.StringIO()):
+    with fast_bf16_products(), contextlib.redirect_stdout(io.StringIO()):
         if name in RUNS[:2]:
             list(finetune.plain_fp32(model if name == "fp32" else model.bfloat16(), paragraphs, settings))
         else:

@@ -1,4 +1,6 @@
-"""bf16 matrix products at the speed of fp32. Most CPUs take 15 times as long over their own."""
+"""bf16 matrix products at the speed of fp32. A CPU without bf16 instructions takes 15 times as long over its own."""
+
+import contextlib
 
 import torch
 from torch.nn import functional
@@ -7,7 +9,12 @@ from torch.overrides import TorchFunctionMode
 _PRODUCTS = functional.linear, torch.addmm, functional.scaled_dot_product_attention
 
 
-class ProductsAsOnAGpu(TorchFunctionMode):
+def fast_bf16_products():
+    """A context. It does nothing on a CPU that has the instructions."""
+    return contextlib.nullcontext() if torch.cpu._is_avx512_bf16_supported() else _ProductsAsOnAGpu()
+
+
+class _ProductsAsOnAGpu(TorchFunctionMode):
     """They are summed in fp32 and rounded to bf16 once, in the backward pass too."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):

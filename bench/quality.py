@@ -12,7 +12,7 @@ from ampstep import cast_model
 from ampstep.demo.model import ByteTransformer
 from ampstep.demo.text import Text, read_text
 from bench.contenders import make
-from bench.products import ProductsAsOnAGpu
+from bench.products import fast_bf16_products
 
 # At this rate most updates are under half a step of bf16 for the weights that matter, as late in any long run.
 UPDATES, ROWS, LEARNING_RATE = 800, 8, 3e-4
@@ -26,10 +26,10 @@ def held_out_loss(name, device, updates, seed):
     model = cast_model(ByteTransformer().bfloat16().float().to(device), contender.dtype)
     contender.build(model, device, lr=LEARNING_RATE)
     for update in range(updates):
-        with ProductsAsOnAGpu():
+        with fast_bf16_products():
             loss = model(text.batch(ROWS, seed * 1_000_003 + update).to(device))
         contender.close_window(loss, 1, retain_graph=False)
-    with torch.no_grad(), ProductsAsOnAGpu():
+    with torch.no_grad(), fast_bf16_products():
         return model(text.held_out(512).to(device)).item()
 
 

@@ -9,12 +9,12 @@ import torch
 from ampstep import cast_model
 from ampstep.demo.model import CONTEXT, ByteTransformer
 from bench.contenders import BASELINE, FORMATS, MODES, Ampstep, make
-from bench.products import ProductsAsOnAGpu
+from bench.products import fast_bf16_products
 from bench.race import in_subprocess, race
 
 
 def _products(dtype, device):
-    return ProductsAsOnAGpu() if (dtype, device) == (torch.bfloat16, "cpu") else contextlib.nullcontext()
+    return fast_bf16_products() if (dtype, device) == (torch.bfloat16, "cpu") else contextlib.nullcontext()
 
 
 def trainer(contender, compute_dtype, device, small):

@@ -4,15 +4,14 @@ python -m bench.trainer_quality
 """
 
 import argparse
-import contextlib
 import tempfile
 from pydoc_data.topics import topics
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, Trainer, TrainingArguments
 
 from ampstep.integrations.transformers import AmpStepTrainer
+from bench.products import fast_bf16_products
 
 MODEL, TOKENS, HELD_OUT = "distilbert/distilgpt2", 64, 32
 RUNS = {
@@ -20,16 +19,6 @@ RUNS = {
     "Trainer, bf16": (Trainer, torch.bfloat16),
     "AmpStepTrainer, bf16": (AmpStepTrainer, torch.bfloat16),
 }
-
-
-class ProductsAsOnAGpu(TorchDispatchMode):
-    """bf16 matrix products that are summed in fp32 and rounded once. Most CPUs take 15 times as long over their own."""
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        products = torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default
-        if operation in products and args[0].dtype is torch.bfloat16:
-            return operation(*(each.float() for each in args), **(kwargs or {})).bfloat16()
-        return operation(*args, **(kwargs or {}))
 
 
 def rows():
@@ -62,7 +51,7 @@ def main():
             arguments = TrainingArguments(folder, **settings, save_strategy="no", report_to=[], disable_tqdm=True)
             trainer = kind(model, arguments, train_dataset=data[HELD_OUT:])
             trainer.remove_callback(PrinterCallback)
-            with ProductsAsOnAGpu() if arguments.device.type == "cpu" else contextlib.nullcontext():
+            with fast_bf16_products():
                 trainer.train()
         print(f"{name}: {held_out_loss(model, data[:HELD_OUT]):.3f}", flush=True)
 
