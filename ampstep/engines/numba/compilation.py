@@ -11,12 +11,12 @@ import numba
 from numpy import float32
 
 from ampstep.engines import options, plan, tables
-from ampstep.engines.numba import compact, memory, vectors
+from ampstep.engines.numba import inner_loops, memory, vectors
 from ampstep.engines.numba.cache import CachedFiles
 from ampstep.engines.rules.binding import Compiler, source_stamp
 from ampstep.engines.storage import formats
 
-# numpy's error model divides by zero without a branch, which would keep a loop from being vectorised.
+# numpy's error model divides by zero as torch does, where Python's would raise.
 _jit = numba.njit(error_model="numpy", forceinline=True)
 
 RULE_COMPILER = Compiler(
@@ -51,5 +51,5 @@ def compile_kernel(function: Callable[[int], None], variant: Sequence[object], *
 @cache
 def _stamp(kernel_file: str) -> str:
     """numba's cache notices changes to a kernel's file only, and kernels also bake in code and constants from these."""
-    modules = compact, formats, memory, options, plan, tables, vectors
+    modules = formats, inner_loops, memory, options, plan, tables, vectors
     return source_stamp([kernel_file, __file__, *map(inspect.getfile, modules)])

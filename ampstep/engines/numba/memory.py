@@ -1,4 +1,4 @@
-"""Loads, stores and 16-bit conversions on raw addresses, for the numba kernels. numba has no float16 on a CPU."""
+"""Loads and stores on raw addresses, for the numba kernels. numba has no float16 on a CPU."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from ampstep.engines.tables import BF16, FP16, FP32
+from ampstep.engines.tables import BF16, FP16
 
 _I16, _I32, _I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
 _F32 = ir.FloatType()
@@ -44,16 +44,6 @@ def _widen(builder: Any, bits: Any, kind: int) -> Any:
     return builder.bitcast(builder.shl(builder.zext(bits, _I32), _I32(16)), _F32)
 
 
-def _narrow(builder: Any, value: Any, kind: int) -> Any:
-    if kind == FP16:
-        return builder.bitcast(builder.fptrunc(value, ir.HalfType()), _I16)
-    bits = builder.bitcast(value, _I32)
-    # To nearest, ties to even. The carry would turn some NaNs into zeros or infinities.
-    odd = builder.and_(builder.lshr(bits, _I32(16)), _I32(1))
-    rounded = builder.lshr(builder.add(builder.add(bits, _I32(0x7FFF)), odd), _I32(16))
-    return builder.trunc(builder.select(builder.fcmp_unordered("uno", value, value), _I32(0x7FC0), rounded), _I16)
-
-
 def _load(_: Any, address: Any, index: Any, kind: Any) -> Any:
     """Element `index` of an array of a constant kind, as fp32."""
 
@@ -63,31 +53,6 @@ def _load(_: Any, address: Any, index: Any, kind: Any) -> Any:
         return builder.load(_element(builder, args[0], args[1], _F32))
 
     return types.float32(types.int64, types.int64, kind), emit
-
-
-def _store_rounded(_: Any, address: Any, index: Any, value: Any, kind: Any) -> Any:
-    """Rounds into a 16-bit array. Does nothing for other kinds."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        if kind.literal_value in (FP16, BF16):
-            builder.store(_narrow(builder, args[2], kind.literal_value), _element(builder, args[0], args[1], _I16))
-        return context.get_dummy_value()
-
-    return types.void(types.int64, types.int64, types.float32, kind), emit
-
-
-def _unless_edited(_: Any, master: Any, address: Any, index: Any, kind: Any) -> Any:
-    """`master`, or the 16-bit weight if that is not its rounding."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        code = kind.literal_value
-        if code not in (FP16, BF16):
-            return args[0]
-        weight = _widen(builder, builder.load(_element(builder, args[1], args[2], _I16)), code)
-        rounded = _widen(builder, _narrow(builder, args[0], code), code)
-        return builder.select(builder.fcmp_ordered("==", rounded, weight), args[0], weight)
-
-    return types.float32(types.float32, types.int64, types.int64, kind), emit
 
 
 def _larger_magnitude(_: Any, peak: Any, value: Any) -> Any:
@@ -117,10 +82,6 @@ def _claim(_: Any, address: Any) -> Any:
 
 
 load = intrinsic(prefer_literal=True)(_load)
-store_rounded = intrinsic(prefer_literal=True)(_store_rounded)
-unless_edited = intrinsic(prefer_literal=True)(_unless_edited)
 larger_magnitude = intrinsic(_larger_magnitude)
 from_bits = intrinsic(_from_bits)
 claim = intrinsic(_claim)
-
-ITEM_BYTES = {FP32: 4, FP16: 2, BF16: 2}

@@ -1,4 +1,4 @@
-"""The update of one chunk on compact storage, in vectors of a set width.
+"""What the kernels that write do to one chunk, in vectors of a set width.
 
 Left to itself, numba widens the formats' int32 arithmetic to 64 bits, and LLVM makes loops of half the speed. So the
 rule and the formats are not compiled here, but called on `Vector`s.
@@ -13,6 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from ampstep.engines.base import Merge
 from ampstep.engines.numba.vectors import F32, I8, I16, I32, I64, OPERATIONS, Array, Variable, Vector, where
 from ampstep.engines.plan import GRAD, KEY, SCALES, STATE, TARGET, WEIGHT, Variant
 from ampstep.engines.rules.base import MAX_STATE
@@ -24,7 +25,7 @@ from ampstep.engines.tables import BF16, FP16, FP32, NONE, SIGNED8, UNSIGNED8
 # Several of the hardware's vectors at once, since each waits long for its square root and its division.
 _LANES = 32
 # Elements. The arithmetic keeps the processor too busy to run ahead to the next loads by itself.
-_AHEAD = 1024
+_AHEAD = 256
 
 _FORMATS = formats.bound(lambda function: function, OPERATIONS)
 _as_bits, _as_value = OPERATIONS["as_bits"], OPERATIONS["as_value"]
@@ -32,7 +33,30 @@ _RULES = Compiler(lambda function: function, OPERATIONS)
 _ELEMENTS = {FP32: F32, FP16: ir.HalfType(), BF16: I16, SIGNED8: I8, UNSIGNED8: I8}
 
 
-def compact_update(variant: Variant) -> Any:
+def merge_loop(how: Merge, kind: int) -> Any:
+    """An operation `(address of the fp32 tensor, of the 16-bit one, first element, count)` for a kernel."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        wide, narrow = Array(builder, args[0], F32), Array(builder, args[1], _ELEMENTS[kind])
+        first, count = args[2:]
+        rest = builder.add(first, builder.and_(count, I64(-_LANES)))
+        for start, end, lanes in ((first, rest, _LANES), (rest, builder.add(first, count), 1)):
+            with cgutils.for_range_slice(builder, start, end, I64(lanes)) as (index, _):
+                values = _widened(narrow.load(index, lanes))
+                if how is Merge.ADD:
+                    values = wide.load(index, lanes) + values
+                elif how is Merge.EDITS:
+                    values = _unless_edited(wide.load(index, lanes), values, kind)
+                wide.store(index, values)
+        return context.get_dummy_value()
+
+    def merge(_: Any, wide: Any, narrow: Any, first: Any, count: Any) -> Any:
+        return types.void(*[types.int64] * 4), emit
+
+    return intrinsic(merge)
+
+
+def update_loop(variant: Variant) -> Any:
     """An operation `(column of the table, its number of columns, first element, count, numbers)` for a kernel.
 
     The numbers are FACTOR, LIMIT, KEEP and L2 of `options.py`, and the rule's coefficients.
@@ -67,19 +91,21 @@ class _Chunk:
         self._scales = {place: Array(builder, entry(SCALES + place), I16) for place in coded}
         self._waiting = {place: Array.on_stack(builder, F32, BLOCK) for place in coded}
         self._noise = Array.on_stack(builder, I32, BLOCK)
+        self._stretch = BLOCK if coded else _LANES
+        """What is left after the last whole one goes element by element."""
         self._lanes, self._has_extras = _LANES, True
         """Of the loop that is being emitted. The extras are a limit and L2 decay."""
 
     def emit(self, first: Any, count: Any) -> None:
         """`first` starts a block."""
         builder = self._builder
-        whole_blocks, end = builder.add(first, builder.and_(count, I64(-BLOCK))), builder.add(first, count)
+        whole_blocks, end = builder.add(first, builder.and_(count, I64(-self._stretch))), builder.add(first, count)
         _, limit, _, l2 = (Vector.filled(builder, each, 1) for each in self._numbers[:4])
         # Few runs have the extras, which would cost the others a tenth of the time.
         with builder.if_else(((limit < float("inf")) | (l2 != 0)).first()) as branches:
             for branch, self._has_extras in zip(branches, (True, False), strict=True):
-                with branch, cgutils.for_range_slice(builder, first, whole_blocks, I64(BLOCK)) as (start, _):
-                    self._block(start, I64(BLOCK))
+                with branch, cgutils.for_range_slice(builder, first, whole_blocks, I64(self._stretch)) as (start, _):
+                    self._block(start, I64(self._stretch))
         self._lanes, self._has_extras = 1, True
         with builder.if_then(builder.icmp_signed("<", whole_blocks, end)):
             self._block(whole_blocks, builder.sub(end, whole_blocks))
@@ -157,9 +183,7 @@ class _Chunk:
             joined: Vector = _FORMATS["load_master"](weight, target, bits)
             return joined
         assert target is not None
-        if weight is None:
-            return target
-        return where(_widened(_rounded(target, kind)) == _widened(weight), target, _widened(weight))
+        return target if weight is None else _unless_edited(target, _widened(weight), kind)
 
     def _store_weight(self, index: Any, values: Vector, noise: Vector) -> None:
         bits, kind = self._variant.master_bits, self._variant.weight_kind
@@ -170,6 +194,11 @@ class _Chunk:
             self._target.store(index, target)
 
 
+def _unless_edited(master: Vector, weight: Vector, kind: int) -> Vector:
+    """`master`, or the widened 16-bit weight where that is not its rounding."""
+    return where(_widened(_rounded(master, kind)) == weight, master, weight)
+
+
 def _widened(loaded: Vector) -> Vector:
     """From fp32, fp16, or the bits of bf16."""
     if not loaded.is_float:
@@ -178,7 +207,7 @@ def _widened(loaded: Vector) -> Vector:
 
 
 def _rounded(values: Vector, kind: int) -> Vector:
-    """As torch rounds a whole master: to nearest, ties to even."""
+    """As torch rounds a whole master: to nearest, ties to even. The carry would make numbers of some NaNs."""
     if kind == FP16:
         return values.cast("fptrunc", ir.HalfType())
     bits = _as_bits(values)
