@@ -44,6 +44,12 @@ def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     return cast(Callable[..., bool], guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check)
 
 
+def records_of(tensor: Tensor) -> tuple[int, int, int]:
+    """The addresses of a dense tensor's `TensorImpl` and `StorageImpl`, and the dispatch keys that end the first."""
+    keys: Any = torch._C._dispatch_keys(tensor)
+    return tensor._cdata, tensor.untyped_storage()._cdata, keys.raw_repr()
+
+
 def memory_users(tensor: Tensor) -> tuple[int, int]:
     """Which piece of memory a dense tensor lies in, and how many tensors and arrays hold that."""
     storage = tensor.untyped_storage()

@@ -18,7 +18,7 @@ from ampstep.core.torch_internals import local
 from ampstep.core.transfers import Measured
 from ampstep.engines import optimizer_state
 from ampstep.engines.base import Merge, Update
-from ampstep.engines.plan import FRESH, Plan, Variant, formulas_of
+from ampstep.engines.plan import FRESH, Plan, Proof, Variant, formulas_of
 from ampstep.engines.rules.base import Rule
 from ampstep.engines.tables import KINDS
 
@@ -77,6 +77,11 @@ class FusedEngine(ABC):
 
     def _compile(self, variants: set[Variant], device: torch.device) -> None:
         """A chance to compile, and to fail, before anything is written."""
+
+    @staticmethod
+    def _prove(tensors: Sequence[Tensor]) -> Proof | None:
+        """A quicker way than asking each tensor to see that a plan is current, if the engine has one."""
+        return None
 
     @abstractmethod
     def _apply(self, plan: Plan, update: Update) -> None:
@@ -205,7 +210,7 @@ class FusedEngine(ABC):
         (optimizer,), (shapes, addresses) = update.optimizers, update.gradients.described
         plan = self._plans.get(optimizer)
         if plan is None:
-            plan = self._plans[optimizer] = Plan(update, shapes.guard)
+            plan = self._plans[optimizer] = Plan(update, shapes.guard, self._prove)
         plan.set_gradients(*addresses)
         plan.set_keys(update)
         return plan

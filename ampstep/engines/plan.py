@@ -1,8 +1,9 @@
 """The table of pointers that a fused update runs on, and the check that it still tells the truth."""
 
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from operator import attrgetter, is_, itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -54,6 +55,15 @@ class Variant(NamedTuple):
         return self.master_bits in (16, 24) or self.state_bits < 32
 
 
+class Proof(Protocol):
+    """That tensors have the addresses and layouts of those it was made from. It may also fail although they do."""
+
+    def holds_for(self, tensors: Sequence[object]) -> bool: ...
+
+
+Prover = Callable[[Sequence[Tensor]], Proof | None]
+
+
 def formulas_of(update: Update) -> dict[int, Formula]:
     """For each group of the update's one optimizer."""
     (optimizer,), parameters = update.optimizers, update.parameters
@@ -68,7 +78,7 @@ class Plan:
     before each use. The caller has checked that the tensors are dense fp32 or 16-bit ones on its device.
     """
 
-    def __init__(self, update: Update, gradient_guard: LayoutGuard) -> None:
+    def __init__(self, update: Update, gradient_guard: LayoutGuard, prove: Prover) -> None:
         parameters, self.slots = update.parameters, list(update.gradients.slots)
         (self.optimizer,) = update.optimizers
         self.rule = RULE_OF[type(self.optimizer)]
@@ -114,6 +124,7 @@ class Plan:
         # since those few bytes are kept from being freed.
         self._addresses, self._written_guard = layout.pointers(written + steps), LayoutGuard(written)
         self._kept_steps = [step.detach() for step in steps]
+        self._prove, self._proof = prove, prove(written + steps)
 
     def set_keys(self, update: Update) -> None:
         if self._positions is not None:
@@ -121,12 +132,12 @@ class Plan:
 
     def is_current(self, update: Update, gradient_guard: LayoutGuard) -> bool:
         gradients = update.gradients
-        if (
-            update.parameters.generation != self._generation
-            or gradients.slots != self.slots
-            or not (gradient_guard is self._gradient_guard or self._gradient_guard.holds_for(gradients.tensors))
-        ):
+        if update.parameters.generation != self._generation or gradients.slots != self.slots:
             return False
+        if gradient_guard is not self._gradient_guard:
+            if not self._gradient_guard.holds_for(gradients.tensors):
+                return False
+            self._gradient_guard = gradient_guard  # Both hold for these tensors, so they are the same test.
         for group, option, is_on in self._switches:
             if bool(group[option]) is not is_on:
                 return False
@@ -137,9 +148,16 @@ class Plan:
             return False
         try:
             written, steps = self._written()
-            return self._written_guard.holds_for(written) and layout.pointers(written + steps) == self._addresses
+            tensors = written + steps
+            if self._proof is not None and self._proof.holds_for(tensors):
+                return True
+            if not self._written_guard.holds_for(written) or layout.pointers(tensors) != self._addresses:
+                return False
         except (KeyError, TypeError):  # State is gone, or is no tensor.
             return False
+        if self._proof is not None:
+            self._proof = self._prove(tensors)
+        return True
 
     def _count_entries(self) -> list[int]:
         return list(map(len, states_of(self.optimizer, self.weights)))
