@@ -9,6 +9,7 @@ from ampstep.checkpoint.outline import damaged, describe, mismatch
 from ampstep.core import torch_internals
 from ampstep.core.parameters import Slot
 from ampstep.core.torch_internals import local
+from ampstep.core.transfers import sendable
 
 _ADVICE = ". With torch.distributed.checkpoint, load into the state_dict() of a step that has not updated yet"
 _HOLD_EXACTLY = {
@@ -63,6 +64,5 @@ def shard_of(value: Tensor, slot: Slot) -> Tensor:
         from torch.distributed.tensor import distribute_tensor
 
         like: Any = slot.parameter
-        sent = value.int() if value.dtype is torch.int16 else value  # Collectives have no int16.
-        return local(distribute_tensor(sent, like.device_mesh, like.placements)).to(value.dtype)
+        return local(distribute_tensor(sendable(value), like.device_mesh, like.placements)).to(value.dtype)
     return local(value)

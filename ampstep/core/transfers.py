@@ -17,6 +17,11 @@ def moved(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
+def sendable(tensor: Tensor) -> Tensor:
+    """In a dtype that collectives have."""
+    return tensor.int() if tensor.dtype is torch.int16 else tensor
+
+
 def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A list or an array as a tensor on `device`."""
     return moved(torch.as_tensor(values, dtype=dtype, device="cpu"), device)

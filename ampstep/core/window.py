@@ -92,6 +92,8 @@ class Window:
             self.loss_sum = term.to(widest_float(term.device), copy=True).unsqueeze_(0)
             if share != 1:
                 self.loss_sum.mul_(share)
+        elif self.loss_sum.is_cpu and term.is_cpu:
+            self.loss_sum.add_(term, alpha=share)
         else:
             if self.loss_sum.is_cpu and term.is_cuda:
                 self.loss_sum = moved(self.loss_sum, term.device)

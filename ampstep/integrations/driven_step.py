@@ -4,12 +4,12 @@ import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ampstep.checkpoint.section import Draft
 from ampstep.core import torch_internals
 from ampstep.core.inference import outside_inference_mode
+from ampstep.core.transfers import sendable
 from ampstep.core.validation import Loss
 from ampstep.hooks.base import Hook
 from ampstep.result import StepResult
@@ -93,6 +93,5 @@ def _whole(state: Any, keeps: bool) -> Any:
         return {key: _whole(value, keeps) for key, value in state.items()}
     if not torch_internals.is_dtensor(state):
         return state
-    sent = state.int() if state.dtype is torch.int16 else state  # Collectives have no int16.
-    whole = torch_internals.gathered(sent.to(state.device_mesh.device_type))
+    whole = torch_internals.gathered(sendable(state).to(state.device_mesh.device_type))
     return whole.to("cpu", state.dtype) if keeps else None
