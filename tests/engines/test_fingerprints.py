@@ -1,4 +1,4 @@
-"""A fingerprint may fail for no reason, but never holds where asking each tensor would find a change."""
+"""A fingerprint may fail for no reason, but never holds once a class, an address, a dtype or a layout has changed."""
 
 import gc
 import random

@@ -113,13 +113,13 @@ def find_places() -> _Places | None:
         with torch.inference_mode(False):
             places = _search(_probe())
             return places if all(_shows(change, places) for change in _CHANGES) else None
-    except (AttributeError, RuntimeError, TypeError, ValueError):
+    except Exception:  # The full check needs none of this.
         return None
 
 
 def _probe() -> Tensor:
     """With gaps, so that a new stride changes none of the flags that torch derives from it."""
-    return torch.empty(1009, dtype=torch.float32, device="cpu").as_strided_((2,) * 5, (243, 81, 27, 9, 3), 1)
+    return torch.zeros(1009, dtype=torch.float32, device="cpu").as_strided_((2,) * 5, (243, 81, 27, 9, 3), 1)
 
 
 def _search(probe: Tensor) -> _Places:

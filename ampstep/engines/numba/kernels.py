@@ -4,6 +4,7 @@ Threads claim chunks from a shared counter. What a chunk computes never depends 
 result. Only the sums of squares may be reordered by the compiler; the update is strict IEEE arithmetic.
 """
 
+import inspect
 from functools import cache
 from typing import Any
 
@@ -25,7 +26,7 @@ from ampstep.engines.numba.memory import (
 )
 from ampstep.engines.options import FACTOR, KEEP, L2, LIMIT, OPTION_COLUMNS, OWN
 from ampstep.engines.plan import DECAYS, FRESH, GROUP, STEP, Variant
-from ampstep.engines.rules.binding import with_globals
+from ampstep.engines.rules.binding import source_stamp, with_globals
 
 # Fields of a task, all int64. CHUNKS: rows as from `chunks_of`. TABLE: addresses, one column for each of TENSORS.
 NEXT, COUNT, CHUNKS, TABLE, TENSORS, DATA = range(6)
@@ -128,7 +129,7 @@ def apply_kernel(variant: Variant) -> Any:
             numbers = factor, limit, keep, l2, c0, c1, c2, c3, c4, c5
             inner_loop(column, tensors, load_i64(chunks, 3 * chunk + 1), load_i64(chunks, 3 * chunk + 2), numbers)
 
-    coefficients = _coefficients_of(formula.rule)  # Its name has a checksum of the rule's file.
-    name = [coefficients.__name__, formula.name, gradient_kind, weight_kind, master_bits, *variant.state_kinds]
-    parts = {"rule_coefficients": coefficients, "inner_loop": update_loop(variant)}
+    stamp = source_stamp([inspect.getfile(formula.rule.coefficients), inspect.getfile(formula.rule.update)])
+    name = [formula.name, stamp, gradient_kind, weight_kind, master_bits, *variant.state_kinds]
+    parts = {"rule_coefficients": _coefficients_of(formula.rule), "inner_loop": update_loop(variant)}
     return compile_kernel(with_globals(apply, parts), name)
