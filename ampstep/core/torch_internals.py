@@ -3,11 +3,13 @@
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 # Multi-tensor operations.
 
@@ -71,6 +73,11 @@ def compiles_cuda_graphs(device: torch.device) -> bool:
         return trees.get_manager(device.index, create_if_none_exists=False) is not None
     except AssertionError:  # Older releases, in another thread than the one that imported the module.
         return False
+
+
+def never_traced(function: F) -> F:
+    """`torch.compiler.disable`, but it imports the compiler only when `function` is called."""
+    return cast(F, cast(Any, torch)._disable_dynamo(function))
 
 
 def is_any_autocast_enabled() -> bool:
