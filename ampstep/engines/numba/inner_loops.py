@@ -61,6 +61,8 @@ def update_loop(variant: Variant) -> Any:
 
     The numbers are FACTOR, LIMIT, KEEP and L2 of `options.py`, and the rule's coefficients.
     """
+    if variant.weight_kind == FP32:  # Inside another step's `fp32_weights()`, the weight is the master.
+        variant = variant._replace(weight_kind=NONE)
 
     def update(_: Any, column: Any, tensors: Any, first: Any, count: Any, numbers: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:

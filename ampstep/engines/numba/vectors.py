@@ -119,6 +119,7 @@ class Array:
 
     def store(self, index: Any, values: Vector) -> None:
         values = values.cast("trunc", self._type) if self._type in (I8, I16) else values
+        assert values.value.type.element == self._type  # Newer LLVM has no types on pointers, and would store anything.
         self._builder.store(values.value, self._at(index, values.lanes), align=1)
 
     def prefetch(self, index: Any) -> None:
