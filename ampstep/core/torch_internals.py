@@ -1,5 +1,6 @@
 """Every private attribute of torch that the package touches. tests/core/test_torch_internals.py checks each one."""
 
+import ctypes
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -56,7 +57,15 @@ def memory_users(tensor: Tensor) -> tuple[int, int]:
     """Which piece of memory a dense tensor lies in, and how many tensors and arrays hold that."""
     storage = tensor.untyped_storage()
     # One is `storage` itself. Memory that cannot be resized is on loan, as from numpy.
-    return storage._cdata, torch._C._storage_Use_Count(storage._cdata) - 1 + (not storage.resizable())
+    return storage._cdata, _use_count()(storage._cdata) - 1 + (not storage.resizable())
+
+
+@cache
+def _use_count() -> Callable[[int], int]:
+    if hasattr(torch._C, "_storage_Use_Count") or torch.__version__ >= "2.9":
+        return torch._C._storage_Use_Count
+    # Older releases have it only if built for CUDA. Their count comes right after the table of virtual functions.
+    return lambda storage: ctypes.c_uint32.from_address(storage + ctypes.sizeof(ctypes.c_void_p)).value
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -127,6 +127,16 @@ def fsdp_members(modules: Sequence[nn.Module]) -> list[Any]:
 
 def fsdp_reduce_now(modules: Sequence[Any]) -> None:
     """What FSDP does at the end of a backward pass, for the gradients that it holds."""
+    _fsdp_end_pass(modules)
+    # Older releases pass over the groups that have been sharded again.
+    groups = _fsdp_groups(modules)
+    if left := [g for g in groups if any(each.unsharded_accumulated_grad is not None for each in g.fsdp_params)]:
+        for group in dict.fromkeys(left):
+            group.post_backward()
+        _fsdp_end_pass(modules)
+
+
+def _fsdp_end_pass(modules: Sequence[Any]) -> None:
     for state in (module._get_fsdp_state() for module in modules):
         if state._is_root:
             state._root_post_backward_final_callback()
