@@ -15,6 +15,8 @@ def is_default(test, given):
     is_typical = mode in ("fp16", "bf16-master") and (is_fast or engine == "torch-fused")
     if name.startswith("torchao") or "compile" in name:  # They take minutes to compile.
         return False
+    if engine == "torch" and mode in FORMATS:  # Compact storage in plain operations.
+        return False
     if test == "test_update_stage":
         if parameters == "gpt2":
             return is_fast and (is_typical or mode in FORMATS)
@@ -30,7 +32,7 @@ def is_default(test, given):
     if test == "test_option":
         return parameters == "large"
     if test == "test_memory":
-        return name in (BASELINE, "torch 32/16", *LOW_MEMORY) or (is_fast and mode in ("bf16-master", *FORMATS))
+        return name in (BASELINE, *LOW_MEMORY) or (is_fast and mode in ("bf16-master", *FORMATS))
     if test == "test_training_step":
         return given["engine"] == "auto" and given["mode"] in ("fp32", "bf16-master", "32/16")
     if test == "test_two_ranks":
