@@ -128,5 +128,5 @@ def test_the_norm_of_a_long_tensor(mode, engine, device):
     step = make_step(SGD([p]), mode=mode, engine=engine, hooks=[GradNormLogger(stop)])
     with pytest.raises(Measured):
         step(gradient(p, g))
-    # The torch engine sums longer blocks in fp32 than the kernels do.
-    assert norms == [pytest.approx(g.double().norm().item(), rel=1e-5 if engine == "torch" else 2e-6)]
+    # Both torch engines measure with one function, which sums longer blocks in fp32 than the kernels do.
+    assert norms == [pytest.approx(g.double().norm().item(), rel=1e-5 if engine.startswith("torch") else 2e-6)]
