@@ -23,13 +23,20 @@ def lend(slots: Iterable[Slot], weight_of: WeightOf, set_aside: dict[Slot, Tenso
 def take_back(weight_of: WeightOf, set_aside: dict[Slot, Tensor]) -> list[Slot]:
     """Empties `set_aside`, and returns its slots. Their weights are still as they were before."""
     slots = list(set_aside)
-    if assigned := [slot for slot in slots if was_assigned(slot, weight_of(slot))]:
-        write_masters(assigned, list(map(weight_of, assigned)))
+    adopt_assigned(slots, weight_of)
     for slot in slots:
         weight = weight_of(slot)
         weight.grad = None
         set_data(weight, set_aside.pop(slot))
     return slots
+
+
+def adopt_assigned(slots: Iterable[Slot], weight_of: WeightOf) -> None:
+    """What was assigned to a `.data` goes into its master, which then stands in again."""
+    if assigned := [slot for slot in slots if was_assigned(slot, weight_of(slot))]:
+        write_masters(assigned, list(map(weight_of, assigned)))
+        for slot in assigned:
+            set_data(weight_of(slot), slot.target)
 
 
 def was_assigned(slot: Slot, weight: Tensor) -> bool:

@@ -324,9 +324,16 @@ class ModelWeights:
         if (others := self.peers.living()) or self._at_rest is Holding.LOADING:
             for each in (self, *others):
                 each.finish_loading()
+            for each in others:
+                each.adopt_assigned()
         self.publish_edits()
 
     # MASTERS.
+
+    def adopt_assigned(self) -> None:
+        """Another step is about to update the masters, and the model has to be showing those."""
+        if self.holding is Holding.MASTERS and not self._peer_holds(Holding.AVERAGE):
+            stand_ins.adopt_assigned(self._lent, self.weight_of)
 
     @contextmanager
     def masters_standing_in(

@@ -178,6 +178,17 @@ def test_one_step_is_used_inside_the_others_fp32_weights(mode, engine):
     assert low_bits(first) == 2
 
 
+@pytest.mark.all_engines
+def test_an_update_inside_the_others_fp32_weights_starts_from_data_that_was_assigned(mode, engine):
+    p, first, second = two_steps(mode, engine)
+    with first.fp32_weights():
+        for done in (1, 2, 3):
+            p.data = p.data - 10 * LOW_BIT
+            second(gradient(p, 1))
+            assert p.item() == 1 - (1 + 11 * done) * LOW_BIT
+    assert p.dtype is weight_dtype(mode) and low_bits(first) == low_bits(second) == 34
+
+
 def test_one_steps_average_does_not_reach_the_others_masters(mode, engine):
     ema = EMA(0.5)
     p, first, second = two_steps(mode, engine, hooks=[ema])

@@ -142,6 +142,19 @@ def test_two_steps_train_one_master_which_is_the_wider(engine, other):
     assert run.masters()[0].item() == 1 - 8 * 2.0**-12 and run.step.state_dict()["masters"]["0"].dtype is torch.int8
 
 
+@pytest.mark.parametrize("outer", [(32, 16), (24, 8), None], ids=name_of)
+@pytest.mark.parametrize("inner", [(32, 16), (24, 8), None], ids=name_of)
+def test_an_update_inside_another_steps_fp32_weights_starts_from_data_that_was_assigned(outer, inner, engine):
+    run = Run([[1.0]], outer, partial(SGD, lr=2.0**-12), engine=engine)
+    (p,) = run.parameters
+    second = OptimizerStep(SGD([p], lr=2.0**-12), engine=engine, storage=inner and Compact(*inner))
+    with run.step.fp32_weights():
+        p.data = p.data * 3
+        second(gradient(p, 1.0))
+        assert p.item() == 3 - 2.0**-12
+    assert run.masters()[0].item() == 3 - 2.0**-12
+
+
 @pytest.mark.parametrize(("first", "second"), [(None, (32, 8)), ((32, 8), None), ((32, 16), (32, 8))], ids=name_of)
 @pytest.mark.parametrize("mode", ["fp32", "bf16-master"])
 def test_a_new_step_takes_over_the_optimizer_in_its_own_storage(first, second, mode, engine):
