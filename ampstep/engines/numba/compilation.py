@@ -13,6 +13,7 @@ from numpy import float32
 from ampstep.engines import options, plan, tables
 from ampstep.engines.numba import inner_loops, memory, vectors
 from ampstep.engines.numba.cache import CachedFiles
+from ampstep.engines.rules import binding
 from ampstep.engines.rules.binding import Compiler, source_stamp
 from ampstep.engines.storage import formats
 
@@ -51,5 +52,5 @@ def compile_kernel(function: Callable[[int], None], variant: Sequence[object], *
 @cache
 def _stamp(kernel_file: str) -> str:
     """numba's cache notices changes to a kernel's file only, and kernels also bake in code and constants from these."""
-    modules = formats, inner_loops, memory, options, plan, tables, vectors
+    modules = binding, formats, inner_loops, memory, options, plan, tables, vectors
     return source_stamp([kernel_file, __file__, *map(inspect.getfile, modules)])
