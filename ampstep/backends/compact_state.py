@@ -20,7 +20,7 @@ from ampstep.engines.rules import RULE_OF
 from ampstep.engines.storage.keys import keys_for
 from ampstep.engines.storage.moments import Moment, names_of, state_bits_of
 from ampstep.engines.tables import BF16, FP32, KINDS, SIGNED8, Table
-from ampstep.errors import AmpStepError, list_names
+from ampstep.errors import list_names
 
 _ATTRIBUTE = "_ampstep_fp32_form"
 
@@ -70,12 +70,7 @@ class CompactState:
         moment = Moment.find(state, key)
         if moment is None:
             return
-        if not moment.is_intact or (moment.scales is not None and moment.values.shape != like.shape):
-            raise AmpStepError(
-                f"The optimizer's 8-bit {key} for {slot.name} no longer fits its scales or its parameter. Edit compact "
-                "state by way of optimizer.state_dict() and load_state_dict(), or let it start anew: del "
-                "optimizer.state[parameter]."
-            )
+        moment.check(key, slot)
         if moment.values.shape == like.shape and (moment.kind, moment.values.device) != (kind, like.device):
             moment.converted(like, kind, key=noise).put(state, key, slot)
         elif moment.scales is None and names_of(key, SIGNED8)[0] in state:

@@ -13,10 +13,10 @@ from ampstep.core.torch_internals import local
 from ampstep.engines.storage import formats
 from ampstep.engines.storage.moments import DTYPES, Moment
 from ampstep.engines.storage.packs import blocks_in
-from ampstep.engines.tables import BF16, FP32, SIGNED8, UNSIGNED8
+from ampstep.engines.tables import BF16, FP32, SIGNED8
 
 _CPU = torch.device("cpu")
-_KINDS = {str(DTYPES[kind]): kind for kind in (BF16, SIGNED8, UNSIGNED8)}
+_KINDS = {str(dtype): kind for kind, dtype in DTYPES.items() if kind != FP32}
 
 
 def to_save(
@@ -31,7 +31,8 @@ def to_save(
     for key in kinds:
         if (moment := Moment.find(state, key)) is None:
             continue
-        if moment.kind == FP32:
+        moment.check(key, slot)
+        if moment.kind == FP32 or moment.values.shape != local(slot.parameter).shape:
             moment.put(state, key, slot)  # Drops codes that the user has put values beside.
             continue
         if is_wide or not slot.parameter.ndim:
@@ -49,7 +50,7 @@ def to_save(
 def check_scales(scales: object, dtype: str | None, slot: Slot, path: str) -> None:
     if dtype not in _KINDS:
         raise damaged(f"{path} is for a tensor of dtype {dtype}")
-    expected = None if _KINDS[dtype] == BF16 else (torch.int16, (blocks_in(slot.parameter.numel()),))
+    expected = None if _KINDS[dtype] < SIGNED8 else (torch.int16, (blocks_in(slot.parameter.numel()),))
     if ((scales.dtype, scales.shape) if isinstance(scales, Tensor) else scales) != expected:
         raise damaged(f"{path} does not go with a {dtype} tensor of shape {tuple(slot.parameter.shape)}")
 

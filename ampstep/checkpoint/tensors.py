@@ -14,6 +14,7 @@ from ampstep.core.transfers import sendable
 _ADVICE = ". With torch.distributed.checkpoint, load into the state_dict() of a step that has not updated yet"
 _HOLD_EXACTLY = {
     "torch.bfloat16": (torch.float32,),
+    "torch.float16": (torch.float32,),
     "torch.int16": (torch.float32,),
     "torch.int8": (torch.float32, torch.bfloat16, torch.int16),
     "torch.uint8": (torch.float32, torch.bfloat16),

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.optim import AdamW
 
-from ampstep import CheckpointError, Compact, OptimizerStep
+from ampstep import AmpStepError, CheckpointError, Compact, OptimizerStep
 from ampstep.checkpoint.outline import seal
 from tests.compact.support import FORMATS, STEP, Run, name_of, random_values
 from tests.support import assert_same, through_a_file
@@ -122,6 +122,36 @@ def test_a_run_arrives_from_a_plain_optimizer_and_leaves_to_one(bits, engine):
     assert_same([state["exp_avg_sq"] for state in plain.state.values()], run.moments("exp_avg_sq"))
     plain.step()
     assert plain.state[weights[0]]["step"] == 4 and plain.param_groups[0]["lr"] == 0.01
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("source", FORMATS, ids=name_of)
+@pytest.mark.parametrize("target", STORAGES, ids=name_of)
+def test_a_moment_that_was_put_there_in_any_dtype_is_saved_and_loads(dtype, source, target):
+    run = Run(random_values(), source).train(0, 1)
+    values = [torch.full(p.shape, 0.375) for p in run.parameters]  # Every format holds it.
+    for p, each in zip(run.parameters, values, strict=True):
+        run.optimizer.state[p]["exp_avg"] = each.to(dtype)
+    resumed = loaded(Run(random_values(seed=1), target), saved(run))
+    assert_same(resumed.moments("exp_avg"), values)
+    assert resumed.train(1, 2).step.updates == 2
+
+
+@pytest.mark.parametrize("bits", [(32, 16), (24, 8)], ids=name_of)
+def test_a_moment_of_another_shape_is_saved_as_it_is(bits):
+    run, odd = Run(random_values(), bits).train(0, 1), torch.ones(3, dtype=torch.bfloat16)
+    run.optimizer.state[run.parameters[0]]["exp_avg"] = odd
+    resumed = loaded(Run(random_values(seed=1), bits), saved(run))
+    assert_same(resumed.optimizer.state[resumed.parameters[0]]["exp_avg"].float(), odd.float())
+
+
+@pytest.mark.parametrize("name", ["exp_avg_codes", "exp_avg_scales"])
+def test_codes_that_would_not_load_are_refused_when_saving(name):
+    run = Run(random_values(), (24, 8)).train(0, 1)
+    state = run.optimizer.state[run.parameters[0]]
+    state[name] = state[name][1:]
+    with pytest.raises(AmpStepError, match="8-bit exp_avg for 0 no longer fits"):
+        run.step.state_dict()
 
 
 def _resealed(container, key, change):

@@ -13,6 +13,7 @@ from ampstep.engines.storage import formats
 from ampstep.engines.storage.masters import in_order_of
 from ampstep.engines.storage.packs import Pack, blocks_in, packs_of
 from ampstep.engines.tables import BF16, FP16, FP32, SIGNED8, UNSIGNED8, Table
+from ampstep.errors import AmpStepError
 
 DTYPES = {FP32: torch.float32, FP16: torch.float16, BF16: torch.bfloat16, SIGNED8: torch.int8, UNSIGNED8: torch.uint8}
 _KINDS = {dtype: kind for kind, dtype in DTYPES.items()}
@@ -64,6 +65,15 @@ class Moment(NamedTuple):
         expected = torch.int16, (blocks_in(self.values.numel()),), True
         found = self.scales.dtype, self.scales.shape, self.scales.is_contiguous()
         return found == expected and self.values.dtype in (torch.int8, torch.uint8) and is_dense(self.values)
+
+    def check(self, key: str, slot: Slot) -> None:
+        """Refuses codes that can no longer be read."""
+        if not self.is_intact or (self.scales is not None and self.values.shape != local(slot.parameter).shape):
+            raise AmpStepError(
+                f"The optimizer's 8-bit {key} for {slot.name} no longer fits its scales or its parameter. Edit compact "
+                "state by way of optimizer.state_dict() and load_state_dict(), or let it start anew: del "
+                "optimizer.state[parameter]."
+            )
 
     def put(self, state: dict[str, Any], key: str, slot: Slot) -> None:
         """In place of whatever form `state` had."""
