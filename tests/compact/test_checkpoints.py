@@ -1,10 +1,11 @@
 """Compact checkpoints: exact within a storage, and able to move between all."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
-from torch.optim import AdamW
+from torch.optim import SGD, AdamW
 
 from ampstep import AmpStepError, CheckpointError, Compact, OptimizerStep
 from ampstep.checkpoint.outline import seal
@@ -85,6 +86,19 @@ def test_an_edit_just_before_the_save_counts_as_one_in_the_storage_that_loads_it
     moved = loaded(Run([[0.0, 0.0]], target), saved(run), order)
     assert moved.parameters[0].tolist() == [4.0, 1.0]
     assert moved.masters()[0].tolist() == [edited, 1.0 if target == (16, 16) else 1 + 2**-10]
+
+
+@pytest.mark.parametrize(("updates_first", "edited"), [(False, 4 + 2**-8), (True, 4.0)])
+@each_order
+def test_low_bits_go_with_the_weights_that_the_model_has_at_the_first_update(updates_first, edited, order, engine):
+    """Until then, nothing tells an edit from another way of loading the model."""
+    run = Run([[0.0, 0.0]], (24, 32), partial(SGD, lr=0.0))
+    run.set_masters(torch.full((2,), 1 + 2**-10))
+    moved = loaded(Run([[0.0, 0.0]], None, partial(SGD, lr=0.0), engine=engine), saved(run), order)
+    moved.train(0, int(updates_first))
+    moved.parameters[0].data[0] = 4.0
+    assert moved.train(1, 2).parameters[0].tolist() == [4.0, 1.0]
+    assert moved.masters()[0].tolist() == [edited, 1 + 2**-10]
 
 
 @pytest.mark.parametrize("mode", ["fp32", "fp16-master"])

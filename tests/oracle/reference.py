@@ -52,6 +52,12 @@ class Weight:
             )
         self.value = Interval(np.fmin(value, with_low_bits), np.fmax(value, with_low_bits))
 
+    def edit_after_joining(self, new):
+        """Until the first update, the low bits of a master that was saved split go with whatever the model has."""
+        joined = with_low_bits_of(self.value, nearest_bf16_with_ties_away(self.value), new)
+        self.edit(new)
+        return Interval(np.fmin(self.value, joined), np.fmax(self.value, joined))
+
 
 class Alias(Weight):
     """Another view of a weight's memory, with optimizer state of its own."""

@@ -45,6 +45,7 @@ class Run:
         self.frozen = set(recipe.frozen)
         self.added_groups = []
         self.averages = {}
+        self.just_joined = set()  # Names whose masters were saved split and loaded whole, until the next update.
         # Replaced tensors stay alive, so that a write through a stale pointer is a missed update and not a crash.
         self.replaced = []
         self.reference = Reference(recipe)
@@ -184,6 +185,7 @@ class Run:
         if outcome.reason:
             self.counts[f"skips: {outcome.reason}"] += 1
         if outcome.updated:
+            self.just_joined = set()
             self.counts[f"updates on {self.subject.step.engine}"] += 1
             self._follow_average()
 
@@ -241,11 +243,11 @@ class Run:
         new = np.where(self.random.random(old.shape) < 0.5, rounded(raised, weight.storage), old)
         if self.recipe.compact and how in LAYOUTS and (how == "gaps" or (name == "matrix" and self.recipe.alias)):
             how = "data"  # A master would go from whole to split, or back, at a moment that is left open.
-        if weight.master_bits:
+        if weight.master_bits or name in self.just_joined:
             new = np.where(new == 0, old, new)  # Whether low bits outlast a weight of 0 is left open.
         if name == "matrix" and how in LAYOUTS and self.aliased:  # New `.data` parts the two.
             self.reference.weights["alias"] = self.reference.weights["alias"].on_its_own()
-        weight.edit(new)
+        bounds = weight.edit_after_joining(new) if name in self.just_joined else weight.edit(new)
         if how == "gaps" and self.subject.engine not in ("auto", "torch"):
             how = "other_strides"
         tensor = torch.tensor(new, dtype=p.dtype)
@@ -263,6 +265,9 @@ class Run:
         else:
             self.replaced.append(p.data)
             p.data = _laid_out(tensor, how, like=p)
+        if bounds is not None:
+            with self.subject.step.fp32_weights():
+                weight.value = comparison.check(f"{name} after an edit", p, bounds)
 
     @action
     def toggle_frozen(self, name):
@@ -358,6 +363,7 @@ class Run:
         saved = through_a_file({"model": old.model.state_dict(), "step": None})
         with old.step.fp32_weights() if saved_in_fp32 else contextlib.nullcontext():
             saved["step"] = through_a_file(old.step.state_dict())
+        self.just_joined = set()
         if moves:
             self._move_to(storage)
         engine, values = self._serving(engine), self._initial_values()
@@ -380,7 +386,9 @@ class Run:
         for name, weight in self.reference.weights.items():
             weight.state = {key: value if key == "step" else Interval(value) for key, value in weight.state.items()}
             if name != "alias":
-                weight.master_bits = self.recipe.bits(name)[0]
+                was_split, weight.master_bits = weight.master_bits, self.recipe.bits(name)[0]
+                if was_split and not weight.master_bits and name in self.subject.owner:
+                    self.just_joined.add(name)
             if weight.master_bits and name in self.subject.owner:
                 weight.split()
 
