@@ -75,9 +75,8 @@ class LoadedMasters:
     def _restore(self, slot: Slot, values: Tensor, weight_dtype: torch.dtype) -> None:
         if slot in self.converting:
             restore_precision(values, self.converting[slot], weight_dtype)
-            return
-        weights = values.bfloat16()
-        values.copy_(torch.where(values == weights, split_masters.joined(weights, self.low_bits[slot]), values))
+        else:
+            _join(values, self.low_bits[slot], slot.parameter.dtype)
 
     def displace(self, weights: Iterable[tuple[Slot, Tensor]], only_if_different: bool) -> None:
         for slot, weight in weights:
@@ -99,3 +98,19 @@ def restore_precision(values: Tensor, saved: SavedMaster, weight_dtype: torch.dt
     rounded = exact.to(saved[1])
     is_rounding = (values == rounded) | (values == rounded.to(weight_dtype)) | (values == exact.to(weight_dtype))
     values.copy_(torch.where(is_rounding, exact, values))
+
+
+def _join(values: Tensor, low_bits: Tensor, dtype_in_model: torch.dtype) -> None:
+    """Gives the elements that are bf16 values their low bits."""
+    weights = values.bfloat16()
+    joined = split_masters.joined(weights, low_bits)
+    takes = (values == weights) & (values != joined)
+    if (values.dtype, dtype_in_model) == (torch.float32, torch.bfloat16):
+        # A halfway master that was joined to an earlier weight may happen to round to the one that was loaded since,
+        # and then only the rest of the tensor shows the load.
+        takes |= takes.any() & _is_halfway(values) & _is_halfway(joined)
+    values.copy_(torch.where(takes, joined, values))
+
+
+def _is_halfway(values: Tensor) -> Tensor:
+    return values.view(torch.int32) & 0xFFFF == 0x8000

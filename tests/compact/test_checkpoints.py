@@ -77,6 +77,28 @@ def test_a_checkpoint_moves_between_storages_and_loses_only_what_does_not_fit(so
     assert_same(moved.train(2, 3).masters(), before)
 
 
+@pytest.mark.parametrize("source", [(32, 32), (24, 16)], ids=name_of)
+@pytest.mark.parametrize("how", ["load_state_dict", "in_place"])
+@pytest.mark.parametrize("looks", [False, True])
+def test_halfway_masters_load_over_weights_that_are_close_to_the_saved_ones(source, how, looks, engine):
+    """As in fine-tuning, where the step may be loaded while the model still has its pretrained weights."""
+    cases = torch.cartesian_prod(torch.tensor([1.0, -1.0]), torch.arange(144.5, 148), torch.arange(143.0, 150))
+    masters, pretrained = (cases[:, 0] * cases[:, column] / 128 for column in (1, 2))
+    run = Run([pretrained], source, partial(SGD, lr=0.0))
+    run.set_masters(masters)
+    checkpoint, moved = saved(run), Run([pretrained], None, partial(SGD, lr=0.0), engine=engine)
+    moved.step.load_state_dict(checkpoint["step"])
+    if looks:
+        moved.masters()
+    if how == "in_place":
+        moved.parameters[0].data.copy_(run.parameters[0].data)
+    else:
+        moved.model.load_state_dict(checkpoint["model"])
+    assert_same(moved.masters(), [masters])
+    moved.model.load_state_dict(through_a_file(moved.model.state_dict()))
+    assert_same(moved.train(0, 1).masters(), [masters])
+
+
 @pytest.mark.parametrize(("target", "edited"), [(None, 4.0), ((32, 16), 4 + 2**-8), ((16, 16), 4.0)], ids=str)
 @each_order
 def test_an_edit_just_before_the_save_counts_as_one_in_the_storage_that_loads_it(target, edited, order):

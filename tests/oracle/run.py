@@ -451,7 +451,7 @@ class Run:
 def _laid_out(tensor, how, like):
     """A copy with the strides of `like`, with the dimensions in reverse order, or with gaps."""
     if how == "same_strides" or tensor.ndim == 0:
-        return torch.empty_like(like).copy_(tensor)
+        return torch.empty_like(like, dtype=tensor.dtype).copy_(tensor)
     if how == "gaps":
         return tensor.new_zeros(*tensor.shape, 2)[..., 1].copy_(tensor)
     if not like.is_contiguous():
