@@ -29,6 +29,16 @@ def give_masters(slots: Sequence[Slot], others: Sequence[Slot]) -> set[Slot]:
     return sharing
 
 
+def aliases_among(slots: Sequence[Slot]) -> set[Slot]:
+    """Those that share a master with another parameter, so that one can leave the memory and the other stay."""
+    by_memory: dict[int, list[Slot]] = {}
+    for slot in slots:
+        if slot.shares_master and slot.master is not None:
+            by_memory.setdefault(local(slot.master).untyped_storage().data_ptr(), []).append(slot)
+    groups = (members for members in by_memory.values() if len({id(slot.parameter) for slot in members}) > 1)
+    return {slot for members in groups for slot in members}
+
+
 def _give(slots: list[Slot]) -> None:
     """The master is split only if all ask for that, and have the very same parameter."""
     bits = list(map(split_masters.wanted_bits, slots))

@@ -17,7 +17,7 @@ from ampstep.backends.compact_state import CompactState
 from ampstep.backends.fp32_state import Fp32State
 from ampstep.backends.loaded_masters import LoadedMasters, SavedMaster, restore_precision
 from ampstep.backends.master_edits import MasterWatcher
-from ampstep.backends.masters import give_masters
+from ampstep.backends.masters import aliases_among, give_masters
 from ampstep.backends.peers import Peers
 from ampstep.backends.split_masters import Spare
 from ampstep.core import multi_tensor
@@ -55,6 +55,8 @@ class ModelWeights:
     """The slots of an update, for as long as no code has run since that could have edited one."""
     _has_spare_bits = False
     """Some master is wider than this step has asked for, because another step shares it."""
+    aliases: Sequence[Slot] = ()
+    """The slots whose masters are another parameter's too."""
 
     def __init__(
         self,
@@ -149,6 +151,7 @@ class ModelWeights:
         parameters = self._parameters
         if self._lent or (HALF_DTYPES.isdisjoint(dtypes_of(parameters.tensors)) and not parameters.any_master()):
             return False
+        has_parted = self.part_aliases()
         if slots is None:
             slots = [slot for slot in parameters.slots if slot.parameter.requires_grad or slot.place is not None]
         moved = []
@@ -165,12 +168,24 @@ class ModelWeights:
                 split_masters.forget(slot)
         if moved:
             self._give_masters(moved)
-        return bool(moved)
+        return has_parted or bool(moved)
+
+    def part_aliases(self) -> bool:
+        """A parameter that has left a shared memory takes a copy of the master now, before the others write to it."""
+        return sum(each.part_own_aliases() for each in (self, *self.peers.living()) if each.aliases) > 0
+
+    def part_own_aliases(self) -> bool:
+        if left := list(filter(_has_moved, _in_16_bits(self.aliases))):
+            self._give_masters(left)
+        return bool(left)
 
     def _give_masters(self, slots: list[Slot]) -> None:
         steps = peers.others(self)
         candidates = {each: _in_16_bits(each.placed_slots()) for each in (self, *steps)}
         sharing = give_masters(slots, [slot for members in candidates.values() for slot in members])
+        aliases = aliases_among([slot for each in candidates for slot in each.placed_slots()])
+        for each in candidates:
+            each.aliases = [slot for slot in each.placed_slots() if slot in aliases]
         for each in steps:
             if not sharing.isdisjoint(candidates[each]):
                 self.peers.add(each)
@@ -321,7 +336,9 @@ class ModelWeights:
     def begin_update(self) -> None:
         """Whatever the model holds now is the run's weights."""
         self._before_change()
-        if (others := self.peers.living()) or self._at_rest is Holding.LOADING:
+        if (others := self.peers.living()) or self.aliases:
+            self.part_aliases()
+        if others or self._at_rest is Holding.LOADING:
             for each in (self, *others):
                 each.finish_loading()
             for each in others:
@@ -503,5 +520,9 @@ def _beyond_weight(slot: Slot) -> Tensor | None:
     return slot.low if slot.master is None else slot.master
 
 
-def _in_16_bits(slots: list[Slot]) -> list[Slot]:
+def _has_moved(slot: Slot) -> bool:
+    return slot.place is not None and slot.place != place_of(local(slot.parameter))
+
+
+def _in_16_bits(slots: Sequence[Slot]) -> list[Slot]:
     return [slot for slot in slots if slot.parameter.dtype in HALF_DTYPES]

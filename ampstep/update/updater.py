@@ -142,6 +142,7 @@ class Updater:
         engine, gradients = self._engines.fused, forecast.gradients
         if engine is None or gradients.unscale < TINY_FACTOR or not engine.can_decide(forecast, limit):
             return None
+        self._weights.part_aliases()  # It may replace masters, so it comes before the plans are checked.
         self._weights.publish_edits()
         if (
             self._weights.is_loading

@@ -118,6 +118,32 @@ def test_parameters_that_are_tied_and_untied_in_mid_run(mode, engine):
     assert updated() == [5, 6]
 
 
+@pytest.mark.parametrize("trained_by", ["one optimizer", "an optimizer each", "a step each"])
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("write", ["update", "update with a hook", "fp32_weights", "edit"])
+def test_an_idle_parameter_that_was_untied_gets_nothing_more_of_the_other(mode, engine, trained_by, frozen, write):
+    a = parameter([1.0], mode)
+    b = nn.Parameter(a.detach())
+    optimizers = [SGD(share, lr=LOW_BIT) for share in ([[a, b]] if trained_by == "one optimizer" else [[a], [b]])]
+    hooks = [type("Looking", (Hook,), {"before_update": lambda *_: None})] * (write == "update with a hook")
+    steps = [
+        make_step(each, mode=mode, engine=any_engine(engine), hooks=[hook() for hook in hooks])
+        for each in (optimizers if trained_by == "a step each" else [optimizers])
+    ]
+    b.requires_grad_(not frozen)
+    steps[0](gradient(a, 1))
+    b.data = b.data.clone()
+    if write == "fp32_weights":
+        with steps[0].fp32_weights():
+            a.data -= 2 * LOW_BIT
+    elif write == "edit":
+        a.data.fill_(0.5)
+    else:
+        steps[0](gradient(a, 2))
+    masters = [master.item() for step in steps for master in weights(step)]
+    assert masters == [0.5 if write == "edit" else 1 - 3 * LOW_BIT, 1 - LOW_BIT]
+
+
 def two_steps(mode, engine, **options):
     p = parameter([1.0], mode)
     first = make_step(SGD([p], lr=LOW_BIT), mode=mode, engine=engine, **options)
