@@ -364,9 +364,10 @@ class Run:
         with old.step.fp32_weights() if saved_in_fp32 else contextlib.nullcontext():
             saved["step"] = through_a_file(old.step.state_dict())
         self.just_joined = set()
+        values = self._values_to_load_over()
         if moves:
             self._move_to(storage)
-        engine, values = self._serving(engine), self._initial_values()
+        engine = self._serving(engine)
         new = Subject(self.recipe, engine, values, self.frozen, self.added_groups, add_before_step, self.aliased)
         first, second = ("model", "step") if model_first else ("step", "model")
         self.subject = new
@@ -435,6 +436,16 @@ class Run:
     def _initial_values(self):
         draws = {name: self.random.normal(size=shape) for name, shape in self.shapes.items()}
         return {name: np.asarray(rounded(value, self.recipe.storage(name))) for name, value in draws.items()}
+
+    def _values_to_load_over(self):
+        """Unrelated ones, or as in fine-tuning, ones within a few steps of the run's. Some then match by chance."""
+        values = self._initial_values()
+        if self.recipe.seed // 2 % 2:
+            for name, weight in self.reference.weights.items():
+                now = weight.in_model()
+                near = now + np.round(values[name]) * spacing(now, weight.storage)
+                values[name] = np.asarray(rounded(near, weight.storage))
+        return values
 
     def _gradients(self, unused, size):
         """Random gradients that use every bit of the mode's format, and fit it at the current scale."""
