@@ -72,8 +72,10 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item in kept]
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Or each collection of garbage walks all of torch and transformers.
+def pytest_runtest_setup():
+    # An earlier test's step that waits in a cycle would warn, free memory or end threads in the middle of this one.
+    gc.collect()
+    gc.freeze()  # Or each collection walks all of torch and transformers.
 
 
 @pytest.fixture(autouse=True)
