@@ -29,16 +29,6 @@ def give_masters(slots: Sequence[Slot], others: Sequence[Slot]) -> set[Slot]:
     return sharing
 
 
-def aliases_among(slots: Sequence[Slot]) -> set[Slot]:
-    """Those that share a master with another parameter, so that one can leave the memory and the other stay."""
-    by_memory: dict[int, list[Slot]] = {}
-    for slot in slots:
-        if slot.shares_master and slot.master is not None:
-            by_memory.setdefault(local(slot.master).untyped_storage().data_ptr(), []).append(slot)
-    groups = (members for members in by_memory.values() if len({id(slot.parameter) for slot in members}) > 1)
-    return {slot for members in groups for slot in members}
-
-
 def _give(slots: list[Slot]) -> None:
     """The master is split only if all ask for that, and have the very same parameter."""
     bits = list(map(split_masters.wanted_bits, slots))
@@ -55,10 +45,11 @@ def _give(slots: list[Slot]) -> None:
 
 def _how_current(slot: Slot) -> tuple[bool, bool]:
     """A master that is in use on this memory beats one that comes from elsewhere, and that beats none."""
-    return slot.place is not None, _is_in_place(slot)
+    return slot.place is not None, is_in_place(slot)
 
 
-def _is_in_place(slot: Slot) -> bool:
+def is_in_place(slot: Slot) -> bool:
+    """Whether the weight is where it was when it got its master."""
     return slot.place == place_of(local(slot.parameter))
 
 
@@ -84,7 +75,7 @@ def _share(slots: list[Slot]) -> None:
 def _fitting_master(slot: Slot) -> Tensor:
     """The master that the slot has, unless it has another layout or stays with the memory that the weight has left."""
     weight, values = slot.parameter, _values(slot)
-    if values is slot.master and (_is_in_place(slot) or not slot.shares_master):
+    if values is slot.master and (is_in_place(slot) or not slot.shares_master):
         ours, theirs = local(values), local(weight)
         if ours.device == theirs.device and (same_order(ours, theirs) or not is_dense(theirs)):
             return values

@@ -17,14 +17,12 @@ from ampstep.backends.compact_state import CompactState
 from ampstep.backends.fp32_state import Fp32State
 from ampstep.backends.loaded_masters import LoadedMasters, SavedMaster, restore_precision
 from ampstep.backends.master_edits import MasterWatcher
-from ampstep.backends.masters import aliases_among, give_masters
 from ampstep.backends.peers import Peers
+from ampstep.backends.placement import Placement, in_16_bits
 from ampstep.backends.split_masters import Spare
 from ampstep.core import multi_tensor
-from ampstep.core.gradients import dtypes_of
 from ampstep.core.inference import outside_inference_mode
 from ampstep.core.interrupts import Uninterrupted
-from ampstep.core.layout import place_of
 from ampstep.core.log import Log
 from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.precision import HALF_DTYPES, Precision
@@ -53,10 +51,6 @@ class ModelWeights:
 
     just_updated: Sequence[Slot] = ()
     """The slots of an update, for as long as no code has run since that could have edited one."""
-    _has_spare_bits = False
-    """Some master is wider than this step has asked for, because another step shares it."""
-    aliases: Sequence[Slot] = ()
-    """The slots whose masters are another parameter's too."""
 
     def __init__(
         self,
@@ -70,6 +64,7 @@ class ModelWeights:
         self._before_change = before_change
         self._state = Fp32State(parameters, log, follows_loads=precision.compute_dtype is not None)
         self.state = CompactState(parameters, log)
+        self.placement = Placement(parameters, precision, self._state)
         self._at_rest = Holding.OWN
         self._blocks: tuple[Holding, ...] = ()
         self._lent: dict[Slot, Tensor] = {}
@@ -113,10 +108,6 @@ class ModelWeights:
     def slots_with_masters(self) -> list[Slot]:
         return [slot for slot in self._parameters.slots if slot.master is not None]
 
-    def placed_slots(self) -> list[Slot]:
-        """Those with a master, be it whole or split."""
-        return [slot for slot in self._parameters.slots if slot.place is not None]
-
     def master_of(self, slot: Slot) -> Tensor | None:
         """The fp32 weights that are in no `state_dict()` of the user's."""
         return slot.master
@@ -148,66 +139,41 @@ class ModelWeights:
 
         By default it looks at all that are trainable or have a master.
         """
-        parameters = self._parameters
-        if self._lent or (HALF_DTYPES.isdisjoint(dtypes_of(parameters.tensors)) and not parameters.any_master()):
+        if self._lent or not self.placement.is_needed:
             return False
         has_parted = self.part_aliases()
-        if slots is None:
-            slots = [slot for slot in parameters.slots if slot.parameter.requires_grad or slot.place is not None]
-        moved = []
-        for slot in slots:
-            self._precision.check_dtype(slot.name, slot.source.dtype)
-            if slot.is_placeholder:
-                continue
-            if slot.parameter.dtype in HALF_DTYPES:
-                self._state.widen(slot)
-                if slot.place != place_of(local(slot.parameter)):
-                    moved.append(slot)
-            elif slot.place is not None and not (slot.shares_master and self._peer_holds(Holding.MASTERS)):
-                slot.master = slot.place = None
-                split_masters.forget(slot)
-        if moved:
-            self._give_masters(moved)
+        if moved := self.placement.review(slots, shared_are_lent=self._peer_holds(Holding.MASTERS)):
+            self.give_masters(moved)
         return has_parted or bool(moved)
 
     def part_aliases(self) -> bool:
         """A parameter that has left a shared memory takes a copy of the master now, before the others write to it."""
-        return sum(each.part_own_aliases() for each in (self, *self.peers.living()) if each.aliases) > 0
+        has_parted = False
+        for each in (self, *self.peers.living()):
+            if each.placement.aliases and (untied := each.placement.untied()):
+                each.give_masters(untied)
+                has_parted = True
+        return has_parted
 
-    def part_own_aliases(self) -> bool:
-        if left := list(filter(_has_moved, _in_16_bits(self.aliases))):
-            self._give_masters(left)
-        return bool(left)
-
-    def _give_masters(self, slots: list[Slot]) -> None:
-        steps = peers.others(self)
-        candidates = {each: _in_16_bits(each.placed_slots()) for each in (self, *steps)}
-        sharing = give_masters(slots, [slot for members in candidates.values() for slot in members])
-        aliases = aliases_among([slot for each in candidates for slot in each.placed_slots()])
-        for each in candidates:
-            each.aliases = [slot for slot in each.placed_slots() if slot in aliases]
-        for each in steps:
-            if not sharing.isdisjoint(candidates[each]):
-                self.peers.add(each)
-                each.peers.add(self)
-                each.note_sharing()
-                self.note_sharing()
+    def give_masters(self, slots: list[Slot]) -> None:
+        """A step that turns out to train some of the same memory becomes a peer."""
+        steps = {each.placement: each for each in peers.others(self)}
+        for partner in self.placement.give(slots, list(steps)):
+            self.peers.add(steps[partner])
+            steps[partner].peers.add(self)
         if self.is_loading:
             self._at_rest = Holding.LOADING  # Also if the step that loaded is dropped.
         self.publish_edits()
         self.note_own_writes()
 
-    def note_sharing(self) -> None:
-        self._has_spare_bits = any(split_masters.wanted_bits(s) != s.master_bits for s in self.placed_slots())
-
     @property
     def can_shrink(self) -> bool:
-        return self._has_spare_bits and not self.peers.living()
+        return self.placement.has_spare_bits and not self.peers.living()
 
     def shrink(self) -> None:
         """The steps that needed wider masters are gone."""
-        self._has_spare_bits = False
-        self._give_masters([slot for slot in _in_16_bits(self.placed_slots()) if slot.shares_master])
+        self.placement.has_spare_bits = False
+        self.give_masters(in_16_bits(self.placement.shared()))
 
     # Edits. The model is the truth, but user code that was given the masters may edit those too.
 
@@ -324,7 +290,7 @@ class ModelWeights:
         if not (loaded.waiting or loaded.ties or loaded.bare) or self.holding is Holding.AVERAGE:
             return
         self.publish_edits()
-        self._adopt_edits(_in_16_bits([slot for slot in (*loaded.waiting, *loaded.bare) if slot.master is not None]))
+        self._adopt_edits(in_16_bits([slot for slot in (*loaded.waiting, *loaded.bare) if slot.master is not None]))
         loaded.bring_to_model(self._lent)
         self.forget_casts()
 
@@ -336,9 +302,8 @@ class ModelWeights:
     def begin_update(self) -> None:
         """Whatever the model holds now is the run's weights."""
         self._before_change()
-        if (others := self.peers.living()) or self.aliases:
-            self.part_aliases()
-        if others or self._at_rest is Holding.LOADING:
+        self.part_aliases()
+        if (others := self.peers.living()) or self._at_rest is Holding.LOADING:
             for each in (self, *others):
                 each.finish_loading()
             for each in others:
@@ -361,7 +326,7 @@ class ModelWeights:
         The masters must be fresh. Split ones stand in only for the slots that are `used` in this `update`.
         """
         with split_masters.whole(used):
-            slots = _in_16_bits([slot for slot in slots if slot.master is not None])
+            slots = in_16_bits([slot for slot in slots if slot.master is not None])
             self._adopt_edits(slots)
             with self._lending(slots, update):
                 yield
@@ -450,7 +415,7 @@ class ModelWeights:
                 yield
             finally:
                 with Uninterrupted():
-                    edited = _in_16_bits(self._watcher.edited())
+                    edited = in_16_bits(self._watcher.edited())
                     for slot, master in swapped.items():
                         set_data(slot.source, master)
                     while self._masters_aside and self._blocks.count(Holding.AVERAGE) == 1:
@@ -463,7 +428,7 @@ class ModelWeights:
     def set_masters_aside(self) -> None:
         """Another step is about to work on the weights, which takes the shared masters along."""
         if Holding.AVERAGE in self._blocks and not self._masters_aside:
-            shared = [slot for slot in self.placed_slots() if slot.shares_master]
+            shared = self.placement.shared()
             self._masters_aside = {slot: own.clone() for slot in shared if (own := _beyond_weight(slot)) is not None}
 
     def _write(self, values: Mapping[Slot, Tensor]) -> None:
@@ -509,8 +474,12 @@ class ModelWeights:
         for slot in self._parameters.slots:
             if slot.place is not None:  # The copy may share memory in other ways, even where an address is the same.
                 slot.place = slot.place._replace(address=-1)
-        if "state" not in state:  # An earlier release's pickle.
+        # What an earlier release's pickle lacks.
+        if "state" not in state:
             self.state = CompactState(self._parameters, Log())
+        if "placement" not in state:
+            self.placement = Placement(self._parameters, self._precision, self._state)
+            self.placement.has_spare_bits = state.get("_has_spare_bits", False)
         self.restart_watching()
         peers.register(self)
 
@@ -518,11 +487,3 @@ class ModelWeights:
 def _beyond_weight(slot: Slot) -> Tensor | None:
     """The whole master, or else the low bits of a split one."""
     return slot.low if slot.master is None else slot.master
-
-
-def _has_moved(slot: Slot) -> bool:
-    return slot.place is not None and slot.place != place_of(local(slot.parameter))
-
-
-def _in_16_bits(slots: Sequence[Slot]) -> list[Slot]:
-    return [slot for slot in slots if slot.parameter.dtype in HALF_DTYPES]

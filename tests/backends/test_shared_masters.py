@@ -25,6 +25,13 @@ pytestmark = pytest.mark.parametrize("mode", MASTER_MODES)
 LOW_BIT = 2.0**-14
 
 
+class Looking(Hook):
+    """Makes the step hand out its masters and true gradients."""
+
+    def before_update(self, *_):
+        pass
+
+
 def any_engine(engine):
     """The kernels leave parameters that share memory to torch, and would refuse them by name."""
     return "torch" if engine == "torch" else "auto"
@@ -77,8 +84,7 @@ def test_views_of_one_memory_train_as_in_fp32(mode, engine, views, trained_by):
 
     def steps_of(optimizers):
         owners = optimizers if trained_by == "a step each" else [optimizers]
-        looking = type("Looking", (Hook,), {"before_update": lambda *_: None})
-        return [make_step(each, mode=mode, engine=any_engine(engine), hooks=[looking()]) for each in owners]
+        return [make_step(each, mode=mode, engine=any_engine(engine), hooks=[Looking()]) for each in owners]
 
     (flat, ps, optimizers), (_, plain, references) = build(weight_dtype(mode)), build(torch.float32)
     steps = steps_of(optimizers)
@@ -125,9 +131,10 @@ def test_an_idle_parameter_that_was_untied_gets_nothing_more_of_the_other(mode, 
     a = parameter([1.0], mode)
     b = nn.Parameter(a.detach())
     optimizers = [SGD(share, lr=LOW_BIT) for share in ([[a, b]] if trained_by == "one optimizer" else [[a], [b]])]
-    hooks = [type("Looking", (Hook,), {"before_update": lambda *_: None})] * (write == "update with a hook")
     steps = [
-        make_step(each, mode=mode, engine=any_engine(engine), hooks=[hook() for hook in hooks])
+        make_step(
+            each, mode=mode, engine=any_engine(engine), hooks=[Looking()] if write == "update with a hook" else []
+        )
         for each in (optimizers if trained_by == "a step each" else [optimizers])
     ]
     b.requires_grad_(not frozen)
