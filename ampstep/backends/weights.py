@@ -62,9 +62,9 @@ class ModelWeights:
     ) -> None:
         self._parameters, self._engines, self._precision = parameters, engines, precision
         self._before_change = before_change
-        self._state = Fp32State(parameters, log, follows_loads=precision.compute_dtype is not None)
+        fp32_state = Fp32State(parameters, log, follows_loads=precision.compute_dtype is not None)
+        self.placement = Placement(parameters, precision, fp32_state)
         self.state = CompactState(parameters, log)
-        self.placement = Placement(parameters, precision, self._state)
         self._at_rest = Holding.OWN
         self._blocks: tuple[Holding, ...] = ()
         self._lent: dict[Slot, Tensor] = {}
@@ -478,7 +478,8 @@ class ModelWeights:
         if "state" not in state:
             self.state = CompactState(self._parameters, Log())
         if "placement" not in state:
-            self.placement = Placement(self._parameters, self._precision, self._state)
+            self.placement = Placement(self._parameters, self._precision, state["_state"])
+            self.placement.aliases = state.get("aliases", ())
             self.placement.has_spare_bits = state.get("_has_spare_bits", False)
         self.restart_watching()
         peers.register(self)
