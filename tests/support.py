@@ -6,10 +6,17 @@ import io
 import torch
 from torch import nn
 
-from ampstep import LossScale, OptimizerStep, cast_model
+from ampstep import Hook, LossScale, OptimizerStep, cast_model
 
 MODES = ["fp32", "fp16", "bf16", "fp16-master", "bf16-master"]
 MASTER_MODES = ["fp16-master", "bf16-master"]
+
+
+class Looking(Hook):
+    """Makes the step hand out its masters and true gradients."""
+
+    def before_update(self, step):
+        pass
 
 
 def weight_dtype(mode):

@@ -1,11 +1,8 @@
 """A test must not see what an earlier one has left for the cycle collector, which runs when it likes."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
+
+from tests.engines.processes import python
 
 TWO_TESTS = """
 import gc
@@ -28,8 +25,5 @@ def test_hears_nothing_of_it(caplog):
 @pytest.mark.cpu_only
 @pytest.mark.full
 def test_the_warning_of_a_dropped_step_does_not_reach_the_next_test(tmp_path):
-    (tmp_path / "test_two.py").write_text(TWO_TESTS)
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "conftest", "-p", "tests.conftest", "test_two.py"]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
-    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=900)
-    assert "2 passed" in done.stdout, done.stdout + done.stderr
+    (file := tmp_path / "test_two.py").write_text(TWO_TESTS)
+    assert "2 passed" in python("-m", "pytest", "-q", "-p", "conftest", "-p", "tests.conftest", str(file))

@@ -8,9 +8,10 @@ import torch
 from torch import nn
 from torch.optim import SGD, AdamW
 
-from ampstep import EMA, Hook
+from ampstep import EMA
 from tests.support import (
     MASTER_MODES,
+    Looking,
     assert_same,
     gradient,
     make_step,
@@ -23,13 +24,6 @@ from tests.support import (
 pytestmark = pytest.mark.parametrize("mode", MASTER_MODES)
 
 LOW_BIT = 2.0**-14
-
-
-class Looking(Hook):
-    """Makes the step hand out its masters and true gradients."""
-
-    def before_update(self, *_):
-        pass
 
 
 def any_engine(engine):

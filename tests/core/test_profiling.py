@@ -1,14 +1,8 @@
 import torch
 from torch.optim import SGD
 
-from ampstep import Hook
 from ampstep.core import profiling
-from tests.support import gradient, make_step, parameter
-
-
-class Looking(Hook):
-    def before_update(self, step):
-        pass
+from tests.support import Looking, gradient, make_step, parameter
 
 
 def test_the_phases_are_labelled_in_order(engine):

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.optim import SGD
 
-from ampstep import EMA, CheckpointError, Hook, OptimizerStep, UnsupportedError, biases_and_norms
+from ampstep import EMA, CheckpointError, OptimizerStep, UnsupportedError, biases_and_norms
 from tests.checkpoint.runs import Run
-from tests.support import assert_same, gradient, make_step, parameter, weight_dtype, weights
+from tests.support import Looking, assert_same, gradient, make_step, parameter, weight_dtype, weights
 
 LOW_BIT = 2.0**-14
 
@@ -100,7 +100,7 @@ def test_a_parameter_with_a_grad_dtype(mode, engine, grad_dtype, extra):
     if extra == "closure":
         step, gradients = OptimizerStep(SGD([p], lr=1), reevaluate=True), [128.0]
     else:
-        hooks = [type("Looking", (Hook,), {"before_update": lambda *_: None})()] if extra == "hook" else []
+        hooks = [Looking()] if extra == "hook" else []
         step, gradients = OptimizerStep(SGD([p], lr=1), engine=engine, accumulation_steps=2, hooks=hooks), [256, 1]
     for g in gradients * 2:
         step(lambda g=g: gradient(p, g))

@@ -14,5 +14,5 @@ def python(*arguments, **variables):
     environment = {name: str(value) for name, value in (os.environ | variables).items() if value is not None}
     command = [sys.executable, *map(textwrap.dedent, arguments)]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
