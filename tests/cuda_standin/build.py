@@ -35,7 +35,7 @@ def load():
 
 
 def _library_path():
-    sources = b"".join((HERE / name).read_bytes() for name in ("devices.h", "kernels.cpp"))
+    sources = b"".join((HERE / name).read_bytes() for name in ("devices.h", "kernels.cpp", "streams.h"))
     digest = hashlib.sha256(sources + importlib.metadata.version("torch").encode()).hexdigest()
     return HERE / "__pycache__" / f"standin_{digest[:16]}.so"
 

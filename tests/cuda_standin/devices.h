@@ -1,5 +1,5 @@
 // What torch asks of a device type: a current device, streams and events, and an allocator.
-// There is one stream, and its work is done as soon as it is queued.
+// Work is done as soon as it is queued. streams.h finds what would go wrong if it were not.
 #pragma once
 
 #include <ATen/CPUGeneratorImpl.h>
@@ -9,15 +9,15 @@
 #include <c10/core/DeviceGuard.h>
 #include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
+#include <atomic>
 #include <mutex>
 #include <set>
 #include <vector>
 
+#include "streams.h"
+
 namespace standin {
 
-using namespace c10;
-
-constexpr DeviceIndex kDevices = 2;
 thread_local DeviceIndex current_device = 0;
 
 Device cuda_device(std::optional<Device> named) {
@@ -58,6 +58,12 @@ void wait_for_device(const char* why) {
   report(why, true);
 }
 
+void wait_for_stream(Stream stream, const char* why) {
+  races.host_waits(races.record(stream));
+  wait_for_device(why);
+}
+
+// An event is the clock of the stream that recorded it.
 struct Guard : impl::DeviceGuardImplInterface {
   DeviceType type() const override { return kCUDA; }
   DeviceIndex deviceCount() const noexcept override { return kDevices; }
@@ -76,24 +82,48 @@ struct Guard : impl::DeviceGuardImplInterface {
     return before;
   }
 
-  Stream getStream(Device device) const override { return Stream(Stream::DEFAULT, cuda_device(device)); }
-  Stream getDefaultStream(Device device) const override { return getStream(device); }
-  Stream getNewStream(Device device, int) const override { return getStream(device); }
-  Stream getStreamFromGlobalPool(Device device, bool) const override { return getStream(device); }
-  Stream exchangeStream(Stream stream) const override { return stream; }
-  bool queryStream(const Stream&) const override { return true; }
+  Stream getStream(Device device) const override { return current_stream(cuda_device(device).index()); }
+  Stream getDefaultStream(Device device) const override { return Stream(Stream::DEFAULT, cuda_device(device)); }
+  Stream getNewStream(Device device, int) const override {
+    static std::atomic<unsigned> handed_out;
+    return stream_with_id(cuda_device(device).index(), 1 + handed_out++ % (kStreamsPerDevice - 1));
+  }
+  Stream getStreamFromGlobalPool(Device device, bool) const override { return getNewStream(device, 0); }
+  Stream exchangeStream(Stream stream) const override {
+    auto before = getStream(stream.device());
+    current_stream_ids[stream.device_index()] = stream.id();
+    return before;
+  }
+  bool queryStream(const Stream& stream) const override {
+    races.host_waits(races.record(stream));
+    return true;
+  }
+  void recordDataPtrOnStream(const DataPtr& memory, const Stream& stream) const override {
+    races.record_stream(memory.get(), stream);
+  }
 
-  void record(void**, const Stream&, const DeviceIndex, const EventFlag) const override { report("record"); }
-  void block(void*, const Stream&) const override {}
-  bool queryEvent(void*) const override {
+  void record(void** event, const Stream& stream, const DeviceIndex, const EventFlag) const override {
+    if (!*event) *event = new Clock;
+    *static_cast<Clock*>(*event) = races.record(stream);
+    report("record");
+  }
+  void block(void* event, const Stream& stream) const override { races.stream_waits(stream, *static_cast<Clock*>(event)); }
+  bool queryEvent(void* event) const override {
     std::lock_guard lock(downloads_mutex);
+    if (downloads.empty()) races.host_waits(*static_cast<Clock*>(event));
     return downloads.empty();
   }
-  void destroyEvent(void*, const DeviceIndex) const noexcept override {}
+  void destroyEvent(void* event, const DeviceIndex) const noexcept override { delete static_cast<Clock*>(event); }
 
-  void synchronizeEvent(void*) const override { wait_for_device("event"); }
-  void synchronizeStream(const Stream&) const override { wait_for_device("stream"); }
-  void synchronizeDevice(const DeviceIndex) const override { wait_for_device("device"); }
+  void synchronizeEvent(void* event) const override {
+    races.host_waits(*static_cast<Clock*>(event));
+    wait_for_device("event");
+  }
+  void synchronizeStream(const Stream& stream) const override { wait_for_stream(stream, "stream"); }
+  void synchronizeDevice(const DeviceIndex device) const override {
+    races.host_waits_for_device(device < 0 ? current_device : device);
+    wait_for_device("device");
+  }
 };
 C10_REGISTER_GUARD_IMPL(CUDA, Guard);
 
@@ -103,7 +133,12 @@ struct DeviceAllocator : Allocator {
 
   DataPtr allocate(size_t size) override {
     void* memory = size ? aligned_alloc(kAlignment, (size + kAlignment - 1) / kAlignment * kAlignment) : nullptr;
-    return {memory, memory, free, Device(kCUDA, current_device)};
+    races.allocate(memory, size, current_device);
+    return {memory, memory, release, Device(kCUDA, current_device)};
+  }
+  static void release(void* memory) {
+    races.free(memory);
+    free(memory);
   }
   void copy_data(void* destination, const void* source, size_t size) const override {
     memcpy(destination, source, size);

@@ -14,6 +14,7 @@ import torch._dynamo  # noqa: E402  It would ask a GPU for its properties, if it
 from tests.cuda_standin import cuda_habits  # noqa: E402
 
 NAME = "CUDA stand-in"
+_CUDA = torch.autograd.DeviceType.CUDA.value
 
 _callbacks = [None]
 
@@ -31,11 +32,42 @@ def listening(listener):
         _callbacks.pop()
 
 
-class Stream(torch.Stream):
-    cuda_stream = 0
+def note_use(address: int, writes: bool) -> None:
+    """Work on the current stream reads or writes the allocation that holds `address`. Host memory is ignored."""
+    library.note_use(ctypes.c_void_p(address), ctypes.c_bool(writes))
 
-    def __new__(cls, *_, **__):
-        return super().__new__(cls, "cuda")
+
+def take_hazards() -> list[str]:
+    """The races between streams since the last call. It does not wait for any stream."""
+    library.take_hazards.restype = ctypes.c_char_p
+    return library.take_hazards().decode().splitlines()
+
+
+class Stream(torch.Stream):
+    def __new__(cls, device=None, priority=0, **identity):
+        if identity:
+            return super().__new__(cls, **identity)
+        return super().__new__(cls, torch.device("cuda", _index_or_current(device)))
+
+    @property
+    def cuda_stream(self):
+        """As CUDA's handles: 0 for each device's default stream, and otherwise unique."""
+        return self.stream_id and self.stream_id << 8 | self.device_index
+
+
+def _default_stream(device=None):
+    return Stream(stream_id=0, device_index=_index_or_current(device), device_type=_CUDA)
+
+
+def _current_stream(device=None):
+    index = _index_or_current(device)
+    return Stream(stream_id=library.exchange_stream(index, -1), device_index=index, device_type=_CUDA)
+
+
+def _set_stream(stream):
+    if stream is not None:
+        library.exchange_device(stream.device_index)
+        library.exchange_stream(stream.device_index, stream.stream_id)
 
 
 class Event(torch.Event):
@@ -46,6 +78,10 @@ class Event(torch.Event):
 def _index(device):
     index = device if device is None or isinstance(device, int) else torch.device(device).index
     return -1 if index is None else index
+
+
+def _index_or_current(device):
+    return index if (index := _index(device)) >= 0 else library.exchange_device(-1)
 
 
 def _replace_cuda_functions():
@@ -64,7 +100,7 @@ def _replace_cuda_functions():
         is_available=constant(True),
         is_bf16_supported=constant(True),
         is_current_stream_capturing=constant(False),
-        synchronize=lambda device=None: library.synchronize(),
+        synchronize=lambda device=None: library.synchronize(_index(device)),
         # The devices draw from the CPU's generator.
         manual_seed_all=constant(None),
         get_rng_state=lambda device=None: torch.get_rng_state(),
@@ -72,8 +108,9 @@ def _replace_cuda_functions():
         make_graphed_callables=cuda_habits.graphed,
         Event=Event,
         Stream=Stream,
-        current_stream=Stream,
-        stream=lambda stream: contextlib.nullcontext(),
+        current_stream=_current_stream,
+        default_stream=_default_stream,
+        set_stream=_set_stream,
     )
 
 

@@ -23,12 +23,24 @@ const Names kMetadataOnly{"aten::as_strided",     "aten::view",         "aten::_
                           "aten::set_",           "aten::resize_",      "aten::is_set_to",
                           "aten::_efficientzerotensor"};
 
+// Keeps a storage alive for a tensor of another device. What a CPU kernel has allocated becomes a block of that one.
+struct Owner {
+  Owner(Storage kept, Device device) : storage(std::move(kept)), block(device.is_cuda() ? storage.data() : nullptr) {
+    races.allocate(block, storage.nbytes(), device.index());
+  }
+  ~Owner() {
+    if (block) races.free(block);
+  }
+  Storage storage;
+  const void* block;
+};
+
 // The same memory, said to be on `device`.
 Tensor relabelled(const Tensor& tensor, Device device) {
-  auto* owner = new Storage(tensor.storage());
-  DataPtr memory(owner->mutable_data(), owner, [](void* kept) { delete static_cast<Storage*>(kept); }, device);
+  auto* owner = new Owner(tensor.storage(), device);
+  DataPtr memory(owner->storage.mutable_data(), owner, [](void* kept) { delete static_cast<Owner*>(kept); }, device);
   Allocator* source = device.is_cpu() ? GetCPUAllocator() : &allocator;
-  Storage storage(Storage::use_byte_size_t(), owner->nbytes(), std::move(memory), source, /*resizable=*/true);
+  Storage storage(Storage::use_byte_size_t(), owner->storage.nbytes(), std::move(memory), source, /*resizable=*/true);
   DispatchKeySet keys(device.is_cpu() ? DispatchKey::CPU : DispatchKey::CUDA);
   Tensor result = at::detail::make_tensor<TensorImpl>(std::move(storage), keys, tensor.dtype());
   result.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
@@ -61,10 +73,19 @@ void replace_tensors(IValue& value, Replace replace) {
   }
 }
 
+void note_tensor_use(const std::string& operation, const Tensor& tensor, bool writes) {
+  if (tensor.numel() == 0 || !tensor.storage().data()) return;
+  auto* first = static_cast<const char*>(tensor.storage().data()) + tensor.storage_offset() * tensor.itemsize();
+  size_t size = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
+  races.use(operation.c_str(), first, size, writes);
+}
+
 // One operation: its arguments go to the CPU, and its results come back.
 class Call {
  public:
   explicit Call(const std::string& name) : name_(name), crosses_devices_(kCrossesDevices.count(name)) {}
+
+  Device device() const { return cuda_device(device_); }
 
   void argument_to_host(IValue& value, bool is_written) {
     if (value.isDevice()) {
@@ -83,6 +104,7 @@ class Call {
       auto* impl = on_device.unsafeGetTensorImpl();
       impl->set_storage_keep_dtype(relabelled(on_host.clone(), on_device.device()).storage());
       impl->set_sizes_and_strides(on_host.sizes(), on_host.strides(), 0);
+      note_tensor_use(name_, on_device, true);
     }
   }
 
@@ -91,7 +113,10 @@ class Call {
     if (auto known = positions_.find(result.unsafeGetTensorImpl()); known != positions_.end()) {
       return twins_[known->second].first;
     }
-    return name_ == "aten::copy_" ? result : relabelled(result, cuda_device(device_));
+    if (name_ == "aten::copy_") return result;
+    Tensor on_device = relabelled(result, device());
+    note_tensor_use(name_, on_device, true);
+    return on_device;
   }
 
  private:
@@ -106,6 +131,7 @@ class Call {
     if (!device_) device_ = tensor.device();
     TORCH_CHECK(crosses_devices_ || *device_ == tensor.device(), "Expected all tensors to be on the same device, ",
                 "but found ", *device_, " and ", tensor.device(), " in ", name_);
+    note_tensor_use(name_, tensor, is_written);
     auto [position, is_new] = positions_.emplace(tensor.unsafeGetTensorImpl(), twins_.size());
     size_t index = position->second;
     if (is_new) {
@@ -130,10 +156,10 @@ void check_norm_weight(const Tensor& input, const IValue& weight) {
 }
 
 // Returns whether the copy is a download that the host does not wait for.
-bool report_copy(const Tensor& destination, const Tensor& source, bool non_blocking) {
+bool report_copy(const Tensor& destination, const Tensor& source, bool non_blocking, Stream stream) {
   if (destination.is_cpu() == source.is_cpu() || destination.numel() == 0) return false;
   const char* what = destination.is_cpu() ? "download" : "upload";
-  non_blocking ? report(what) : wait_for_device(what);
+  non_blocking ? report(what) : wait_for_stream(stream, what);
   return non_blocking && destination.is_cpu();
 }
 
@@ -144,15 +170,19 @@ void run_on_host(const OperatorHandle& op, Stack* stack) {
 
   if (name == "aten::native_layer_norm") check_norm_weight(arguments[0].toTensor(), arguments[2]);
   if (name == "aten::native_group_norm") check_norm_weight(arguments[0].toTensor(), arguments[1]);
-  if (kReadsOnHost.count(name)) wait_for_device(name.c_str());
-  bool arrives_late =
-      name == "aten::copy_" && report_copy(arguments[0].toTensor(), arguments[1].toTensor(), arguments[2].toBool());
+  auto copied = name == "aten::copy_" ? std::vector(arguments, arguments + 3) : std::vector<IValue>();
 
   Call call(name);
   for (size_t index = 0; index < formals.size(); index++) {
     const auto* alias = formals[index].alias_info();
-    call.argument_to_host(arguments[index], alias && alias->isWrite());
+    // A collective writes its first argument, although its schema does not say so.
+    bool is_written = (alias && alias->isWrite()) || (index == 0 && name.starts_with("c10d::") && name.ends_with("_"));
+    call.argument_to_host(arguments[index], is_written);
   }
+  Stream stream = current_stream(call.device().index());
+  if (kReadsOnHost.count(name)) wait_for_stream(stream, name.c_str());
+  bool arrives_late =
+      !copied.empty() && report_copy(copied[0].toTensor(), copied[1].toTensor(), copied[2].toBool(), stream);
   {
     impl::ExcludeDispatchKeyGuard done_already(autocast_dispatch_keyset | autograd_dispatch_keyset_with_ADInplaceOrView);
     op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
@@ -181,6 +211,8 @@ Tensor empty_strided(IntArrayRef sizes, IntArrayRef strides, std::optional<Scala
   return at::detail::empty_strided_generic(sizes, strides, &allocator, keys, dtype_or_default(dtype));
 }
 
+void record_stream(Tensor& tensor, Stream stream) { races.record_stream(tensor.storage().data(), stream); }
+
 // Gives CUDA every operation of the namespace that the CPU has a kernel for. `c10d` makes gloo serve as NCCL.
 void register_kernels(const std::string& space) {
   auto* library = new torch::Library(torch::Library::IMPL, space, DispatchKey::CUDA, __FILE__, __LINE__);
@@ -192,6 +224,8 @@ void register_kernels(const std::string& space) {
       library->impl(full.c_str(), empty);
     } else if (full == "aten::empty_strided") {
       library->impl(full.c_str(), empty_strided);
+    } else if (full == "aten::record_stream") {
+      library->impl(full.c_str(), record_stream);
     } else if (op->hasKernelForDispatchKey(DispatchKey::CPU) || name.name == "aten::copy_") {
       library->impl(full.c_str(), kMetadataOnly.count(name.name)
                                       ? torch::CppFunction::makeFromBoxedFunction<&run_as_it_is>()
@@ -214,7 +248,23 @@ extern "C" void install() {
 
 extern "C" void listen_with(void (*callback)(const char*, bool)) { listener = callback; }
 
-extern "C" void synchronize() { wait_for_device("device"); }
+extern "C" void synchronize(int device) { Guard().synchronizeDevice(device); }
+
+extern "C" void note_use(const void* memory, bool writes) { races.use("a raw kernel", memory, std::nullopt, writes); }
+
+// The text lasts until the next call.
+extern "C" const char* take_hazards() {
+  static std::string taken;
+  taken = races.take_hazards();
+  return taken.c_str();
+}
+
+// A negative `id` only asks.
+extern "C" int exchange_stream(int device, int id) {
+  int before = current_stream_ids[device];
+  if (id >= 0) current_stream_ids[device] = id;
+  return before;
+}
 
 // A negative index only asks.
 extern "C" int exchange_device(int index) {

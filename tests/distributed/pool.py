@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from tests import cuda_standin
+from tests.cuda_standin import hazards
 from tests.default_device import DefaultDevice
 
 TIME_LIMIT = 300
@@ -133,7 +134,10 @@ def _serve(pipe, rank, size, device, store):
             return
         try:
             torch.manual_seed(0)
-            pipe.send(("ok", getattr(importlib.import_module(module), name)(**arguments)))
+            with hazards.forbidden():
+                result = getattr(importlib.import_module(module), name)(**arguments)
+            pipe.send(("ok", result))
+            del result
         except pytest.skip.Exception as skipped:
             pipe.send(("skipped", str(skipped)))
         except BaseException:
