@@ -15,6 +15,8 @@ import pytest
 
 from tests.cuda_standin.build import Unavailable
 
+pytest_plugins = ["tests.cuda_standin.hazards"]
+
 # How torch says that a test needs what the stand-in lacks.
 _LACKS = {
     "SparseCUDA|SparseTensorImpl": "sparse tensors",
