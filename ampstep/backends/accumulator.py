@@ -25,6 +25,7 @@ from ampstep.core.gradients import (
 )
 from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.precision import HALF_DTYPES, at_least_fp32
+from ampstep.core.streams import record_use
 from ampstep.core.window import Window
 from ampstep.engines.base import Merge
 from ampstep.engines.selection import Engines
@@ -167,10 +168,12 @@ class Accumulator:
                 total = window.sums.get(slot)
                 if total is None:
                     window.sums[slot] = grad.to(at_least_fp32(grad.dtype), copy=True)
+                elif total.is_sparse:
+                    if total.is_cuda:  # It is freed here, and a hook may be on another stream than the one it is from.
+                        record_use(total, torch.cuda.current_stream(total.device))
+                    window.sums[slot] = grad.to(total.dtype) + total
                 else:
-                    window.sums[slot] = (
-                        grad.to(total.dtype) + total if total.is_sparse else total.add_(grad.to(total.dtype))
-                    )
+                    total.add_(grad.to(total.dtype))
                 window.editable.add(slot)
                 reached.append(slot)
 

@@ -6,9 +6,11 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.precision import HALF_DTYPES
+from ampstep.core.streams import CallersStreams
 
 LARGE = 2**14
 """Elements. A hook on a smaller tensor would cost more time than its gradient does memory."""
@@ -29,16 +31,15 @@ class NarrowGradients:
     def arriving(self, fold: Callable[[list[Slot], int], None]) -> Iterator[None]:
         """Inside, a backward pass calls `fold(slots, number of the batch)` for gradients that have reached `.grad`."""
         trained = [slot for slot in self.large if slot.source.requires_grad]
-        streams = {device: _stream_on(device) for device in {slot.source.device for slot in trained}}
-        batches = {device: Batches(trained) for device in streams}
+        devices = {slot.source.device for slot in trained}
+        streams, batches = CallersStreams(devices), {device: Batches(trained) for device in devices}
         lock, count = threading.Lock(), 0  # Autograd has a thread for each device.
 
-        def arrived(slot: Slot, _: object) -> None:
+        def arrived(slot: Slot, source: Tensor) -> None:
             nonlocal count
-            device = slot.source.device
-            # The sums are used on the caller's stream. What comes on another waits for the end of the pass.
-            if _stream_on(device) == streams[device] and (batch := batches[device].add(slot)):
-                with lock, torch.no_grad():
+            streams.receive(source)
+            if batch := batches[source.device].add(slot):
+                with lock, torch.no_grad(), streams.entered(source.device):
                     count += 1
                     fold(batch, count)
 
@@ -64,7 +65,3 @@ class Batches:
             return []
         batch, self._waiting, self._size = self._waiting, [], 0
         return batch
-
-
-def _stream_on(device: torch.device) -> int | None:
-    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None

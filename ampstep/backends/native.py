@@ -8,6 +8,7 @@ from torch import Tensor
 from ampstep.backends.base import Backend, T
 from ampstep.core.parameters import Slot
 from ampstep.core.precision import at_least_fp32
+from ampstep.core.streams import wait_after_failed_backward
 from ampstep.core.window import Window
 
 
@@ -21,16 +22,24 @@ class NativeBackend(Backend):
         dtype = at_least_fp32(loss.dtype)
         seed = None if factor == 1 else torch.full((), factor, dtype=dtype, device=loss.device)
         reached: list[Slot] = []
-        with self._accumulator.folding(window, reached):
-            loss.backward(seed, retain_graph=retain_graph)
+        try:
+            with self._accumulator.folding(window, reached):
+                loss.backward(seed, retain_graph=retain_graph)
+        except BaseException:
+            wait_after_failed_backward(self._parameters.sources)
+            raise
         _note_weightless(window, earlier, self._accumulator.collect(window, self._parameters.slots) + reached)
 
     def custom_backward(self, function: Callable[[float], T], factor: float, window: Window) -> T:
         # The sums stay off `.grad`, where a `zero_grad()` in the user's code would wipe them.
         earlier = set(window.sums) if factor == 0 else None
         reached: list[Slot] = []
-        with self._accumulator.summing_pieces(window, reached):
-            result = function(factor)
+        try:
+            with self._accumulator.summing_pieces(window, reached):
+                result = function(factor)
+        except BaseException:
+            wait_after_failed_backward(self._parameters.sources)
+            raise
         _note_weightless(window, earlier, reached)
         return result
 

@@ -110,6 +110,10 @@ def sparse_values(tensor: Tensor) -> Tensor:
     return tensor._values()
 
 
+def sparse_indices(tensor: Tensor) -> Tensor:
+    return tensor._indices()
+
+
 def function_of(node_class: type) -> Any:
     """The `autograd.Function` behind a class of nodes, or `None` for one of torch's operators."""
     return getattr(node_class, "_forward_cls", None)

@@ -24,6 +24,7 @@ from ampstep.core.layout import LayoutGuard
 from ampstep.core.log import Log
 from ampstep.core.norms import ANY_NUMBER, Forecast, NormMeter, ScaledNorms
 from ampstep.core.parameters import ParameterSet, Slot
+from ampstep.core.streams import CallersStreams, wait_for_all_streams
 from ampstep.core.transfers import Measured, read
 from ampstep.core.window import Totals, Window
 from ampstep.distributed import torch_internals
@@ -110,6 +111,8 @@ class DataParallel(MultiRank):
         group, device = wrappers[0].process_group, parameters.slots[0].source.device
         super().__init__(parameters, meter, table, log, group=group, device=device)
         self._wrappers, self._accumulator = wrappers, accumulator
+        # DDP may have queued its broadcast of the weights on a side stream, which nothing else is going to wait for.
+        wait_for_all_streams(parameters.sources)
         self._review_outsiders(self._inside)
         self._takeovers = [_take_over(ddp) for ddp in wrappers]
         self._mixes = any(isinstance(m, nn.SyncBatchNorm) for ddp in wrappers for m in ddp.modules())
@@ -200,12 +203,15 @@ class DataParallel(MultiRank):
         if any(bucket.device != self._device for bucket in early):
             return []  # Autograd would call from one thread per device.
         missing = [{slot for slot in bucket.slots if slot.source.requires_grad} for bucket in early]
+        streams = CallersStreams([self._device])
 
-        def arrived(index: int, slot: Slot, _: Tensor) -> None:
+        def arrived(index: int, slot: Slot, source: Tensor) -> None:
+            streams.receive(source)
             missing[index].discard(slot)
             while reduction.started < len(early) and not missing[reduction.started]:
-                accumulator.collect(window, early[reduction.started].slots)
-                reduction.start_next(window.sums)
+                with streams.entered(self._device):
+                    accumulator.collect(window, early[reduction.started].slots)
+                    reduction.start_next(window.sums)
 
         return [
             slot.source.register_post_accumulate_grad_hook(partial(arrived, index, slot))

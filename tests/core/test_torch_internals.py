@@ -64,7 +64,7 @@ def test_version_and_sparse_values():
     assert torch_internals.version(tensor.add_(1)) == before + 1
     sparse = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], (2,), check_invariants=True)
     torch_internals.sparse_values(sparse).mul_(2)
-    assert sparse.to_dense().tolist() == [6, 0]
+    assert sparse.to_dense().tolist() == [6, 0] and torch_internals.sparse_indices(sparse).tolist() == [[0, 0]]
 
 
 def test_the_layout_guard_sees_all_that_a_kernel_assumes():
