@@ -197,6 +197,7 @@ class OptimizerStep:
 
     def _admitted(self, loss: object, weight: float, retain_graph: bool) -> _Add:
         total, micro_batches = checked_loss(loss, may_be_constant=weight == 0), self._inner.micro_batches
+        micro_batches.watchdog.check_first_loss(total, self._inner.precision)
         return partial(micro_batches.add, self, micro_batches.admit(total, weight), total, retain_graph)
 
     def _micro_batch(self, add: _Add) -> StepResult:

@@ -26,9 +26,16 @@ class CastForward(ABC):
     """
 
     def __init__(
-        self, module: nn.Module, parameter: str, is_outermost: bool, replaced: Callable[..., Any] | None = None
+        self,
+        module: nn.Module,
+        parameter: str,
+        is_outermost: bool,
+        replaced: Callable[..., Any] | None = None,
+        callers_dtype: torch.dtype | None = None,
     ) -> None:
         self._is_outermost = is_outermost
+        self._callers_dtype = callers_dtype
+        """For a replica of `nn.DataParallel`, whose thread is told that autocast is on but not in which dtype."""
         # Weak, or a model that is deleted would keep its memory until the cycle collector runs.
         self._module, self._path, self.replaced = weakref.ref(module), parameter.split("."), replaced
 
@@ -49,15 +56,27 @@ class CastForward(ABC):
         module = self._living_module()
         replica: nn.Module = getattr(type(module), REPLICATE)(module)
         if vars(replica).get("forward") is self:
-            vars(replica)["forward"] = type(self)(replica, ".".join(self._path), self._is_outermost, self.replaced)
+            parameter = self._parameter()
+            dtype = None if parameter is None else torch.get_autocast_dtype(parameter.device.type)
+            path = ".".join(self._path)
+            vars(replica)["forward"] = type(self)(replica, path, self._is_outermost, self.replaced, dtype)
         return replica
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def _parameter(self) -> Tensor | None:
         parameter: Any = self._living_module()
         for name in self._path:
             parameter = getattr(parameter, name, None)
-        if not isinstance(parameter, Tensor) or parameter.is_meta or torch.is_autocast_enabled(parameter.device.type):
+        return parameter if isinstance(parameter, Tensor) and not parameter.is_meta else None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (parameter := self._parameter()) is None:
             return self._forward(args, kwargs)
+        if torch.is_autocast_enabled(parameter.device.type):
+            # Deeper than the block that the replica's thread has opened, the dtype is right or the model's own choice.
+            if self._callers_dtype is None or _autocast_depth() > 1:
+                return self._forward(args, kwargs)
+            with torch.autocast(parameter.device.type, self._callers_dtype):
+                return self._forward(args, kwargs)
         # Where the model has turned autocast off around one of its parts, it wants that part as it is.
         if not self._is_outermost and (torch.compiler.is_compiling() or _autocast_depth()):
             return self._forward(args, kwargs)

@@ -213,6 +213,11 @@ REPLICATE = "_replicate_for_data_parallel"
 """The method with which `nn.DataParallel` copies a module."""
 
 
+def copies_to_replicas(node: object) -> bool:
+    """Whether it is the autograd node with which `nn.DataParallel` gives each replica the parameters."""
+    return function_of(type(node)) is loaded("torch.nn.parallel._functions", "Broadcast")
+
+
 def member_views(module: nn.Module) -> list[Any]:
     """Live views of a module's own children and parameters."""
     return [members.values() for members in (module._modules, module._parameters) if isinstance(members, dict)]

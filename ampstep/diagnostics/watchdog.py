@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ampstep.core import torch_internals
 from ampstep.core.graph import nodes_of
 from ampstep.core.log import Log
 from ampstep.core.optimizers import STEPS_IN_BACKWARD
 from ampstep.core.parameters import ParameterSet, Slot, model_names
+from ampstep.core.precision import Precision
 from ampstep.diagnostics.model_changes import ModelChanges
 from ampstep.errors import UnsupportedError, list_names
 
@@ -26,6 +27,19 @@ class Watchdog:
         self._changes = ModelChanges(parameters.model)
         self._generation = parameters.generation
         self._reported: set[str] = set()
+
+    def check_first_loss(self, loss: Tensor, precision: Precision) -> None:
+        """The step keeps the replicas of an `nn.DataParallel` in bf16 only if it has been given that module."""
+        if not self._is_first_backward or precision.compute_dtype is not torch.bfloat16:
+            return
+        model = self._parameters.model
+        if model is not None and any(isinstance(module, nn.DataParallel) for module in model.modules()):
+            return
+        if any(map(torch_internals.copies_to_replicas, nodes_of(loss))) and _computed_in_fp16(loss):
+            raise UnsupportedError(
+                "The replicas of nn.DataParallel ran in fp16, not in bf16, so small gradients would become 0. Pass the "
+                "nn.DataParallel module to the step as its model."
+            )
 
     def around_backward(self, loss: Tensor | None) -> AbstractContextManager[None]:
         return self._first_backward(loss) if self._is_first_backward else _NOTHING

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ampstep.backends.accumulator import Accumulator
+from ampstep.core.data_parallel import keep_autocast_dtype
 from ampstep.core.log import Log
 from ampstep.core.norms import NormMeter
 from ampstep.core.parameters import ParameterSet
@@ -19,7 +20,7 @@ from ampstep.errors import UnsupportedError
 
 
 class Wrappers:
-    """The DDP and FSDP modules within a model.
+    """The DDP, FSDP and `nn.DataParallel` modules within a model.
 
     The modules that drive them are imported only when needed: some builds of torch have no `torch.distributed`.
     """
@@ -36,6 +37,7 @@ class Wrappers:
         self._has_model = model is not None
         self._ddp = [module for module in modules if isinstance(module, DistributedDataParallel)]
         self._fsdp: list[Any] = [module for module in modules if torch_internals.is_fsdp2(module)]
+        self._threaded = [module for module in modules if isinstance(module, nn.DataParallel)]
         self.any = bool(self._ddp or self._fsdp)
         self.computes_in_fp16 = torch.float16 in torch_internals.fsdp_compute_dtypes(self._fsdp)
         for module in self._fsdp:
@@ -89,6 +91,8 @@ class Wrappers:
         accumulator: Accumulator | None,
     ) -> Ranks:
         """`accumulator` is `None` if gradients are not final as autograd leaves them."""
+        for module in self._threaded:
+            keep_autocast_dtype(module)
         if not (self.any or parameters.any_sharded):
             if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
                 log.warn_once(

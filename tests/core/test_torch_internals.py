@@ -151,6 +151,15 @@ def test_views_of_a_modules_members_are_live():
     assert callable(getattr(model, torch_internals.REPLICATE))
 
 
+def test_the_node_that_copies_to_replicas():
+    from torch.nn.parallel.replicate import _broadcast_coalesced_reshape
+
+    broadcast = torch.nn.parallel._functions.Broadcast
+    assert "Broadcast" in _broadcast_coalesced_reshape.__code__.co_names
+    assert torch_internals.copies_to_replicas(broadcast._backward_cls())
+    assert not torch_internals.copies_to_replicas((parameter([0.0]) * 2).grad_fn)
+
+
 def test_the_function_behind_a_node():
     class Same(torch.autograd.Function):
         forward = staticmethod(lambda context, x: x.clone())

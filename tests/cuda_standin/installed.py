@@ -11,7 +11,7 @@ import warnings  # noqa: E402
 import torch  # noqa: E402
 import torch._dynamo  # noqa: E402  It would ask a GPU for its properties, if it found one at import.
 
-from tests.cuda_standin import cuda_habits  # noqa: E402
+from tests.cuda_standin import between_devices, cuda_habits  # noqa: E402
 
 NAME = "CUDA stand-in"
 _CUDA = torch.autograd.DeviceType.CUDA.value
@@ -138,3 +138,4 @@ with warnings.catch_warnings():
     _kernels = cuda_habits.register()
 _replace_cuda_functions()
 _replace_storage_methods()
+between_devices.install()
