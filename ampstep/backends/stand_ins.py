@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from torch import Tensor
 
 from ampstep.backends.masters import write_masters
+from ampstep.core.layout import buffer_of
 from ampstep.core.parameters import Slot
 from ampstep.core.torch_internals import get_data, local, set_data
 
@@ -41,4 +42,5 @@ def adopt_assigned(slots: Iterable[Slot], weight_of: WeightOf) -> None:
 
 def was_assigned(slot: Slot, weight: Tensor) -> bool:
     """SAM and others assign to `.data` rather than write into it."""
-    return local(weight).data_ptr() != local(slot.target).data_ptr()
+    shown, master = local(weight), local(slot.target)
+    return shown.data_ptr() != master.data_ptr() or buffer_of(shown) != buffer_of(master)

@@ -8,11 +8,12 @@ import torch
 
 from ampstep.checkpoint.outline import check_count, damaged, field, mismatch, seal, section, unseal
 from ampstep.checkpoint.section import Draft, Saved, Section
+from ampstep.core.devices import widest_float
 from ampstep.core.log import Log
 from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.precision import Precision, at_least_fp32
 from ampstep.core.torch_internals import local
-from ampstep.core.window import Window, widest_float
+from ampstep.core.window import Window
 from ampstep.distributed.base import Ranks
 from ampstep.update.micro_batches import MicroBatches
 
@@ -107,7 +108,7 @@ def _restored(saved: Mapping[str, Any], names: Mapping[Slot, str]) -> Window:
         raise damaged(f"window has a gradient for {strangers[0]}, which is not in run.parameters")
     device = local(next(iter(names)).source).device
     if saved["loss_sum"] is not None:
-        window.loss_sum = saved["loss_sum"].to(device, widest_float(device), copy=True)
+        window.loss_sum = saved["loss_sum"].to(widest_float(device)).to(device, copy=True)
     if saved["penalty_overflow"] is not None:
         window.penalty_overflow = saved["penalty_overflow"].to(device, copy=True)
     window.weightless = {slots[name] for name in saved["weightless"]}

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from ampstep.core import multi_tensor, torch_internals
+from ampstep.core.devices import has_addresses
+from ampstep.core.layout import buffer_of
 from ampstep.core.parameters import Slot
 from ampstep.core.precision import HALF_DTYPES
 
@@ -153,9 +155,23 @@ def unshare(tensors: list[Tensor]) -> None:
     Autograd hands the same memory to both of `a.view(-1) + b.view(-1)`; an edit in place would then hit it twice.
     """
     values = list(map(values_of, tensors)) if any_sparse(tensors) else tensors
-    starts, sizes, reached = list(map(Tensor.data_ptr, values)), list(map(_nbytes, values)), 0
-    for index in sorted(range(len(starts)), key=starts.__getitem__):
-        if starts[index] < reached:
-            tensors[index] = tensors[index].clone()
+    shared = _overlapping_an_earlier(values, range(len(values)))
+    if shared and not all(map(has_addresses, values)):
+        by_buffer: dict[int, list[int]] = {}
+        for index, each in enumerate(values):
+            by_buffer.setdefault(buffer_of(each), []).append(index)
+        groups = (indices for indices in by_buffer.values() if len(indices) > 1)
+        shared = [index for group in groups for index in _overlapping_an_earlier([values[i] for i in group], group)]
+    for index in shared:
+        tensors[index] = tensors[index].clone()
+
+
+def _overlapping_an_earlier(tensors: Sequence[Tensor], indices: Sequence[int]) -> list[int]:
+    """Of `indices`, which number the tensors, those that must go so that no two of the rest overlap."""
+    starts, sizes, reached, found = list(map(Tensor.data_ptr, tensors)), list(map(_nbytes, tensors)), 0, []
+    for position in sorted(range(len(starts)), key=starts.__getitem__):
+        if starts[position] < reached:
+            found.append(indices[position])
         else:
-            reached = starts[index] + sizes[index]
+            reached = starts[position] + sizes[position]
+    return found

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from ampstep.core import torch_internals
+from ampstep.core.devices import has_addresses
 
 
 def pointers(tensors: Sequence[Tensor]) -> list[int]:
@@ -78,21 +79,29 @@ def overlapping(tensors: Sequence[Tensor]) -> list[list[int]]:
     """The indices of each set of two or more tensors whose stretches of memory overlap, directly or through another."""
     spans = sorted((*span, index) for index, tensor in enumerate(tensors) if (span := span_of(tensor)) is not None)
     sets: list[list[int]] = []
-    reached = "", 0
-    for device, start, end, index in spans:
-        if (device, start) >= reached:
+    reached = ("", 0), 0
+    for space, start, end, index in spans:
+        if (space, start) >= reached:
             sets.append([])
         sets[-1].append(index)
-        reached = max(reached, (device, end))
+        reached = max(reached, (space, end))
     return [sorted(indices) for indices in sets if len(indices) > 1]
 
 
-def span_of(tensor: Tensor) -> tuple[str, int, int] | None:
-    """The device, the first address, and the one past the last. `None` for a tensor without plain memory."""
+def span_of(tensor: Tensor) -> tuple[tuple[str, int], int, int] | None:
+    """The device and buffer, the first address, and the one past the last. `None` for a tensor without plain memory."""
     if is_lazy(tensor) or tensor.is_meta or not tensor.numel() or not (start := _address(tensor)):
         return None
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return str(tensor.device), start, start + (last + 1) * tensor.element_size()
+    return (str(tensor.device), buffer_of(tensor)), start, start + (last + 1) * tensor.element_size()
+
+
+def buffer_of(tensor: Tensor) -> int:
+    """Two results of `data_ptr()` on one device can be compared only if this is the same.
+
+    It is 0 where they are addresses, since two storages may then lie on the same memory, as after `torch.from_numpy`.
+    """
+    return 0 if has_addresses(tensor) else tensor.data_ptr() - int(tensor.storage_offset()) * tensor.element_size()
 
 
 class Place(NamedTuple):
@@ -103,12 +112,13 @@ class Place(NamedTuple):
     dtype: torch.dtype
     shape: torch.Size
     strides: tuple[int, ...]
+    buffer: int = 0
 
 
 def place_of(tensor: Tensor) -> Place:
     if (address := _address(tensor)) is None:
         return Place(tensor.device, 0, tensor.dtype, tensor.shape, ())
-    return Place(tensor.device, address, tensor.dtype, tensor.shape, tensor.stride())
+    return Place(tensor.device, address, tensor.dtype, tensor.shape, tensor.stride(), buffer_of(tensor))
 
 
 def _address(tensor: Tensor) -> int | None:

@@ -8,11 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ampstep.core.devices import widest_float
 from ampstep.core.gradients import Gradients, real_values_of, values_of
 from ampstep.core.parameters import Slot
 from ampstep.core.power_sums import power_sum, power_sums
-from ampstep.core.transfers import Measured, moved, read, upload
-from ampstep.core.window import Totals, widest_float
+from ampstep.core.transfers import Measured, joined, moved, read, upload
+from ampstep.core.window import Totals
 
 NORM_EPSILON = 1e-6
 """What `torch.nn.utils.clip_grad_norm_` adds to the norm that it divides by."""
@@ -121,7 +122,7 @@ class NormMeter:
         if math.isfinite(self.order):
             squares = self.first_pass(gradients, False)
             squares = squares if isinstance(squares, Tensor) else as_tensor(squares, tensors[0].device)
-            return torch.cat([squares, moved(power_sums(tensors, self.order), squares.device)])
+            return joined([squares, power_sums(tensors, self.order)])
         if not self.complex_as_pairs and any(tensor.is_complex() for tensor in tensors):
             gradients = Gradients(gradients.slots, [values_of(t).abs() if t.is_complex() else t for t in tensors])
         return self.first_pass(gradients, True)

@@ -6,20 +6,24 @@ import torch
 from torch import Tensor
 
 from ampstep.core import multi_tensor
+from ampstep.core.devices import has_fp64
 from ampstep.core.gradients import values_of
 from ampstep.core.layout import flattened
-from ampstep.core.transfers import moved
-from ampstep.core.window import widest_float
+from ampstep.core.transfers import joined
 
 _CPU_BLOCK, _GPU_BLOCK = 2**20, 2**23
+# The range of a divisor: it and its inverse are normal fp32 numbers, also for a block of zeros or with an infinity.
+_UNITS = 2.0**-126, 2.0**126
 
 
 def power_sums(tensors: Sequence[Tensor], power: float) -> Tensor:
-    """A 1-D tensor, which is on the host only if they all are."""
+    """A 1-D tensor, which is on the host only if they all are, or if their device has no fp64."""
     tensors = list(map(values_of, tensors))
     device = next((each.device for each in tensors if not each.is_cpu), tensors[0].device)
+    if not has_fp64(device) and all(each.device == device for each in tensors):
+        return _without_fp64(tensors, power)
     if device.type != "cuda" or any(each.device != device or each.is_complex() for each in tensors):
-        return torch.cat([moved(power_sum(tensor, power), device) for tensor in tensors])
+        return joined([power_sum(tensor, power) for tensor in tensors])
     if power in (1, 2):  # The orders that CUDA has a multi-tensor kernel for.
         norms = torch.stack(list(multi_tensor.norms(tensors, power, torch.float64)))
         return norms if power == 1 else norms.square_()
@@ -31,11 +35,25 @@ def power_sums(tensors: Sequence[Tensor], power: float) -> Tensor:
 
 def power_sum(tensor: Tensor, power: float, factor: float = 1.0) -> Tensor:
     """That of `factor · tensor`, as a one-element tensor."""
-    dtype = widest_float(tensor.device)
-    total = torch.zeros(1, dtype=dtype, device=tensor.device)
+    if not has_fp64(tensor.device):
+        return _without_fp64([values_of(tensor)], power).mul_(factor**power)
+    total = torch.zeros(1, dtype=torch.float64, device=tensor.device)
     for block in values_of(tensor).reshape(-1).split(_GPU_BLOCK if tensor.is_cuda else _CPU_BLOCK):
-        total += block.abs().to(dtype).mul_(factor).pow_(power).sum()
+        total += block.abs().double().mul_(factor).pow_(power).sum()
     return total
+
+
+def _without_fp64(tensors: Sequence[Tensor], power: float) -> Tensor:
+    """The device divides each block by its largest magnitude, so that the powers fit fp32. The host multiplies back."""
+    blocks = [(index, block) for index, each in enumerate(tensors) for block in each.reshape(-1).split(_GPU_BLOCK)]
+    numbers: list[Tensor] = []
+    for _, block in blocks:
+        sizes = block.abs().float()
+        unit = (sizes.max() if len(sizes) else sizes.sum()).clamp_(*_UNITS)
+        numbers += unit, sizes.div_(unit).pow_(power).sum()
+    units, sums = torch.stack(numbers).cpu().double().view(-1, 2).unbind(1)
+    owners = torch.tensor([index for index, _ in blocks], device="cpu")
+    return sums.new_zeros(len(tensors)).index_add_(0, owners, units**power * sums)
 
 
 def _packs(tensors: Sequence[Tensor]) -> list[list[Tensor]]:

@@ -6,15 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ampstep.core.devices import has_fp64
+
 Measured = Tensor | list[float]
 """Numbers that the host is going to read: a 1-D tensor, or a list from an engine that runs on the host."""
 
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
-    """`tensor.to(device)`, which would wait for all of a GPU's work before an upload."""
+    """`tensor.to(device)`, which would wait for all of a GPU's work before an upload.
+
+    fp64 becomes fp32 on a device that has no more.
+    """
     if tensor.is_cpu and device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+    return (tensor.float() if tensor.dtype is torch.float64 and not has_fp64(device) else tensor).to(device)
 
 
 def sendable(tensor: Tensor) -> Tensor:
@@ -32,13 +37,16 @@ def upload_into(target: Tensor, values: Tensor) -> None:
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:
-    """1-D tensors as one, on the host only if they all are. On a GPU, `cat` copies one by one if dtypes differ."""
+    """1-D tensors as one. It is on the host only if they all are, or if it is fp64 and their device has none."""
     if len(parts) == 1:
         return parts[0]
     device, dtype = parts[0].device, parts[0].dtype
     for part in parts:
         device = device if part.is_cpu else part.device
         dtype = dtype if part.dtype is dtype else torch.promote_types(dtype, part.dtype)
+    if dtype is torch.float64 and not has_fp64(device):
+        device = torch.device("cpu")
+    # On a GPU, `cat` copies one by one if dtypes differ.
     return torch.cat(
         [part if (part.device, part.dtype) == (device, dtype) else moved(part, device).to(dtype) for part in parts]
     )

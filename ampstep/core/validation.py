@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ampstep.core import torch_internals
+from ampstep.core.devices import has_fp64
 from ampstep.core.precision import at_least_fp32
 
 Loss = Tensor | Sequence[Tensor] | Mapping[Any, Tensor]
@@ -86,7 +87,7 @@ def checked_loss(loss: object, *, may_be_constant: bool = False) -> Tensor:
             raise ValueError("loss is empty. Pass at least one tensor.")
         with torch.enable_grad():
             # Summed in at least fp32: two finite fp16 losses can overflow.
-            wide = [term.to(terms[0].device, at_least_fp32(term.dtype)) for term in terms]
+            wide = [_as_addend(term, terms[0].device) for term in terms]
             total = sum(wide[1:], wide[0])
     else:
         raise TypeError(
@@ -99,6 +100,10 @@ def checked_loss(loss: object, *, may_be_constant: bool = False) -> Tensor:
             "and do not detach it. For a batch that is to add nothing, pass weight=0."
         )
     return total
+
+
+def _as_addend(term: Tensor, device: torch.device) -> Tensor:
+    return term.to(at_least_fp32(term.dtype) if has_fp64(device) else torch.float32).to(device)
 
 
 def _scalar(name: str, term: object) -> Tensor:

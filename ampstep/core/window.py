@@ -3,17 +3,13 @@
 import math
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from ampstep.core import multi_tensor
+from ampstep.core.devices import widest_float
 from ampstep.core.gradients import Gradients, any_sparse, measurable, values_of
 from ampstep.core.parameters import Slot
 from ampstep.core.transfers import moved
-
-
-def widest_float(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
 
 
 @dataclass(slots=True)

@@ -123,7 +123,7 @@ class Diagnoser:
 
 
 def _magnitudes(gradient: Tensor) -> Tensor:
-    return real_values_of(measurable(gradient)).detach().to("cpu", torch.float64).abs()
+    return real_values_of(measurable(gradient)).detach().cpu().double().abs()
 
 
 def _advice(

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ampstep.core.devices import widest_float
+
 _gloo_twins: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 
@@ -16,7 +18,7 @@ def largest(values: Sequence[float], group: Any, device: torch.device) -> list[f
     if dist.get_world_size(group) == 1:
         return list(values)
     if (host_group := _host_group(group)) is None:
-        tensor = torch.tensor(values, dtype=torch.float64, device=device)
+        tensor = torch.tensor(values, dtype=widest_float(device), device=device)
         dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
         return tensor.tolist()
     numbers = array.array("d", values)

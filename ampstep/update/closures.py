@@ -127,7 +127,7 @@ class Reevaluation:
             self._clipped |= decision.clipped
             self._peak_norm = max(self._peak_norm, decision.grad_norm)
             self._hand_over(decision)
-        return torch.tensor(decision.loss, dtype=torch.float64)
+        return torch.tensor(decision.loss, dtype=torch.float64, device="cpu")
 
     def _asks_for_the_first(self) -> bool:
         """LBFGS begins by asking for the evaluation that has just been made."""

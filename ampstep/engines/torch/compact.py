@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from ampstep.core import layout, multi_tensor
+from ampstep.core.devices import widest_float
 from ampstep.core.parameters import Slot
 from ampstep.core.torch_internals import local, mark_stepped
 from ampstep.core.transfers import moved, upload
-from ampstep.core.window import widest_float
 from ampstep.engines import optimizer_state
 from ampstep.engines.base import Update
 from ampstep.engines.options import FACTOR, KEEP, L2, OPTION_COLUMNS, OWN, option_table

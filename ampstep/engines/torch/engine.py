@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ampstep.core import multi_tensor, torch_internals
+from ampstep.core.devices import widest_float
 from ampstep.core.gradients import Gradients, any_sparse, dtypes_of, real_values_of
 from ampstep.core.parameters import Group
 from ampstep.core.precision import HALF_DTYPES
 from ampstep.core.transfers import moved
-from ampstep.core.window import widest_float
 from ampstep.engines.base import Merge, Update, kept_share
 from ampstep.engines.torch import fused_option
 
