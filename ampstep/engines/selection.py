@@ -77,6 +77,11 @@ class Engines:
         indices = [[index for index, each in enumerate(covered) if each is wanted] for wanted in (True, False)]
         return torch_engine.interleave([as_tensor(measured, device), rest], indices, device)
 
+    def release_memory(self) -> None:
+        """Drops the fused engine's tables and scratch buffers, which the next update makes again."""
+        if self.fused is not None:
+            self.fused = type(self.fused)()
+
     def forget_weights(self) -> None:
         if self.fused is not None:
             self.fused.forget_weights()
