@@ -84,6 +84,11 @@ def _index_or_current(device):
     return index if (index := _index(device)) >= 0 else library.exchange_device(-1)
 
 
+def _memory_allocated(device=None):
+    library.allocated_bytes.restype = ctypes.c_size_t
+    return library.allocated_bytes(_index_or_current(device))
+
+
 def _replace_cuda_functions():
     def constant(value):
         return lambda *_, **__: value
@@ -100,6 +105,7 @@ def _replace_cuda_functions():
         is_available=constant(True),
         is_bf16_supported=constant(True),
         is_current_stream_capturing=constant(False),
+        memory_allocated=_memory_allocated,
         synchronize=lambda device=None: library.synchronize(_index(device)),
         # The devices draw from the CPU's generator.
         manual_seed_all=constant(None),

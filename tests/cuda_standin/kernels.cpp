@@ -252,6 +252,8 @@ extern "C" void synchronize(int device) { Guard().synchronizeDevice(device); }
 
 extern "C" void note_use(const void* memory, bool writes) { races.use("a raw kernel", memory, std::nullopt, writes); }
 
+extern "C" size_t allocated_bytes(int device) { return races.allocated_bytes(device); }
+
 // The text lasts until the next call.
 extern "C" const char* take_hazards() {
   static std::string taken;

@@ -101,6 +101,13 @@ class Races {
     block.uses.push_back(now);
   }
 
+  size_t allocated_bytes(DeviceIndex device) {
+    std::lock_guard lock(mutex_);
+    size_t total = 0;
+    for (auto& [_, block] : blocks_) total += block.home / kStreamsPerDevice == device ? block.size : 0;
+    return total;
+  }
+
   // One on each line.
   std::string take_hazards() {
     std::lock_guard lock(mutex_);
