@@ -3,12 +3,14 @@
 import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from ampstep.core import multi_tensor
 from ampstep.core.devices import widest_float
 from ampstep.core.gradients import Gradients, any_sparse, measurable, values_of
 from ampstep.core.parameters import Slot
+from ampstep.core.torch_internals import local
 from ampstep.core.transfers import moved
 
 
@@ -101,6 +103,14 @@ class Window:
     def note_penalty(self, overflowed: Tensor) -> None:
         earlier = self.penalty_overflow
         self.penalty_overflow = overflowed if earlier is None else overflowed | earlier.to(overflowed.device)
+
+    def follow_parameters(self, device: torch.device) -> None:
+        """They have moved. Each sum goes where its parameter is, and the other numbers go to `device`."""
+        self.sums = {slot: total.to(local(slot.source).device) for slot, total in self.sums.items()}
+        if self.loss_sum is not None:
+            self.loss_sum = moved(self.loss_sum, device)
+        if self.penalty_overflow is not None:
+            self.penalty_overflow = moved(self.penalty_overflow, device)
 
     def take(self, slots: list[Slot], may_be_borrowed: bool = False) -> Gradients:
         """Moves the sums out, in the order of `slots`."""

@@ -28,6 +28,10 @@ class Watchdog:
         self._generation = parameters.generation
         self._reported: set[str] = set()
 
+    def watch_model(self) -> None:
+        """The step's model is another object from now on."""
+        self._changes = ModelChanges(self._parameters.model)
+
     def check_first_loss(self, loss: Tensor, precision: Precision) -> None:
         """The step keeps the replicas of an `nn.DataParallel` in bf16 only if it has been given that module."""
         if not self._is_first_backward or precision.compute_dtype is not torch.bfloat16:

@@ -110,7 +110,7 @@ class DataParallel(MultiRank):
     ) -> None:
         group, device = wrappers[0].process_group, parameters.slots[0].source.device
         super().__init__(parameters, meter, table, log, group=group, device=device)
-        self._wrappers, self._accumulator = wrappers, accumulator
+        self._wrappers, self._accumulator, self._bucket_bytes = wrappers, accumulator, wrappers[0].bucket_bytes_cap
         # DDP may have queued its broadcast of the weights on a side stream, which nothing else is going to wait for.
         wait_for_all_streams(parameters.sources)
         self._review_outsiders(self._inside)
@@ -124,6 +124,10 @@ class DataParallel(MultiRank):
         self._trainable: set[Slot] = set()
         self._plan: tuple[LayoutGuard, BucketPlan] | None = None
         self._round: _Round | None = None
+
+    def let_go(self) -> None:
+        """The run is over, and the wrappers may be freed. The step can still be saved."""
+        self._wrappers, self._takeovers = (), []
 
     def check(self) -> None:
         for ddp in self._wrappers:
@@ -193,7 +197,7 @@ class DataParallel(MultiRank):
         slots = [slot for slot in self._parameters.slots if slot in wanted or slot.source.requires_grad]
         sources = [slot.source for slot in slots]
         if self._plan is None or self._plan[1].slots != slots or not self._plan[0].holds_for(sources):
-            self._plan = LayoutGuard(sources), BucketPlan(slots, self._parameters, self._wrappers[0].bucket_bytes_cap)
+            self._plan = LayoutGuard(sources), BucketPlan(slots, self._parameters, self._bucket_bytes)
         return self._plan[1]
 
     def _watch_gradients(self, window: Window, reduction: Reduction) -> list[Any]:

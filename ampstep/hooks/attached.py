@@ -53,5 +53,8 @@ class Attachable:
     def __attach__(self, context: HookContext) -> None:
         """The step has been built."""
 
+    def __moved__(self) -> None:
+        """The model has gone to another device, and the hook's copies are to follow it now."""
+
     def __discarded__(self) -> None:
         """A window was dropped by `discard()` or by an exception."""

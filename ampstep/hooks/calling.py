@@ -38,6 +38,10 @@ class HookList:
         for hook in self._attachable:
             hook.__attach__(context)
 
+    def call_moved(self) -> None:
+        for hook in self._attachable:
+            hook.__moved__()
+
     def call_discarded(self) -> None:
         for hook in self._attachable:
             hook.__discarded__()

@@ -79,6 +79,16 @@ class EMA(Hook, Attachable):
     def __attach__(self, context: HookContext) -> None:
         self._averages, self._context = self._fitted(self._averages, context.parameters.slots), context
 
+    def __moved__(self) -> None:
+        if self._device is not None:
+            return
+        for slot in self._started():
+            if local(average := self._averages[slot.name]).device != local(slot.target).device:
+                self._averages[slot.name] = self._copy(average, slot)
+        for name, buffer in self._model_buffers().items():
+            if name in self._buffers:
+                self._buffers[name] = self._buffers[name].to(buffer.device)
+
     @edits_no_weights
     def after_update(self, step: OptimizerStep, result: StepResult) -> None:
         context = self._step_context()

@@ -58,6 +58,10 @@ class RestoreBuffers(Hook, Attachable):
         self._state = context.state
         self.snapshot()
 
+    def __moved__(self) -> None:
+        buffers = (getattr(module, name) for module, name in self._places)
+        self._kept = [_copy(kept, like=buffer) for kept, buffer in zip(self._kept, buffers, strict=True)]
+
     def snapshot(self) -> None:
         """Keeps the buffers as they are now. Call it after changing them by hand, as with `reset_running_stats()`."""
         self._kept = [_copy(getattr(module, name)) for module, name in self._places]

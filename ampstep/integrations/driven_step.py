@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from ampstep.checkpoint.section import Draft
 from ampstep.core import torch_internals
@@ -68,6 +69,33 @@ class DrivenStep(OptimizerStep):
     def dilute(self, micro_batches: int) -> None:
         """As if that many more micro-batches of weight 1 had given a gradient of 0."""
         self._inner.micro_batches.dilute(micro_batches)
+
+    @outside_inference_mode
+    def follow_model(self) -> None:
+        """The run is over. Brings all that the step keeps to where the model is, and drops what it can make again."""
+        inner = self._inner
+        if inner.state.busy or not inner.weights.is_own:
+            return
+        inner.engines.release_memory()
+        inner.weights.publish_edits()
+        # Not the others: after training, a model may be cast to a dtype that the step would refuse.
+        placed = inner.weights.placement.placed()
+        inner.weights.refresh([slot for slot in placed if slot.parameter.dtype is inner.precision.compute_dtype])
+        for slot in inner.parameters.slots:
+            slot.buffer = None
+        inner.state.window.follow_parameters(torch_internals.local(inner.parameters.sources[0]).device)
+        inner.hooks.call_moved()
+
+    def let_go_of_ddp(self) -> None:
+        """The framework has unwrapped the model. DDP's buckets are freed only when nothing refers to it."""
+        inner = self._inner
+        if isinstance(wrapper := inner.parameters.model, DistributedDataParallel):
+            from ampstep.distributed.ddp import DataParallel
+
+            assert isinstance(inner.ranks, DataParallel)
+            inner.ranks.let_go()
+            inner.parameters.model, self._rebuild = wrapper.module, None
+            inner.micro_batches.watchdog.watch_model()
 
     @property
     def saves_collectively(self) -> bool:

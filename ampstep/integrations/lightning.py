@@ -97,7 +97,8 @@ class AmpStepPrecision(Precision):
         return model, optimizers, lr_schedulers
 
     def _begin(self, module: LightningModule, optimizer: Optimizer) -> "_Run":
-        self.teardown()
+        if self._run is not None:
+            self._run.end()
         self._run = None  # Frees the last one's masters first.
         self._run = _Run(module, optimizer, {**self._options, "precision": (self._mode and self._mode.value) or "auto"})
         mode = Mode(self._run.step.precision)
@@ -136,9 +137,10 @@ class AmpStepPrecision(Precision):
             self._run.step.load_beside_optimizer(state_dict)
 
     def teardown(self) -> None:
-        """Training is over. The step stays, to be saved or looked at."""
+        """Training is over. The step stays, to be saved or looked at, and follows the model to the CPU."""
         if self._run is not None:
             self._run.end()
+            self._run.leave_device()
 
     def __getstate__(self) -> dict[str, Any]:
         # Lightning pickles its Trainer to start other processes, which build steps of their own.
@@ -247,3 +249,9 @@ class _Run:
     def end(self) -> None:
         self._exit.close()
         self.is_active = False
+
+    def leave_device(self) -> None:
+        """Lightning has just unwrapped the model and, unless that is sharded, moved it and the optimizer to the CPU."""
+        if self._trainer.strategy.root_device.type != "cpu":
+            self.step.let_go_of_ddp()
+            self.step.follow_model()
