@@ -23,7 +23,6 @@ _LACKS = {
     "aten::_thnn_fused_": "recurrent cells",
     "name '_get_device_properties'": "torch.compile",
 }
-_WHY_NOT = pytest.StashKey[str]()
 
 
 def is_installed():
@@ -31,11 +30,12 @@ def is_installed():
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_load_initial_conftests(early_config):
+def pytest_load_initial_conftests():
+    # Whoever asks for the stand-in must not get a run that is green because all of it was skipped.
     try:
         import tests.cuda_standin.installed  # noqa: F401
     except Unavailable as error:
-        early_config.stash[_WHY_NOT] = f"no CUDA stand-in: {error}"
+        raise pytest.UsageError(f"There is no CUDA stand-in: {error}.") from None
     # For the processes that tests start.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.getenv("PYTHONPATH")]))
 
@@ -43,11 +43,6 @@ def pytest_load_initial_conftests(early_config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
     config.option.device = "cuda"
-
-
-def pytest_runtest_setup(item):
-    if why := item.config.stash.get(_WHY_NOT, None):
-        pytest.skip(why)
 
 
 @pytest.hookimpl(wrapper=True)

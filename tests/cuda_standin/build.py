@@ -17,18 +17,30 @@ class Unavailable(Exception):
     """This machine cannot have the stand-in. Code that does not compile is another error."""
 
 
+def why_unavailable():
+    if sys.platform != "linux":
+        return "it builds only on Linux"
+    if (_torch_folder() / "lib/libtorch_cuda.so").exists():
+        return "it needs a CPU build of torch"
+    return None if _compiler() else "there is no C++ compiler; install g++ or set CXX"
+
+
+def _torch_folder():
+    return Path(importlib.util.find_spec("torch").submodule_search_locations[0])
+
+
+def _compiler():
+    return shutil.which(os.environ.get("CXX", "g++"))
+
+
 def load():
     assert "torch" not in sys.modules, "the stand-in must be loaded before torch is imported"
-    torch = Path(importlib.util.find_spec("torch").submodule_search_locations[0])
-    if sys.platform != "linux":
-        raise Unavailable("it builds only on Linux")
-    if (torch / "lib/libtorch_cuda.so").exists():
-        raise Unavailable("it needs a CPU build of torch")
-    if (compiler := shutil.which(os.environ.get("CXX", "g++"))) is None:
-        raise Unavailable("there is no C++ compiler; install g++ or set CXX")
+    if why := why_unavailable():
+        raise Unavailable(why)
+    torch = _torch_folder()
     library = _library_path()
     if not library.exists():
-        _compile(compiler, torch, library)
+        _compile(_compiler(), torch, library)
     ctypes.CDLL(str(torch / "lib/libtorch_global_deps.so"), ctypes.RTLD_GLOBAL)
     ctypes.CDLL(str(torch / "lib/libtorch_cpu.so"))
     return ctypes.CDLL(str(library))

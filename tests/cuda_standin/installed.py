@@ -6,7 +6,11 @@ library = build.load()
 
 import contextlib  # noqa: E402
 import ctypes  # noqa: E402
+import os  # noqa: E402
 import warnings  # noqa: E402
+
+# Triton has no driver here, unless the PTX stand-in brings one. It reads this when torch's compiler imports it.
+os.environ.setdefault("TRITON_INTERPRET", "1")
 
 import torch  # noqa: E402
 import torch._dynamo  # noqa: E402  It would ask a GPU for its properties, if it found one at import.

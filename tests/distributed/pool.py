@@ -22,6 +22,7 @@ from tests.default_device import DefaultDevice
 TIME_LIMIT = 300
 # Once a rank has failed the others may be waiting for it, so they get only this long to report.
 GRACE = 2
+STAND_INS = ["tests.cuda_standin.installed", "tests.ptx_standin.installed"]
 PRELOADED = [
     "ampstep",
     "pytest",
@@ -40,7 +41,7 @@ class Pool:
     def __init__(self, size, device):
         method = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
         context = multiprocessing.get_context(method)
-        context.set_forkserver_preload(["tests.cuda_standin.installed"] * cuda_standin.is_installed() + PRELOADED)
+        context.set_forkserver_preload([name for name in STAND_INS if name in sys.modules] + PRELOADED)
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self.processes = [], []
         self.closed = False
