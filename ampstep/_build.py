@@ -34,7 +34,8 @@ from ampstep.diagnostics.watchdog import Watchdog
 from ampstep.distributed.base import Ranks
 from ampstep.distributed.detect import Wrappers
 from ampstep.distributed.totals import TotalsTable
-from ampstep.engines.selection import ENGINES, Engines, checked_storages
+from ampstep.engines.choice import ENGINES
+from ampstep.engines.selection import Engines, checked_storages
 from ampstep.errors import UnsupportedError
 from ampstep.hooks.attached import HookContext
 from ampstep.hooks.base import Hook
@@ -138,7 +139,7 @@ def build(
         )
     wrappers.check(parameters)
     skips = SkipPolicy(on_nonfinite, max_consecutive_skips, scale, log)
-    engines = Engines(engine, parameters, veto)
+    engines = Engines(engine, parameters, veto, log)
     strays = StrayGradients(parameters, on_stray_grad, log)
     hook_list.check(parameters)
 
@@ -148,7 +149,7 @@ def build(
     ranks = wrappers.take_over(
         parameters,
         NormMeter(engines.measure, clipper.norm_type, clipper.complex_as_pairs),
-        TotalsTable(scale, skips),
+        TotalsTable(scale, skips, engines.choice),
         log,
         accumulator=accumulator if scale.in_gradients else None,
     )

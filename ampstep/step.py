@@ -73,7 +73,7 @@ class OptimizerStep:
         reevaluate: Whether the optimizer calls the closure itself, as SAM does. By default: if its `step` needs one.
         cuda_sync: Wait for the GPU after each update, for readers on other streams or in other processes.
         engine: `"torch"`, `"torch-fused"`, `"numba"` or `"triton"`. `"auto"` takes the fastest that is installed,
-            verified and fits.
+            fits and passes its trial, or the one that the environment variable `AMPSTEP_ENGINE` names.
         on_stray_grad: A gradient that another backward pass has left on the parameters is dropped. `"warn"` says so
             once, `"drop"` is silent, as a GAN wants, and `"raise"` is a `BackwardError`.
         storage: A `Compact`, for smaller masters and optimizer state. `None` keeps both in fp32.
@@ -261,7 +261,8 @@ class OptimizerStep:
                     return action(*args)
                 with autocast(self._device_types(), None):
                     return action(*args)
-        except BaseException:
+        except BaseException as error:
+            self._inner.engines.explain(error)
             if self._inner.state.busy:
                 self._inner.micro_batches.drop()
             raise

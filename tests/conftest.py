@@ -6,22 +6,23 @@ import sys
 import pytest
 import torch
 
-from tests import cuda_standin
+from tests import cuda_standin, ptx_standin
 from tests.default_device import DefaultDevice
 from tests.sampling import sample
 from tests.support import MODES
 
 
 def pytest_configure(config):
+    os.environ.pop("AMPSTEP_ENGINE", None)
     if config.getoption("--device") == "cpu":
         # Where there is a GPU, a backward pass starts threads for it, and a forked child can then run none.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    if config.getoption("--device") == "cpu" or cuda_standin.is_installed():
         os.environ.setdefault("TRITON_INTERPRET", "1")
     if hasattr(config, "workerinput"):
         torch.set_num_threads(1)  # xdist's workers have a core each. Tests that are about threads set their own number.
     config.addinivalue_line("markers", "cpu_only: is skipped under --device cuda")
     config.addinivalue_line("markers", "cuda_only: runs only under --device cuda")
+    config.addinivalue_line("markers", "compiled_only: needs Triton's compiled kernels: a GPU, or the PTX stand-in")
     config.addinivalue_line("markers", "full: starts a process or a compiler, or is slow; runs only with --full")
     config.addinivalue_line("markers", "every_case: the short run takes all of its cases, not a sample")
     config.addinivalue_line("markers", "long: runs only with --long")
@@ -43,10 +44,14 @@ def _engines(metafunc):
     if chosen := metafunc.config.getoption("--engine"):
         return chosen
     if metafunc.config.getoption("--device") != "cpu":
-        return ["torch", "torch-fused"] if cuda_standin.is_installed() else ["torch", "torch-fused", "triton"]
+        return ["torch", "torch-fused", *(["triton"] if _runs_compiled_kernels(metafunc.config) else [])]
     if not metafunc.definition.get_closest_marker("all_engines"):
         return ["torch", "numba"]
     return ["torch", "torch-fused", "numba", *(["triton"] if os.environ.get("TRITON_INTERPRET") == "1" else [])]
+
+
+def _runs_compiled_kernels(config):
+    return config.getoption("--device") != "cpu" and (ptx_standin.is_installed() or not cuda_standin.is_installed())
 
 
 def _if_installed(engine):
@@ -61,6 +66,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs --long"))
         if item.get_closest_marker("cuda_only") and config.getoption("--device") == "cpu":
             item.add_marker(pytest.mark.skip(reason="needs --device cuda"))
+        if item.get_closest_marker("compiled_only") and not _runs_compiled_kernels(config):
+            item.add_marker(pytest.mark.skip(reason="needs -p tests.ptx_standin, or --device cuda"))
         if item.get_closest_marker("cpu_only") and config.getoption("--device") != "cpu":
             item.add_marker(pytest.mark.skip(reason="is about the CPU"))
     # Whoever names a test wants all of it.
@@ -93,3 +100,8 @@ def device(request):
 @pytest.fixture
 def without_numba(monkeypatch):
     monkeypatch.setitem(sys.modules, "ampstep.engines.numba.engine", None)
+
+
+@pytest.fixture
+def without_triton(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ampstep.engines.triton.engine", None)

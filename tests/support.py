@@ -2,6 +2,7 @@
 
 import copy
 import io
+import os
 
 import torch
 from torch import nn
@@ -17,6 +18,13 @@ class Looking(Hook):
 
     def before_update(self, step):
         pass
+
+
+def default_engine():
+    """What "auto" takes on the tests' device. On the CUDA stand-in alone, Triton can only interpret."""
+    if torch.get_default_device().type == "cpu":
+        return "numba"
+    return "torch-fused" if os.environ.get("TRITON_INTERPRET") == "1" else "triton"
 
 
 def weight_dtype(mode):

@@ -14,7 +14,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m ampstep.check",
         description="Checks every engine that can serve here against float64, in every precision mode, and times it "
-        "against the hand-written recipe. The exit status is 1 if one is wrong.",
+        "against the hand-written recipe. The exit status is 1 if one is wrong, or if AMPSTEP_ENGINE names "
+        "one that cannot serve.",
     )
     parser.add_argument("--device", help="cpu, cuda, cuda:1 and so on (cuda if there is one)")
     parser.add_argument("--json", action="store_true", help="print one JSON object in place of the table")

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,7 +18,8 @@ from ampstep.check import timing
 from ampstep.check.scenarios import scenarios_for
 from ampstep.check.trial import Mismatch, Setup
 from ampstep.core.precision import Precision
-from ampstep.engines.selection import ENGINES
+from ampstep.engines.base import ENGINE_VARIABLE
+from ampstep.engines.choice import ENGINES
 
 
 @dataclass
@@ -41,6 +43,8 @@ class Report:
     left_out: dict[str, str] = field(default_factory=dict)
     """Engines, modes and timings, each with the reason."""
     results: list[Row] = field(default_factory=list)
+    checked: list[str] = field(default_factory=list)
+    """The engines that ran. `passed` speaks of these alone."""
     passed: bool = False
 
 
@@ -51,12 +55,13 @@ def run(device: torch.device, progress: Callable[[int, int, str], None]) -> Repo
         device=str(device),
         device_name=_name_of(device),
         versions={"ampstep": __version__, "torch": str(torch.__version__), "python": platform.python_version()},
-        default_engine=_probe(device, "auto").engine,
+        default_engine=_default_engine(device),
         scenarios=[each.__name__ for each in scenarios],
         sets={name: {"parameters": sum(map(math.prod, each)), "tensors": len(each)} for name, each in sets.items()},
     )
     modes = _modes(device, report.left_out)
-    rows = report.results = [Row(engine, mode) for engine in _engines(device, report.left_out) for mode in modes]
+    report.checked = _engines(device, report.left_out)
+    rows = report.results = [Row(engine, mode) for engine in report.checked for mode in modes]
     total = len(rows) * (1 + len(sets))
     with _quiet_log():
         for done, row in enumerate(rows):
@@ -74,7 +79,7 @@ def run(device: torch.device, progress: Callable[[int, int, str], None]) -> Repo
                     if not row.failures:
                         with _noting_failure(row.failures, "timing", passes=torch.OutOfMemoryError):
                             row.speedup[name] = timing.speedup(Setup(device, row.engine, row.mode), baseline)
-    report.passed = not any(row.failures for row in rows)
+    report.passed = not any(row.failures for row in rows) and _asked_for() not in report.left_out
     return report
 
 
@@ -104,6 +109,19 @@ def _quiet_log() -> Iterator[None]:
 
 def _probe(device: torch.device, engine: str) -> OptimizerStep:
     return OptimizerStep(AdamW([nn.Parameter(torch.zeros(1, device=device))]), engine=engine)
+
+
+def _default_engine(device: torch.device) -> str:
+    """After an update, since the kernels may yet fail their trial."""
+    parameter = nn.Parameter(torch.zeros(1, device=device))
+    step = OptimizerStep(AdamW([parameter]))
+    with _quiet_log(), _noting_failure({}, "probe"):  # That engine's own rows are going to show a failure.
+        step(parameter.sum())
+    return step.engine
+
+
+def _asked_for() -> str | None:
+    return os.environ.get(ENGINE_VARIABLE)
 
 
 def _engines(device: torch.device, left_out: dict[str, str]) -> list[str]:
@@ -159,7 +177,13 @@ def table(report: Report) -> str:
         lines += [
             f"WRONG: {row.engine}, {row.mode}, {name.replace('_', ' ')}: {why}" for name, why in row.failures.items()
         ]
-    lines.append(
-        "All engines agree with float64." if report.passed else "Do not train with an engine that is WRONG here."
-    )
-    return "\n".join(lines)
+    return "\n".join([*lines, _verdict(report)])
+
+
+def _verdict(report: Report) -> str:
+    if any(row.failures for row in report.results):
+        return "Do not train with an engine that is WRONG here."
+    verdict = f"These engines agree with float64: {', '.join(report.checked)}."
+    if unchecked := [engine for engine in ENGINES if engine in report.left_out]:
+        verdict += f" Not checked: {', '.join(unchecked)}."
+    return verdict if report.passed else f"{verdict} The check has failed, since {ENGINE_VARIABLE} names one of those."

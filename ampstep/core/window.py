@@ -25,6 +25,8 @@ class Totals:
     overflowed: bool = False
     """apex said so."""
     penalty_overflowed: bool = False
+    engine_failed: bool = False
+    """Some rank has a kernel that failed its trial, and the others have yet to leave that engine."""
 
 
 class Window:

@@ -15,7 +15,7 @@ from ampstep.core.validation import usable_device
 from ampstep.demo.ranks import is_first_rank, joined, under_torchrun
 from ampstep.demo.text import Text, TextError, read_text
 from ampstep.demo.training import Report, train
-from ampstep.engines.selection import ENGINES
+from ampstep.engines.choice import ENGINES
 from ampstep.hooks.history import new_figure, plot_histories
 
 MODES = ["fp32", "fp16", "bf16", "fp16-master", "bf16-master"]

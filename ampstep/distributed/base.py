@@ -14,6 +14,7 @@ from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.precision import at_least_fp32
 from ampstep.core.transfers import Measured
 from ampstep.core.window import Totals, Window
+from ampstep.engines.choice import Largest
 
 _NOTHING = nullcontext()
 
@@ -77,6 +78,11 @@ class Ranks(ABC):
     @abstractmethod
     def on_any(self, condition: bool) -> bool:
         """Whether `condition` holds on some rank."""
+
+    @property
+    def largest(self) -> Largest | None:
+        """A collective for the rare things that the ranks settle while a window closes. `None` on one process."""
+        return None
 
     # While it is open.
 

@@ -13,11 +13,11 @@ from ampstep.core.devices import widest_float
 _gloo_twins: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 
-def largest(values: Sequence[float], group: Any, device: torch.device) -> list[float]:
+def largest(values: Sequence[float], group: Any, device: torch.device, may_make_group: bool = True) -> list[float]:
     """Each value's maximum over the ranks of `group`, whose tensors are on `device`."""
     if dist.get_world_size(group) == 1:
         return list(values)
-    if (host_group := _host_group(group)) is None:
+    if (host_group := _host_group(group, may_make_group)) is None:
         tensor = torch.tensor(values, dtype=widest_float(device), device=device)
         dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
         return tensor.tolist()
@@ -26,11 +26,11 @@ def largest(values: Sequence[float], group: Any, device: torch.device) -> list[f
     return list(numbers)
 
 
-def _host_group(group: Any) -> Any:
+def _host_group(group: Any, may_make: bool) -> Any:
     """`group` if it takes CPU tensors, which NCCL alone does not. Else the same ranks on gloo, if torch has that."""
     if "cpu:" in dist.get_backend_config(group):
         return group
-    if group not in _gloo_twins and dist.is_gloo_available():
+    if may_make and group not in _gloo_twins and dist.is_gloo_available():
         ranks = dist.get_process_group_ranks(group)
         is_part = len(ranks) < dist.get_world_size()
         _gloo_twins[group] = dist.new_group(ranks, backend="gloo", use_local_synchronization=is_part)

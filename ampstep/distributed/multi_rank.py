@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -18,6 +19,7 @@ from ampstep.core.window import Window
 from ampstep.distributed import host
 from ampstep.distributed.base import BackwardPlan, Ranks
 from ampstep.distributed.totals import TotalsTable
+from ampstep.engines.choice import Largest
 from ampstep.errors import UnsupportedError, list_names
 
 
@@ -60,6 +62,11 @@ class MultiRank(Ranks):
 
     def _largest(self, values: Sequence[float]) -> list[float]:
         return host.largest(values, self._group, self._device)
+
+    @property
+    def largest(self) -> Largest:
+        # This is too rare to be worth a gloo group, which a cluster that has only ever used NCCL may fail to make.
+        return partial(host.largest, group=self._group, device=self._device, may_make_group=False)
 
     def _check_outsiders(self, slots: list[Slot]) -> None:
         """The step averages their gradients, so they must be one parameter with a copy on each rank."""

@@ -9,25 +9,27 @@ from torch import Tensor
 from ampstep.core.norms import ANY_NUMBER, FINITE, Bounds
 from ampstep.core.transfers import moved, upload
 from ampstep.core.window import Totals, Window
+from ampstep.engines.choice import EngineChoice
 from ampstep.errors import AmpStepError
 from ampstep.policies.loss_scale import Scale
 from ampstep.policies.skipping import SkipPolicy
 
-REFERENCE, SHARE, WEIGHT, LIGHTEST, HEAVIEST, SCALE, UPDATES, OVERFLOWED, DRIFT, DRIFT_COUNT, LOSS, PENALTY = range(12)
-COLUMNS = 12
+REFERENCE, SHARE, WEIGHT, LIGHTEST, HEAVIEST, SCALE, UPDATES, OVERFLOWED, DRIFT, DRIFT_COUNT = range(10)
+ENGINE_FAILED, LOSS, PENALTY, COLUMNS = range(10, 14)
 
 
 class TotalsTable:
     """Writes this rank's row, and adds up all rows once the table has been reduced and read."""
 
-    def __init__(self, scale: Scale, skips: SkipPolicy) -> None:
-        self._scale, self._skips = scale, skips
+    def __init__(self, scale: Scale, skips: SkipPolicy, engine: EngineChoice) -> None:
+        self._scale, self._skips, self._engine = scale, skips, engine
 
     def write(self, window: Window, rank: int, size: int, device: torch.device) -> Tensor:
         """Zeros but for this rank's row, so that a sum over ranks gathers the rows."""
         weights = (window.reference, window.share, window.weight, window.lightest, window.heaviest)
         rows = [[0.0] * COLUMNS for _ in range(size)]
-        rows[rank][:LOSS] = *weights, window.scale, self._skips.updates, window.overflowed, *self._scale.drift()
+        progress = window.scale, self._skips.updates, window.overflowed, *self._scale.drift()
+        rows[rank][:LOSS] = *weights, *progress, self._engine.failure is not None
         table = upload(rows, torch.float64, device)
         for column, value in ((LOSS, window.loss_sum), (PENALTY, window.penalty_overflow)):
             if value is not None:
@@ -65,7 +67,5 @@ class TotalsTable:
         loss = sum(ratio * each for ratio, each in zip(ratios, columns[LOSS], strict=True))
         mean = loss / share if share else math.nan
         alike = all(len(set(columns[column])) == 1 for column in (REFERENCE, WEIGHT, LIGHTEST, HEAVIEST))
-        return (
-            Totals(share, sum(columns[WEIGHT]), mean, any(columns[OVERFLOWED]), any(columns[PENALTY])),
-            alike,
-        )
+        flags = (any(columns[column]) for column in (OVERFLOWED, PENALTY, ENGINE_FAILED))
+        return Totals(share, sum(columns[WEIGHT]), mean, *flags), alike

@@ -11,10 +11,16 @@ from ampstep.core.gradients import Gradients
 from ampstep.core.parameters import Group, ParameterSet
 from ampstep.core.transfers import unread
 
+ENGINE_VARIABLE = "AMPSTEP_ENGINE"
+"""The environment variable that `engine="auto"` obeys."""
 TINY_FACTOR = 2.0**-100
 """Factors reach the kernels as fp32. One below this is split in two, or it would zero a huge gradient."""
 HUGE_NORM = 2.0**63
 """Beyond it an element's square may overflow fp32, and torch's fused Adam for CUDA then makes the weight NaN."""
+
+
+class TrialFailed(Exception):
+    """A kernel does not work on this device. No tensor of the user's has been touched."""
 
 
 @dataclass(slots=True)

@@ -47,6 +47,8 @@ class FusedEngine(ABC):
     """Whether the second pass edits fp32 gradients in place."""
     is_compact = True
     """Whether its kernels load and store the compact formats."""
+    has_trial = False
+    """Whether `measure`, `merge` and `prepare` try each new kernel first, and so may raise `TrialFailed`."""
 
     def __init__(self) -> None:
         self._shapes: dict[object, Shapes] = {}

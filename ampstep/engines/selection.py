@@ -1,7 +1,10 @@
 """Which engine does the work. It is chosen for each optimizer at each update, since the user may change anything."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,20 +12,22 @@ from torch.optim import Optimizer
 
 from ampstep.core import torch_internals
 from ampstep.core.compact import Compact
-from ampstep.core.gradients import Gradients, dtypes_of
+from ampstep.core.gradients import Gradients
+from ampstep.core.log import Log, add_note
 from ampstep.core.norms import as_tensor
 from ampstep.core.parameters import ParameterSet, Slot, sparse_weights
-from ampstep.core.torch_internals import local
 from ampstep.core.transfers import Measured
-from ampstep.engines.base import Merge, Update
+from ampstep.engines.base import ENGINE_VARIABLE, Merge, TrialFailed, Update
+from ampstep.engines.choice import EngineChoice, Largest
 from ampstep.engines.fused import FusedEngine
+from ampstep.engines.plan import formulas_of
 from ampstep.engines.rules import RULE_OF
 from ampstep.engines.torch import compact as torch_compact
 from ampstep.engines.torch import engine as torch_engine
-from ampstep.engines.torch_fused.engine import TorchFusedEngine
 from ampstep.errors import UnsupportedError
 
-ENGINES = ("auto", "torch", "torch-fused", "numba", "triton")
+# How torch and Triton begin the message of an error from the device.
+_CUDA_ERROR = re.compile(r"CUDA error|Triton Error")
 
 
 class Engines:
@@ -31,16 +36,29 @@ class Engines:
     `veto` is a reason why every optimizer must run its own `step()`. Measuring and summing need no optimizer.
     """
 
-    _why_not_own_kernels: str | None = None
-
-    def __init__(self, requested: str, parameters: ParameterSet, veto: str | None) -> None:
-        self._requested, self._parameters, self._veto = requested, parameters, veto
-        self.fused: FusedEngine | None = None
-        self._load()
+    def __init__(self, requested: str, parameters: ParameterSet, veto: str | None, log: Log) -> None:
+        self._requested, self._parameters, self._veto, self._log = requested, parameters, veto, log
+        self._compared_kinds: set[object] = set()
+        """The kinds of update whose kernels all ranks have tried."""
         self._reasons: dict[Optimizer, str | None] = {}
         """For each optimizer, why its last update fell to the torch engine, or its first is going to."""
         for optimizer in parameters.optimizers:
             self._record(optimizer, self._why_own_step(optimizer) or self._foresee(optimizer))
+
+    @cached_property
+    def choice(self) -> EngineChoice:
+        return EngineChoice(self._requested, self._parameters, self._log)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy chooses for itself. It may be opened on a machine that lacks this engine's package.
+        return {name: value for name, value in vars(self).items() if name != "choice"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_log": Log(), "_compared_kinds": set()} | state)  # An earlier release's pickle lacks these.
+
+    @property
+    def fused(self) -> FusedEngine | None:
+        return self.choice.fused
 
     @property
     def name(self) -> str:
@@ -49,23 +67,28 @@ class Engines:
 
     @property
     def decides_on_device(self) -> bool:
-        return self.fused is not None and self.fused.decides_on(self._device)
+        choice = self.choice
+        return choice.fused is not None and choice.fused.decides_on(choice.device)
 
     @property
     def why_not_faster(self) -> str | None:
         reasons = {optimizer: why for optimizer, why in self._reasons.items() if why}
         if not reasons:
-            return self._why_not_own_kernels
+            return self.choice.why_not_own_kernels
         if len(reasons) == len(self._reasons):
             return "; ".join(dict.fromkeys(reasons.values()))
         return "; ".join(f"{type(each).__name__} runs on torch: {why}" for each, why in reasons.items())
 
     def measure(self, gradients: Gradients, peaks: bool) -> Measured:
-        if self._first_device() != self._device:
-            self._load()
-        fused = self.fused
-        if fused is None:
-            return torch_engine.measure(gradients, peaks)
+        if (fused := self.choice.for_update()) is not None:
+            try:
+                return self._measure_on(fused, gradients, peaks)
+            except TrialFailed as failure:
+                self.choice.note_failure(failure)
+        return torch_engine.measure(gradients, peaks)
+
+    @staticmethod
+    def _measure_on(fused: FusedEngine, gradients: Gradients, peaks: bool) -> Measured:
         if (measured := fused.measure(gradients, peaks)) is not None:
             return measured
         # One sparse or fp64 gradient must not slow down all the others.
@@ -80,22 +103,39 @@ class Engines:
     def release_memory(self) -> None:
         """Drops the fused engine's tables and scratch buffers, which the next update makes again."""
         if self.fused is not None:
-            self.fused = type(self.fused)()
+            self.choice.fused = type(self.fused)()
 
     def forget_weights(self) -> None:
         if self.fused is not None:
             self.fused.forget_weights()
 
     def merge(self, how: Merge, wide: Sequence[Tensor], narrow: Sequence[Tensor], batch: object = None) -> None:
-        if wide and (self.fused is None or not self.fused.merge(how, wide, narrow, batch)):
-            torch_engine.merge(how, wide, narrow)
+        if not wide:
+            return
+        choice = self.choice
+        try:
+            if choice.fused is not None and not choice.failure and choice.fused.merge(how, wide, narrow, batch):
+                return
+        except TrialFailed as failure:
+            choice.note_failure(failure)
+        torch_engine.merge(how, wide, narrow)  # All engines give the same bits here, so one rank alone may do this.
+
+    def explain(self, error: BaseException) -> None:
+        """CUDA reports a kernel's fault at some later call, and the process cannot go on. Ours may be the cause."""
+        is_fault = isinstance(error, RuntimeError) and not isinstance(error, torch.OutOfMemoryError)
+        if is_fault and self.fused is not None and self.fused.has_trial and _CUDA_ERROR.search(str(error)):
+            add_note(
+                error,
+                "This step runs ampstep's triton kernels. To rule them out, start again with the environment "
+                f"variable {ENGINE_VARIABLE}=torch-fused, which engine='auto' obeys.",
+            )
 
     def assign(
-        self, update: Update, refresh_masters: Callable[[Sequence[Slot]], bool]
+        self, update: Update, refresh_masters: Callable[[Sequence[Slot]], bool], largest: Largest | None
     ) -> tuple[list[Update], Update | None]:
         """Splits `update` into parts that the fused engine is ready for, and the rest. It changes no weight.
 
-        `refresh_masters` returns whether it has replaced one.
+        `refresh_masters` returns whether it has replaced one. `largest` is `None` on one process.
         """
         parts, pending, vetoed = self._split(update)
         if not (pending or vetoed):
@@ -103,11 +143,37 @@ class Engines:
         # A master may serve several parameters, so a new one can spoil another optimizer's plan.
         if refresh_masters(update.only([*vetoed, *(part.optimizers[0] for part in pending)]).gradients.slots):
             pending = parts
-        for part in pending:
-            assert self.fused is not None
-            self._record(part.optimizers[0], self.fused.prepare(part))
+        fused = self.fused
+        try:
+            for part in pending:
+                assert fused is not None
+                self._record(part.optimizers[0], fused.prepare(part))
+        except TrialFailed as failure:
+            self.choice.note_failure(failure)
+            self.choice.fall_back()
+        if largest is not None and fused is not None and fused.has_trial:
+            self._compare_trials(
+                [*pending, *(update.only([each]) for each in vetoed if type(each) in RULE_OF)], largest
+            )
+        if self.fused is not fused:
+            update.gradients.described = None
+            return self.assign(update, refresh_masters, largest)
         left = [optimizer for optimizer in update.optimizers if self._reasons[optimizer] or optimizer in vetoed]
         return [part for part in parts if part.optimizers[0] not in left], update.only(left) if left else None
+
+    def _compare_trials(self, parts: Sequence[Update], largest: Largest) -> None:
+        """Before a new kernel writes on any rank, all hear whether it has passed on the others.
+
+        That is a collective, so what counts as new must be the same on all ranks. It goes by the rules and the weights'
+        dtypes, and not by what this rank has compiled or leaves to `optimizer.step()`.
+        """
+        kinds: set[object] = set()
+        for part in parts:
+            formulas = formulas_of(part)
+            kinds.update((formulas[slot.group], slot.parameter.dtype) for slot in part.gradients.slots)
+        if not kinds <= self._compared_kinds:
+            self._compared_kinds |= kinds
+            self.choice.compare(largest)
 
     def compact_parts(self, rest: Update) -> tuple[list[Update], Update | None]:
         """Splits what `assign` has left into parts for `torch.compact`, and what needs `optimizer.step()`."""
@@ -133,7 +199,8 @@ class Engines:
         )
 
     def _lacks_formats_for(self, optimizer: Optimizer) -> bool:
-        return self.fused is not None and not self.fused.is_compact and self._is_compact(optimizer)
+        fused = self.choice.fused
+        return fused is not None and not fused.is_compact and self._is_compact(optimizer)
 
     def ready_parts(self, update: Update) -> list[Update] | None:
         """`update` by optimizer, if the fused engine can run all of it on plans that it already has."""
@@ -144,7 +211,8 @@ class Engines:
 
     def _split(self, update: Update) -> tuple[list[Update], list[Update], list[Optimizer]]:
         """A part per optimizer with a rule and gradients, those that need a new plan, and optimizers with no rule."""
-        if self.fused is not None and self.fused.writes_gradients:
+        fused = self.choice.fused
+        if fused is not None and fused.writes_gradients:
             update.gradients.own_fp32()  # Of all optimizers at once: two of them may have one piece of memory.
         parts, pending, vetoed = [], [], []
         for optimizer in update.optimizers:
@@ -153,7 +221,7 @@ class Engines:
                 vetoed.append(optimizer)
             elif (part := update.only([optimizer])).gradients.slots:
                 parts.append(part)
-                if self.fused is not None and self.fused.is_ready(part):
+                if fused is not None and fused.is_ready(part):
                     self._reasons[optimizer] = None
                 else:
                     pending.append(part)
@@ -168,13 +236,12 @@ class Engines:
 
     def _why_own_step(self, optimizer: Optimizer) -> str | None:
         """Why no kernel can stand in for `optimizer.step()`, whatever its tensors are."""
-        if self._requested == "torch":
-            return "engine='torch' was asked for"
-        if why := self._why_not_rule(optimizer):
+        choice = self.choice
+        if self._requested != "torch" and (why := self._why_not_rule(optimizer)):
             return why
-        if self.fused is None:
-            return self._why_no_kernels
-        return self.fused.why_unsupported_rule(RULE_OF[type(optimizer)], self._device)
+        if choice.fused is None:
+            return choice.why_not_own_kernels
+        return choice.fused.why_unsupported_rule(RULE_OF[type(optimizer)], choice.device)
 
     def _why_not_rule(self, optimizer: Optimizer) -> str | None:
         """Why its rule cannot, on any engine."""
@@ -207,35 +274,6 @@ class Engines:
                 return f"the gradient of {slot.name} is sparse"
         return self.fused.why_unsupported_weights(trainable, parameters)
 
-    def _first_device(self) -> torch.device:
-        return local(self._parameters.slots[0].parameter).device
-
-    def _load(self) -> None:
-        self._device, self.fused = self._first_device(), None
-        self._why_no_kernels: str | None = None
-        self._why_not_own_kernels = None
-        if self._requested in ("numba", "triton"):
-            self.fused, self._why_no_kernels = _own_kernels(self._requested)
-        elif self._requested == "torch-fused":
-            self.fused = TorchFusedEngine()
-        elif self._requested == "auto":
-            self._choose()
-
-    def _choose(self) -> None:
-        if self._device.type == "cpu":
-            self.fused, why = _own_kernels("numba")
-            if self.fused is not None:
-                for dtype in dtypes_of(self._parameters.tensors):
-                    why = why or self.fused.why_unsupported_hardware(self._device, dtype)
-            if not why:
-                return
-        elif self._device.type == "cuda":
-            why = "the triton engine has not been verified on a GPU, so only engine='triton' selects it"
-        else:
-            self._why_no_kernels = f"there are no kernels for {self._device.type}"
-            return
-        self.fused, self._why_not_own_kernels = TorchFusedEngine(), why
-
 
 def checked_storages(storage: object, optimizers: Sequence[Optimizer], veto: str | None) -> dict[Optimizer, Compact]:
     """`storage` for each optimizer that it can serve. `veto` is a reason why it can serve none."""
@@ -252,18 +290,3 @@ def checked_storages(storage: object, optimizers: Sequence[Optimizer], veto: str
             "storage out."
         )
     return dict.fromkeys(served, storage)
-
-
-def _own_kernels(name: str) -> tuple[FusedEngine | None, str | None]:
-    """The engine, or why there is none. Its package is imported only now."""
-    try:
-        if name == "triton":
-            from ampstep.engines.triton.engine import TritonEngine
-
-            return TritonEngine(), None
-        from ampstep.engines.numba.engine import NumbaEngine
-
-        return NumbaEngine(), None
-    except ImportError as error:
-        package = "triton" if name == "triton" else "numba (the extra 'fast')"
-        return None, f"{package} is not installed or does not import: {error}"

@@ -51,7 +51,7 @@ class Pipeline:
             decision = self.decide(step)
             if decision.update is not None:
                 with phase("update"):
-                    self._writing(self.updater.prepare(decision.update))
+                    self._writing(self.updater.prepare(decision.update, self.ranks.largest))
             with phase("after_update"):
                 return self.conclude(step, decision)
 
@@ -73,6 +73,10 @@ class Pipeline:
         with phase("read" if queue is None else "update"):
             values, applied = (read(*numbers), False) if queue is None else self._writing(queue)
         measurement = ranks.interpret(window, gradients, values)
+        if updater.align_engines(ranks.largest, measurement.totals.engine_failed):
+            # Engines differ in the last bits of a norm, and replicas that clip by different norms would part.
+            measurement.gradients.described = None
+            measurement.norms = ranks.norms(measurement.gradients)
         if reason := self.skips.reason_to_skip(measurement):
             return Decision.to_skip(window, measurement, reason)
 

@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import torch
-
 from ampstep.backends.base import Backend
 from ampstep.backends.weights import ModelWeights
 from ampstep.core.gradients import Gradients
 from ampstep.core.norms import Forecast, NormLimit
 from ampstep.core.parameters import ParameterSet, Slot
+from ampstep.core.streams import wait_for_all_streams
 from ampstep.engines.base import HUGE_NORM, TINY_FACTOR, Update
+from ampstep.engines.choice import Largest
 from ampstep.engines.selection import Engines
 from ampstep.engines.torch import compact as torch_compact
 from ampstep.engines.torch import engine as torch_engine
@@ -50,6 +50,12 @@ class Updater:
         """Refuses what the user has changed in the groups since the last update, if it cannot be right."""
         self._decay.check(self._parameters.groups)
 
+    def align_engines(self, largest: Largest | None, some_rank_failed: bool) -> bool:
+        """It acts in the first window, and after a failed trial. Returns whether some rank has changed its engine."""
+        choice = self._engines.choice
+        has_news = choice.failure is not None if largest is None else some_rank_failed or not choice.is_compared
+        return has_news and choice.compare(largest)
+
     def let_user_edit(self, gradients: Gradients, edit: Callable[[], object]) -> Gradients:
         """Calls `edit` with the true gradients on `.grad` of what the optimizer updates, and takes them back."""
         self._weights.begin_update()
@@ -84,12 +90,12 @@ class Updater:
         is_huge = norm >= HUGE_NORM
         return Update(parameters, parameters.optimizers, gradients, factors, clipping.limit, decay, is_huge, number)
 
-    def prepare(self, update: Update) -> Callable[[], None]:
+    def prepare(self, update: Update, largest: Largest | None) -> Callable[[], None]:
         """Raises whatever can be raised before a weight changes, and returns the action that changes them."""
         self._weights.begin_update()
         if self._weights.can_shrink:
             self._weights.shrink()
-        parts, rest = self._engines.assign(update, self._refresh)
+        parts, rest = self._engines.assign(update, self._refresh, largest)
         compact, rest = ([], None) if rest is None else self._engines.compact_parts(rest)
         if rest is not None:
             if 0 < len(rest.gradients.slots) < len(update.gradients.slots):
@@ -170,5 +176,4 @@ class Updater:
         self._weights.publish_edits()
 
     def wait_for_devices(self) -> None:
-        for device in {slot.parameter.device for slot in self._parameters.slots if slot.parameter.is_cuda}:
-            torch.cuda.synchronize(device)
+        wait_for_all_streams(slot.parameter for slot in self._parameters.slots)

@@ -9,6 +9,7 @@ from ampstep.backends.accumulator import Accumulator
 from ampstep.backends.weights import ModelWeights
 from ampstep.check import cli, report, timing
 from ampstep.engines.torch_fused import blocks, counts, edits, kernels
+from tests import ptx_standin
 
 
 @pytest.fixture(autouse=True)
@@ -43,14 +44,34 @@ def test_every_engine_in_every_mode(capsys, device):
     assert all(row["speedup"]["large"] > 0 and row["speedup"]["many"] > 0 for row in outcome["results"])
 
 
-def test_the_table_and_the_progress(capsys, device, only, without_numba):
+def test_the_table_and_the_progress(capsys, device, only, without_numba, without_triton):
     only(["torch-fused", "numba"], ["bf16-master"])
     assert cli.main(["--device", device]) == 0
     out, err = capsys.readouterr()
     assert (torch.cuda.get_device_name() if device == "cuda" else " threads") in out.splitlines()[0]
     assert out.splitlines()[3].split()[:3] == ["torch-fused*", "bf16-master", "right"]
-    assert "Left out: numba: numba (the extra 'fast') is not installed" in out and out.endswith("agree with float64.\n")
+    assert "Left out: numba: numba (the extra 'fast') is not installed" in out
+    assert out.endswith("These engines agree with float64: torch-fused. Not checked: numba.\n")
     assert err.splitlines()[0] == "[1/3] checking torch-fused, bf16-master" and len(err.splitlines()) == 3
+
+
+def test_an_engine_that_is_asked_for_and_left_out_is_no_pass(capsys, device, only, without_triton, monkeypatch):
+    only(["torch", "triton"], ["fp32"])
+    monkeypatch.setenv("AMPSTEP_ENGINE", "triton")
+    status, outcome = checked(capsys, device)
+    assert (status, outcome["passed"], outcome["checked"]) == (1, False, ["torch"]) and "triton" in outcome["left_out"]
+
+
+@pytest.mark.compiled_only
+@pytest.mark.skipif(not ptx_standin.is_installed(), reason="plants a fault in the PTX stand-in")
+def test_kernels_that_fail_their_trial_are_wrong_and_not_the_default(capsys, device, only, monkeypatch):
+    from tests.ptx_standin import faults
+
+    only(["torch-fused", "triton"], ["fp32"])
+    faults.failing_launch(monkeypatch, "measure")
+    status, outcome = checked(capsys, device)
+    assert (status, outcome["default_engine"]) == (1, "torch-fused")
+    assert "failed its trial" in outcome["results"][1]["failures"]["accumulation"]
 
 
 def _scaled_a_little(patch):

@@ -1,4 +1,4 @@
-"""What an update asks of a GPU, with a default AdamW and `engine="auto"`."""
+"""What an update asks of a GPU, with a default AdamW and `engine="auto"`, where that cannot take triton."""
 
 import math
 
@@ -11,7 +11,7 @@ from ampstep import EMA, AdaptiveClip, ClipNorm, ClipValue, Compact, GradNormLog
 from tests.cuda_standin.activity import watching
 from tests.support import make_step, parameter, poisoned
 
-pytestmark = pytest.mark.cuda_only
+pytestmark = [pytest.mark.cuda_only, pytest.mark.usefixtures("without_triton")]
 
 MOST_LAUNCHES = 40
 

@@ -1,4 +1,4 @@
-"""When the triton engine waits for a GPU. On the stand-in, its interpreter runs the kernels."""
+"""When the triton engine waits for a GPU. On the CUDA stand-in alone, Triton's interpreter runs the kernels."""
 
 from functools import partial
 

@@ -34,7 +34,7 @@ def watched(run, index, **how):
 
 @pytest.mark.parametrize("clip", CLIPS)
 def test_one_wait_per_update(wrapper, size, mode, clip):
-    run = Run(wrapper, mode, make_optimizer=AdamW, accumulation_steps=2, clip=CLIPS[clip])
+    run = Run(wrapper, mode, make_optimizer=AdamW, engine="torch-fused", accumulation_steps=2, clip=CLIPS[clip])
     for index in range(6):
         result, activity = watched(run, index)
         assert len(activity.waits) == result.updated == index % 2, activity
@@ -43,7 +43,7 @@ def test_one_wait_per_update(wrapper, size, mode, clip):
 
 @pytest.mark.parametrize("spare", [True, False])
 def test_the_host_waits_for_the_outcome_only(wrapper, size, mode, spare):
-    run = Run(wrapper, mode, make_optimizer=AdamW, max_grad_norm=0.1)
+    run = Run(wrapper, mode, make_optimizer=AdamW, engine="torch-fused", max_grad_norm=0.1)
     for index in range(3):
         _, activity = watched(run, index, spare=spare)
     order = [each.what for each in activity.entries if each.what == "_fused_adamw_" or each.waits]

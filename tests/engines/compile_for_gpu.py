@@ -17,7 +17,7 @@ from torch.optim import SGD, AdamW
 from triton.backends.compiler import GPUTarget
 
 from ampstep import ClipValue, Compact
-from ampstep.engines.triton import kernels
+from ampstep.engines.triton import kernels, trial
 from ampstep.engines.triton.engine import TritonEngine
 from tests.engines.formulas import FORMULAS, optimizer_for
 from tests.support import gradient, make_step, parameter
@@ -34,6 +34,7 @@ def pretend(capability):
     torch.cuda.current_stream = lambda _: SimpleNamespace(cuda_stream=0)
     torch.empty = torch.zeros  # Sums that no kernel writes must still be finite.
     TritonEngine.why_unsupported_hardware = lambda *_: None
+    trial.require = lambda *_: None
 
 
 def plain(constant):
@@ -54,7 +55,6 @@ def compile_instead_of_launching(name, report):
             {
                 "kernel": name,
                 "variant": [plain(args[p.num]) for p in kernel.params if p.is_constexpr],
-                "first_grid": grid[0],
                 "cubin_bytes": len(compiled.asm["cubin"]),
                 "shared_bytes": compiled.metadata.shared,
                 "target": re.search(r"\.target (\w+)", compiled.asm["ptx"])[1],

@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import SGD, Adamax, RMSprop
 
 from ampstep import OptimizerStep, UnsupportedError
-from tests.support import gradient, parameter
+from tests.support import default_engine, gradient, parameter
 
 pytestmark = pytest.mark.all_engines
 
@@ -128,19 +128,13 @@ def test_auto_leaves_the_fast_engine_for_a_hook_and_comes_back():
     assert seen == [1] and p.item() == -(1 + 1.5 + 1.75)
 
 
-@pytest.mark.cuda_only
-def test_auto_does_not_choose_triton():
-    step = OptimizerStep(SGD([parameter([0.0])]))
-    assert step.engine == "torch-fused" and "triton engine has not been verified" in repr(step)
-
-
 @pytest.mark.cpu_only
 def test_auto_without_numba(without_numba):
     step = OptimizerStep(SGD([parameter([0.0])]))
     assert step.engine == "torch-fused" and "numba (the extra 'fast') is not installed" in repr(step)
 
 
-def test_an_optimizer_that_torch_has_no_kernel_for(without_numba):
+def test_an_optimizer_that_torch_has_no_kernel_for(without_numba, without_triton):
     p, q = parameter([1.0]), parameter([1.0])
     optimizers = [RMSprop([p], lr=0.25, alpha=0.75), SGD([q], lr=0.25)]
     with pytest.raises(UnsupportedError, match="torch has no fused kernel for RMSprop"):
@@ -159,4 +153,4 @@ def test_auto_follows_a_model_to_the_gpu_and_back():
     for device in ("cpu", "cuda", "cuda", "cpu"):
         step(model.to(device).weight.sum())
         engines.append(step.engine)
-    assert model.weight.item() == -4 and engines[1:] == ["torch-fused", "torch-fused", engines[0]]
+    assert model.weight.item() == -4 and engines[1:] == [default_engine(), default_engine(), engines[0]]

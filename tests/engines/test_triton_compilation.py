@@ -59,16 +59,12 @@ def test_every_variant_compiles_and_only_once(compiled):
     expected = [
         *(("measure", *variant) for variant in product((FP32, FP16, BF16), (0, 1))),
         *product(["total"], (0, 1)),
-        *product(["decide"], [f"{rule.name}_coefficients" for rule in RULES], (0, 1)),
+        *product(["decide"], [f"{rule.name}_coefficients" for rule in RULES]),
         *(("merge", *variant) for variant in product(Merge, (FP16, BF16))),
         *(("apply", each.name, *each.kinds(32), *kinds, 0) for each, kinds in product(FORMULAS, GRADIENT_AND_WEIGHT)),
         *(("apply", "adam", *state, NONE, *kinds) for state, kinds in COMPACT),
     ]
     assert sorted((entry["kernel"], *entry["variant"]) for entry in compiled) == sorted(expected)
-
-
-def test_kernels_that_change_state_are_compiled_before_the_update_begins(compiled):
-    assert all(entry["first_grid"] == 0 for entry in of(compiled, "decide", "apply"))
 
 
 def test_the_update_moves_every_tensor_in_vectors_and_has_a_scalar_loop_too(compiled):
@@ -80,11 +76,11 @@ def test_the_update_moves_every_tensor_in_vectors_and_has_a_scalar_loop_too(comp
         if 1 in written:  # Four bytes are one word, not a vector; and the scales are 16-bit scalars.
             assert accesses(entry, "st")["scalar"][4] >= written.count(1), entry["variant"]
             continue
-        # A thread takes 4 elements a turn.
+        # A thread takes 4 elements a turn, and 2 in the scalar loop.
         assert accesses(entry, "ld")["vector"] == Counter(4 * width for width in read), entry["variant"]
         assert accesses(entry, "st")["vector"] == Counter(4 * width for width in written), entry["variant"]
-        assert accesses(entry, "st")["scalar"] == Counter(4 * written), entry["variant"]
-        assert accesses(entry, "ld")["scalar"].get(2, 0) == 4 * read.count(2), entry["variant"]
+        assert accesses(entry, "st")["scalar"] == Counter(2 * written), entry["variant"]
+        assert accesses(entry, "ld")["scalar"].get(2, 0) == 2 * read.count(2), entry["variant"]
 
 
 def test_measuring_and_merging_load_vectors(compiled):
@@ -102,7 +98,8 @@ def test_there_are_no_atomics(compiled):
 def test_arithmetic_on_elements_is_neither_fused_nor_approximate_and_rounds_to_nearest(compiled):
     names = {name for entry in of(compiled, "measure", "merge", "apply") for name in entry["instructions"]}
     assert not {name for name in names if {"fma", "approx", "full", "rz", "bf16"} & set(name.split("."))}
-    assert {"mul.rn.f32", "add.rn.f32", "cvt.rn.f16.f32"} <= names
+    assert not {name for name in names if "ftz" in name}
+    assert {"div.rn.f32", "sqrt.rn.f32", "mul.rn.f32", "add.rn.f32", "cvt.rn.f16.f32"} <= names
 
 
 def test_without_the_interpreter_cpu_tensors_are_refused():

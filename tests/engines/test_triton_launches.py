@@ -15,6 +15,7 @@ from tests.engines.twin import random_parameters
 from tests.support import gradient, make_step, parameter, poisoned
 
 kernels = pytest.importorskip("ampstep.engines.triton.kernels")
+launches = pytest.importorskip("ampstep.engines.triton.launches")
 triton_engine = pytest.importorskip("ampstep.engines.triton.engine")
 
 GUARDED = ["measure", "total", "decide", "apply", "read"]
@@ -72,7 +73,7 @@ def warmed_up(mode, tensors=2, fused=None, **options):
     def loss():
         return sum(gradient(p, 1) for p in parameters)
 
-    while not step(loss()):
+    while not step(loss()):  # The first window also has the kernels' trials.
         pass
     return step, optimizer, loss
 
@@ -136,5 +137,5 @@ def test_offsets_are_64_bit(device, kind):
     first, values = 2**33, torch.full((1500,), 2.0, dtype=torch.float32 if kind == FP32 else torch.bfloat16)
     tables = np.array([0, first, 1500]), np.array([values.data_ptr() - first * values.itemsize])
     partials = torch.zeros(2, dtype=torch.float64)
-    kernels.measure[(1,)](*triton_engine._upload(values.device, *tables), partials, kind, True)
+    launches.measure(kind, True).launch(1, *launches.upload(values.device, *tables), partials)
     assert partials.tolist() == [6000, 2]

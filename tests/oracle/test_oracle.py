@@ -16,6 +16,7 @@ LONG_ACTIONS = int(os.environ.get("ORACLE_ACTIONS", 11_000))  # For each of five
 def _auto_is_the_engine_under_test(request):
     if "engine" in request.fixturenames and request.getfixturevalue("engine") == "torch-fused":
         request.getfixturevalue("without_numba")
+        request.getfixturevalue("without_triton")
 
 
 @pytest.mark.every_case

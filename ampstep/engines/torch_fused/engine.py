@@ -1,15 +1,15 @@
-"""The default wherever the package's own kernels are absent or unproven. It launches only kernels of torch's."""
+"""The default where the package's own kernels are absent or have failed. It launches only kernels of torch's."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from ampstep.core import multi_tensor
 from ampstep.core.gradients import Gradients
-from ampstep.core.norms import NORM_EPSILON, Forecast, NormLimit
+from ampstep.core.norms import Forecast, NormLimit
 from ampstep.engines.base import Merge, Update
+from ampstep.engines.decision import DeviceDecision
 from ampstep.engines.fused import FusedEngine, Shapes
 from ampstep.engines.plan import Plan
 from ampstep.engines.rules import adam
@@ -17,7 +17,6 @@ from ampstep.engines.rules.base import Rule
 from ampstep.engines.torch import engine as torch_engine
 from ampstep.engines.torch_fused import edits, kernels
 from ampstep.engines.torch_fused.blocks import CAPACITY, Scratch, blocks_of
-from ampstep.engines.torch_fused.decision import DeviceDecision
 from ampstep.engines.torch_fused.infinite_weights import InfiniteWeights
 from ampstep.engines.torch_fused.kernels import Lists, Settings
 from ampstep.engines.torch_fused.passes import SecondPass
@@ -77,6 +76,7 @@ class TorchFusedEngine(FusedEngine):
 
     def _second_pass(self, plan: Plan, update: Update) -> SecondPass:
         if plan.launch_data is None:
+            self._infinite.look_at(plan.slots)  # Another engine may have measured this window.
             plan.launch_data = SecondPass(plan, update.gradients.tensors, self._scratch, self._infinite.found())
         second_pass: SecondPass = plan.launch_data
         return second_pass
@@ -106,10 +106,7 @@ class TorchFusedEngine(FusedEngine):
         self._second_pass(plan, update).run(update, scale_of, launch, adopts_edits=True, is_certain=True)
 
     def can_decide(self, forecast: Forecast, limit: NormLimit) -> bool:
-        # Under a lower limit, the host's formula has a special case for a norm of 0.
-        if limit.max_norm < NORM_EPSILON or not forecast.numbers[0].is_cuda:
-            return False
-        return set(map(Tensor.get_device, forecast.gradients.tensors)) == {forecast.numbers[0].get_device()}
+        return forecast.numbers[0].is_cuda and DeviceDecision.serves(forecast, limit)
 
     @torch.no_grad()
     def decide_and_apply(
@@ -119,14 +116,13 @@ class TorchFusedEngine(FusedEngine):
         adopts = self._expecting_edits > 0
         flags = [] if adopts else [flag for each in passes for flag in each.edit_flags()]
         decision = DeviceDecision(forecast, limit, flags)
+        grad_scales = decision.scales.float().unbind()
+
+        def launch(settings: Settings, lists: Lists) -> None:
+            kernels.run(settings, lists, grad_scales[settings.scale], decision.found_inf)
+
         for each, part in zip(passes, parts, strict=True):
-            each.run(
-                part,
-                decision.scale_of,
-                partial(_launch_unless_declined, decision),
-                adopts_edits=adopts,
-                is_certain=False,
-            )
+            each.run(part, decision.scale_of, launch, adopts_edits=adopts, is_certain=False)
         values, applies, found_edits = decision.wait()
         self._expecting_edits = _UPDATES_THAT_EXPECT_EDITS if found_edits else max(0, self._expecting_edits - 1)
         return values, applies
@@ -134,7 +130,3 @@ class TorchFusedEngine(FusedEngine):
     @torch.no_grad()
     def _finish(self, plan: Plan) -> None:
         plan.launch_data.finish()
-
-
-def _launch_unless_declined(decision: DeviceDecision, settings: Settings, lists: Lists) -> None:
-    kernels.run(settings, lists, decision.grad_scales[settings.scale], decision.found_inf)

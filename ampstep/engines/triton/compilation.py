@@ -15,7 +15,22 @@ from ampstep.engines.storage import formats
 
 @triton.jit
 def _divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    return tl.div_rn(x, y)
+    return tl.inline_asm_elementwise("div.rn.f32 $0, $1, $2;", "=f,f,f", [x, y], tl.float32, True, 1)
+
+
+@triton.jit
+def _sqrt(x: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise("sqrt.rn.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def _plain_divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return x / y
+
+
+@triton.jit
+def _plain_sqrt(x: tl.tensor) -> tl.tensor:
+    return tl.sqrt(x)
 
 
 @triton.jit
@@ -26,12 +41,6 @@ def _power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 @triton.jit
 def _relu(x: tl.tensor) -> tl.tensor:
     return tl.where(x > 0, x, 0)
-
-
-@triton.jit
-def _sqrt(x: tl.tensor) -> tl.tensor:
-    # `sqrt` is only approximate in fp32, and `sqrt_rn` takes nothing else.
-    return tl.sqrt_rn(x) if x.dtype == tl.float32 else tl.sqrt(x)
 
 
 @triton.jit
@@ -59,11 +68,16 @@ def _at_most(number: tl.tensor, bound: tl.tensor) -> tl.tensor:
     return tl.minimum(number, bound)
 
 
+IS_INTERPRETED = not isinstance(_where, triton.JITFunction)
+"""With TRITON_INTERPRET=1, Triton runs the kernels' source with numpy and compiles nothing."""
+
 # triton also looks up the names in annotations, and its interpreter wants to find `tl`.
 _NAMES = {"tl": tl, "Number": tl.tensor, "bool": tl.constexpr}
-_COMPILER = Compiler(
-    triton.jit, {"divide": _divide, "power": _power, "relu": _relu, "sqrt": _sqrt, "where": _where, **_NAMES}
-)
+_OPERATIONS = {"power": _power, "relu": _relu, "where": _where, **_NAMES}
+# The plain quotient and root are exact in fp64 and in the interpreter, but only approximate in a GPU's fp32. Triton's
+# own exact ones flush subnormals before its release 3.6, so the update names the instructions itself.
+_PLAIN = Compiler(triton.jit, _OPERATIONS | {"divide": _plain_divide, "sqrt": _plain_sqrt})
+_IN_FP32 = _PLAIN if IS_INTERPRETED else Compiler(triton.jit, _OPERATIONS | {"divide": _divide, "sqrt": _sqrt})
 
 _CONSTANTS = {name: tl.constexpr(value) for name, value in vars(formats).items() if type(value) is int}
 FORMATS = formats.bound(
@@ -75,11 +89,11 @@ FORMATS = formats.bound(
 
 @cache
 def coefficients_of(rule: Rule) -> Any:
-    return _COMPILER.coefficients(rule)
+    return _PLAIN.coefficients(rule)
 
 
 @cache
 def constants_of(variant: Variant) -> tuple[Any, ...]:
     """The `constexpr` arguments of `kernels.apply`."""
     kinds = *variant.state_kinds, variant.gradient_kind, variant.weight_kind
-    return _COMPILER.update(variant.formula), *kinds, variant.master_bits
+    return _IN_FP32.update(variant.formula), *kinds, variant.master_bits

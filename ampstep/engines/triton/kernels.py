@@ -1,6 +1,8 @@
 # mypy: allow-untyped-decorators
 """The GPU kernels. They reach tensors through tables of 64-bit addresses, one program for each chunk of a tensor.
 
+A kernel's `for part` unrolls into two loops: one over whole and aligned blocks, and one over what is left.
+
 Every sum is taken in a fixed order, and the update is strict IEEE arithmetic, so a run repeats bit for bit. Three
 habits keep the interpreter and the hardware in agreement: bf16 is converted with integer operations, since the
 interpreter truncates; real numbers come in fp64 tables, since a float argument is fp32; and loops are `while` loops,
@@ -17,7 +19,12 @@ from ampstep.engines.triton.memory import (
     BLOCK,
     FP16,
     FP32,
+    MAGNITUDE,
     NONE,
+    PER_SCALE,
+    TAIL,
+    address_of,
+    end_of_whole_blocks,
     load,
     load_master,
     load_state,
@@ -39,12 +46,21 @@ OWN, OPTION_COLUMNS = map(tl.constexpr, (options.OWN, options.OPTION_COLUMNS))
 # there on, and then these.
 SECOND_FACTOR, GO, ROW_LENGTH = (tl.constexpr(options.OWN + MAX_COEFFICIENTS + index) for index in range(3))
 
-# Fields of the `check` argument of `decide`.
-UNSCALE, MAX_NORM, NORM_EPSILON, PER_GROUP, MEASURED, FIRST = map(tl.constexpr, range(6))
+# Fields of the `check` argument of `decide`. From SCALE_OF on there is one for each group.
+JUDGE, UNSCALE, MAX_NORM, NORM_EPSILON, PER_GROUP, MEASURED, FIRST, SCALE_OF = map(tl.constexpr, range(8))
+# Values of JUDGE, which says who works out the clip factor and the skip.
+BY_HOST, BY_KERNEL, BY_TORCH = map(tl.constexpr, range(3))
 
 LANES = tl.constexpr(128)
 """Tensors, or partial sums, per turn of a loop."""
 TINY_FACTOR = tl.constexpr(base.TINY_FACTOR)
+
+
+@triton.jit
+def _own_chunk(chunks: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's row of `chunks`: the index of its tensor, its first element, and its number of elements."""
+    row = chunks + 3 * tl.program_id(0).to(tl.int64)
+    return tl.load(row), tl.load(row + 1), tl.load(row + 2).to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["chunks", "addresses", "partials"])
@@ -52,28 +68,24 @@ def measure(
     chunks: tl.tensor, addresses: tl.tensor, partials: tl.tensor, KIND: tl.constexpr, PEAKS: tl.constexpr
 ) -> None:
     """A row of `partials` receives the sum of squares and the largest magnitude of each chunk."""
-    chunk = tl.program_id(0).to(tl.int64)
-    gradient = tl.load(addresses + tl.load(chunks + 3 * chunk))
-    first = tl.load(chunks + 3 * chunk + 1)
-    end = first + tl.load(chunks + 3 * chunk + 2)
+    tensor, first, end = _own_chunk(chunks)
+    gradient = address_of(addresses + tensor, first, KIND)
+    whole_end = end_of_whole_blocks(gradient, end)
     # Lane by lane, and added up only at the end, so that the sum is the same whichever loop a block went through.
     squares = tl.full([BLOCK], 0, tl.float32)
-    peaks = tl.full([BLOCK], 0, tl.float32)
-    while ((gradient & 15) == 0) & (first + BLOCK <= end):
-        values = load(gradient, first, end - first, KIND, True)
-        squares += values * values
-        if PEAKS:
-            peaks = tl.where(tl.abs(values) > peaks, tl.abs(values), peaks)
-        first += BLOCK
-    while first < end:
-        values = load(gradient, first, end - first, KIND, False)
-        squares += values * values
-        if PEAKS:
-            peaks = tl.where(tl.abs(values) > peaks, tl.abs(values), peaks)
-        first += BLOCK
+    peaks = tl.full([BLOCK], 0, tl.int32)  # These are bits, since Triton's `abs` flushes subnormals.
+    at = tl.full([], 0, tl.int32)
+    for part in tl.static_range(2):
+        while at < (whole_end if part == 0 else end):
+            values = load(gradient, at, tl.arange(0, BLOCK), end, KIND, part == 0)
+            squares += values * values
+            if PEAKS:
+                peaks = tl.maximum(peaks, values.to(tl.int32, bitcast=True) & MAGNITUDE)
+            at += BLOCK
+    chunk = tl.program_id(0).to(tl.int64)
     tl.store(partials + 2 * chunk, tl.sum(squares, 0).to(tl.float64))
     if PEAKS:
-        tl.store(partials + 2 * chunk + 1, tl.max(peaks, 0).to(tl.float64))
+        tl.store(partials + 2 * chunk + 1, tl.max(peaks, 0).to(tl.float32, bitcast=True).to(tl.float64))
 
 
 @triton.jit(do_not_specialize=["spans", "partials", "results"])
@@ -98,39 +110,24 @@ def total(spans: tl.tensor, partials: tl.tensor, results: tl.tensor, PEAKS: tl.c
 @triton.jit(do_not_specialize=["chunks", "table", "tensors"])
 def merge(chunks: tl.tensor, table: tl.tensor, tensors: tl.tensor, HOW: tl.constexpr, KIND: tl.constexpr) -> None:
     """`table` has a row of fp32 addresses, then one of 16-bit addresses."""
-    chunk = tl.program_id(0).to(tl.int64)
-    column = table + tl.load(chunks + 3 * chunk)
-    wide = tl.load(column)
-    narrow = tl.load(column + tensors)
-    first = tl.load(chunks + 3 * chunk + 1)
-    end = first + tl.load(chunks + 3 * chunk + 2)
-    while (((wide | narrow) & 15) == 0) & (first + BLOCK <= end):
-        _merge_block(wide, narrow, first, end - first, HOW, KIND, True)
-        first += BLOCK
-    while first < end:
-        _merge_block(wide, narrow, first, end - first, HOW, KIND, False)
-        first += BLOCK
-
-
-@triton.jit
-def _merge_block(
-    wide: tl.tensor,
-    narrow: tl.tensor,
-    first: tl.tensor,
-    count: tl.tensor,
-    HOW: tl.constexpr,
-    KIND: tl.constexpr,
-    WHOLE: tl.constexpr,
-) -> None:
-    values = load(narrow, first, count, KIND, WHOLE)
-    if HOW != COPY:
-        old = load(wide, first, count, FP32, WHOLE)
-        if HOW == ADD:
-            values += old
-        else:
-            _, rounded = round_to(old, KIND)
-            values = tl.where(rounded == values, old, values)
-    store(wide, first, count, values, WHOLE)
+    tensor, first, end = _own_chunk(chunks)
+    wide = address_of(table + tensor, first, FP32)
+    narrow = address_of(table + tensors + tensor, first, KIND)
+    whole_end = end_of_whole_blocks(wide | narrow, end)
+    lanes = tl.arange(0, BLOCK)
+    at = tl.full([], 0, tl.int32)
+    for part in tl.static_range(2):
+        while at < (whole_end if part == 0 else end):
+            values = load(narrow, at, lanes, end, KIND, part == 0)
+            if HOW != COPY:
+                old = load(wide, at, lanes, end, FP32, part == 0)
+                if HOW == ADD:
+                    values += old
+                else:
+                    _, rounded = round_to(old, KIND)
+                    values = tl.where(rounded == values, old, values)
+            store(wide, at, lanes, end, values, part == 0)
+            at += BLOCK
 
 
 @triton.jit
@@ -160,32 +157,39 @@ def _check(
     return tl.abs(overall + tl.load(loss)) < float("inf"), tl.where((clip < 1) & (norm > 0), clip, 1)
 
 
-@triton.jit(do_not_specialize=["table", "tensors", "groups", "counts", "check", "squares", "loss", "rows"])
+@triton.jit(do_not_specialize=["table", "tensors", "groups", "counts", "check", "numbers", "verdict", "rows"])
 def decide(
     table: tl.tensor,
     tensors: tl.tensor,
     groups: tl.tensor,
     counts: tl.tensor,
     check: tl.tensor,
-    squares: tl.tensor,
-    loss: tl.tensor,
+    numbers: tl.tensor,
+    verdict: tl.tensor,
     rows: tl.tensor,
     COEFFICIENTS: tl.constexpr,
-    CHECKS: tl.constexpr,
 ) -> None:
     """One program per group, of one warp, writes the `rows` of its tensors and counts their steps.
 
     `groups` is the `option_table`. `table` is `Plan.table`, but with no address for a step count that lives on the
-    host; `counts` has the values of those, and -1 for a rule that keeps none. With `CHECKS`, the `squares` give the
-    clip factor, and if one of them or the `loss` is not finite then GO is 0 and no step is counted.
+    host; `counts` has the values of those, and -1 for a rule that keeps none.
+
+    BY_HOST, the options have the final factor. BY_KERNEL, `numbers` are the sums of squares and `verdict` is the loss,
+    and all must be finite. BY_TORCH, they are a `DeviceDecision`'s scales and its `found_inf`, which must be 0. If the
+    update is declined, GO is 0 and no step is counted.
     """
     group = tl.program_id(0)
     options = groups + OPTION_COLUMNS * group
     factor = tl.load(options + FACTOR)
     go = tl.full([], 1, tl.int1)
-    if CHECKS:
-        go, clip = _check(table, tensors, check, squares, loss)
+    judge = tl.load(check + JUDGE)
+    if judge == BY_KERNEL:
+        go, clip = _check(table, tensors, check, numbers, verdict)
         factor *= clip
+    if judge == BY_TORCH:
+        go = tl.load(verdict) == 0
+        # The scale unscales too, so of the options' factor only the sign is left.
+        factor = factor / tl.load(check + UNSCALE) / tl.load(numbers + tl.load(check + SCALE_OF + group).to(tl.int32))
     second_factor = tl.where((tl.abs(factor) < TINY_FACTOR) & (factor != 0), tl.sqrt(tl.abs(factor)), 1)
     own = options + OWN
 
@@ -235,22 +239,20 @@ def apply(
     MASTER_BITS: tl.constexpr,
 ) -> None:
     """The update of one chunk. It touches no tensor unless `decide` said GO."""
-    chunk = tl.program_id(0).to(tl.int64)
-    tensor = tl.load(chunks + 3 * chunk)
-    row = rows + ROW_LENGTH * tensor
-    first = tl.load(chunks + 3 * chunk + 1)
-    end = first + tl.where(tl.load(row + GO) != 0, tl.load(chunks + 3 * chunk + 2), 0)
-    gradient = tl.load(table + GRAD * tensors + tensor)
-    target = tl.load(table + TARGET * tensors + tensor)
-    weight = tl.load(table + WEIGHT * tensors + tensor)
-    state0 = tl.load(table + STATE * tensors + tensor)
-    state1 = tl.load(table + (STATE + 1) * tensors + tensor)
-    state2 = tl.load(table + (STATE + 2) * tensors + tensor)
-    scales0 = tl.load(table + SCALES * tensors + tensor)
-    scales1 = tl.load(table + (SCALES + 1) * tensors + tensor)
-    scales2 = tl.load(table + (SCALES + 2) * tensors + tensor)
-    key = tl.load(table + KEY * tensors + tensor).to(tl.int32)
-    aligned = ((gradient | target | weight | state0 | state1 | state2) & 15) == 0
+    tensor, first, end = _own_chunk(chunks)
+    row, column = rows + ROW_LENGTH * tensor, table + tensor
+    end = tl.where(tl.load(row + GO) != 0, end, 0)
+    gradient = address_of(column + GRAD * tensors, first, GRADIENT_KIND)
+    target = tl.load(column + TARGET * tensors) + first * (MASTER_BITS // 8 - 2 if MASTER_BITS > 0 else 4)
+    weight = tl.load(column + WEIGHT * tensors) + first * 2
+    state0 = address_of(column + STATE * tensors, first, KIND0)
+    state1 = address_of(column + (STATE + 1) * tensors, first, KIND1)
+    state2 = address_of(column + (STATE + 2) * tensors, first, KIND2)
+    scales0 = tl.load(column + SCALES * tensors) + first // PER_SCALE * 2
+    scales1 = tl.load(column + (SCALES + 1) * tensors) + first // PER_SCALE * 2
+    scales2 = tl.load(column + (SCALES + 2) * tensors) + first // PER_SCALE * 2
+    key = tl.load(column + KEY * tensors).to(tl.int32)
+    whole_end = end_of_whole_blocks(gradient | target | weight | state0 | state1 | state2, end)
     factor = tl.load(row + FACTOR)
     second_factor = tl.load(row + SECOND_FACTOR)
     limit = tl.load(row + LIMIT)
@@ -260,38 +262,38 @@ def apply(
     c0, c1, c2 = tl.load(own), tl.load(own + 1), tl.load(own + 2)
     c3, c4, c5 = tl.load(own + 3), tl.load(own + 4), tl.load(own + 5)
 
-    # Unrolled into two loops: one over full and aligned blocks, with vector loads, and one over what is left.
+    at = tl.full([], 0, tl.int32)
     for part in tl.static_range(2):
-        while (aligned & (first + BLOCK <= end)) if part == 0 else (first < end):
-            count = end - first
+        while at < (whole_end if part == 0 else end):
+            lanes = tl.arange(0, BLOCK if part == 0 else TAIL)
             # All loads come before the first store, which the compiler would not move them past.
-            g = load(gradient, first, count, GRADIENT_KIND, part == 0)
-            s0 = load_state(state0, scales0, first, count, KIND0, part == 0) if KIND0 != NONE else g
-            s1 = load_state(state1, scales1, first, count, KIND1, part == 0) if KIND1 != NONE else g
-            s2 = load_state(state2, scales2, first, count, KIND2, part == 0) if KIND2 != NONE else g
+            g = load(gradient, at, lanes, end, GRADIENT_KIND, part == 0)
+            s0 = load_state(state0, scales0, at, lanes, end, KIND0, part == 0) if KIND0 != NONE else g
+            s1 = load_state(state1, scales1, at, lanes, end, KIND1, part == 0) if KIND1 != NONE else g
+            s2 = load_state(state2, scales2, at, lanes, end, KIND2, part == 0) if KIND2 != NONE else g
             if MASTER_BITS > 0:
-                p = load_master(weight, target, first, count, MASTER_BITS, part == 0)
+                p = load_master(weight, target, at, lanes, end, MASTER_BITS, part == 0)
             else:
-                p = load(target, first, count, FP32, part == 0)
+                p = load(target, at, lanes, end, FP32, part == 0)
                 if WEIGHT_KIND >= FP16:
-                    seen = load(weight, first, count, WEIGHT_KIND, part == 0)
+                    seen = load(weight, at, lanes, end, WEIGHT_KIND, part == 0)
                     _, rounded = round_to(p, WEIGHT_KIND)
                     p = tl.where(rounded == seen, p, seen)
 
             p *= keep
-            g = g * factor * second_factor
-            g = tl.where(g > limit, limit, tl.where(g < -limit, -limit, g))
+            # These would make a number of a NaN, but no update is run on one.
+            g = tl.minimum(tl.maximum(g * factor * second_factor, -limit), limit)
             g = tl.where(l2 != 0, g + l2 * p, g)  # Not `g + 0 * p`: a weight may be a mask's infinity.
             p, s0, s1, s2 = UPDATE(p, g, s0, s1, s2, c0, c1, c2, c3, c4, c5)
-            noise = random_bits(key, first.to(tl.int32) + tl.arange(0, BLOCK))
-            store_state(state0, scales0, first, count, s0, noise, KIND0, part == 0)
-            store_state(state1, scales1, first, count, s1, noise, KIND1, part == 0)
-            store_state(state2, scales2, first, count, s2, noise, KIND2, part == 0)
+            noise = random_bits(key, first.to(tl.int32) + at + lanes)
+            store_state(state0, scales0, at, lanes, end, s0, noise, KIND0, part == 0)
+            store_state(state1, scales1, at, lanes, end, s1, noise, KIND1, part == 0)
+            store_state(state2, scales2, at, lanes, end, s2, noise, KIND2, part == 0)
             if MASTER_BITS > 0:
-                store_master(weight, target, first, count, p, noise, MASTER_BITS, part == 0)
+                store_master(weight, target, at, lanes, end, p, noise, MASTER_BITS, part == 0)
             else:
-                store(target, first, count, p, part == 0)
+                store(target, at, lanes, end, p, part == 0)
                 if WEIGHT_KIND >= FP16:
                     narrow, _ = round_to(p, WEIGHT_KIND)
-                    store(weight, first, count, narrow, part == 0)
-            first += BLOCK
+                    store(weight, at, lanes, end, narrow, part == 0)
+            at += BLOCK if part == 0 else TAIL

@@ -1,5 +1,10 @@
 # mypy: allow-untyped-decorators
-"""Loads, stores and conversions of one block, for the triton kernels."""
+"""Loads, stores and conversions of one block, for the triton kernels.
+
+A block is the elements `at + lanes` of a chunk that has `end` elements. An address is that of the chunk's first
+element, so that offsets fit in 32 bits. `WHOLE` promises that the block is aligned and ends within the chunk, which
+lets it move in vectors and without masks.
+"""
 
 import triton
 import triton.language as tl
@@ -10,11 +15,12 @@ from ampstep.engines.triton.compilation import FORMATS
 
 # A kernel can read only those globals that are `constexpr`.
 NONE, FP32, FP16, BF16 = map(tl.constexpr, (tables.NONE, tables.FP32, tables.FP16, tables.BF16))
-MAGNITUDE = tl.constexpr(formats.MAGNITUDE)
+MAGNITUDE, PER_SCALE = tl.constexpr(formats.MAGNITUDE), tl.constexpr(formats.BLOCK)
 
 BLOCK = tl.constexpr(1024)
-"""Elements per turn of a loop."""
-PER_SCALE, SCALES_PER_TURN = tl.constexpr(formats.BLOCK), tl.constexpr(BLOCK.value // formats.BLOCK)
+"""Elements per turn of a loop over whole blocks."""
+TAIL = tl.constexpr(512)
+"""Elements per turn of the update's loop over what is left. At full length its masks would double the registers."""
 
 random_bits, scale_of = FORMATS["random_bits"], FORMATS["scale_of"]
 join_master, split_master = FORMATS["load_master"], FORMATS["store_master"]
@@ -22,39 +28,52 @@ decode, encode = FORMATS["load_state"], FORMATS["store_state"]
 
 
 @triton.jit
+def address_of(entry: tl.tensor, element: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """The address of an element of the tensor whose own address stands at `entry` of a table."""
+    return tl.load(entry) + element * (4 if KIND == FP32 else 2 if KIND <= BF16 else 1)
+
+
+@triton.jit
+def end_of_whole_blocks(addresses: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """`addresses` are those of a chunk in all its tensors, joined with `|`. If one is not aligned, no block is."""
+    return tl.where((addresses & 15) == 0, end // BLOCK * BLOCK, 0)
+
+
+@triton.jit
 def _load_as(
-    address: tl.tensor, first: tl.tensor, count: tl.tensor, DTYPE: tl.constexpr, WHOLE: tl.constexpr
+    address: tl.tensor, at: tl.tensor, lanes: tl.tensor, end: tl.tensor, DTYPE: tl.constexpr, WHOLE: tl.constexpr
 ) -> tl.tensor:
-    """The block at element `first`. `WHOLE` promises that it is full and aligned; else `count` are left."""
-    pointer = address.to(tl.pointer_type(DTYPE)) + first
-    lanes = tl.arange(0, BLOCK)
+    pointer = address.to(tl.pointer_type(DTYPE)) + at
     if WHOLE:
         stored = tl.load(tl.multiple_of(pointer, 16) + lanes)
     else:
-        stored = tl.load(pointer + lanes, mask=lanes < count, other=0)
+        stored = tl.load(pointer + lanes, mask=lanes < end - at, other=0)
     return stored
 
 
 @triton.jit
-def load(address: tl.tensor, first: tl.tensor, count: tl.tensor, KIND: tl.constexpr, WHOLE: tl.constexpr) -> tl.tensor:
-    """As fp32."""
+def load(
+    address: tl.tensor, at: tl.tensor, lanes: tl.tensor, end: tl.tensor, KIND: tl.constexpr, WHOLE: tl.constexpr
+) -> tl.tensor:
+    """The block's values in fp32."""
     if KIND == FP32:
-        values = _load_as(address, first, count, tl.float32, WHOLE)
+        values = _load_as(address, at, lanes, end, tl.float32, WHOLE)
     elif KIND == FP16:
-        values = _load_as(address, first, count, tl.int16, WHOLE).to(tl.float16, bitcast=True).to(tl.float32)
+        values = _load_as(address, at, lanes, end, tl.int16, WHOLE).to(tl.float16, bitcast=True).to(tl.float32)
     else:
-        values = (_load_as(address, first, count, tl.int16, WHOLE).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+        values = (_load_as(address, at, lanes, end, tl.int16, WHOLE).to(tl.int32) << 16).to(tl.float32, bitcast=True)
     return values
 
 
 @triton.jit
-def store(address: tl.tensor, first: tl.tensor, count: tl.tensor, values: tl.tensor, WHOLE: tl.constexpr) -> None:
-    pointer = address.to(tl.pointer_type(values.dtype)) + first
-    lanes = tl.arange(0, BLOCK)
+def store(
+    address: tl.tensor, at: tl.tensor, lanes: tl.tensor, end: tl.tensor, values: tl.tensor, WHOLE: tl.constexpr
+) -> None:
+    pointer = address.to(tl.pointer_type(values.dtype)) + at
     if WHOLE:
         tl.store(tl.multiple_of(pointer, 16) + lanes, values)
     else:
-        tl.store(pointer + lanes, values, mask=lanes < count)
+        tl.store(pointer + lanes, values, mask=lanes < end - at)
 
 
 @triton.jit
@@ -75,14 +94,20 @@ def round_to(values: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tenso
 
 @triton.jit
 def load_master(
-    weight: tl.tensor, low: tl.tensor, first: tl.tensor, count: tl.tensor, BITS: tl.constexpr, WHOLE: tl.constexpr
+    weight: tl.tensor,
+    low: tl.tensor,
+    at: tl.tensor,
+    lanes: tl.tensor,
+    end: tl.tensor,
+    BITS: tl.constexpr,
+    WHOLE: tl.constexpr,
 ) -> tl.tensor:
-    high_bits = _load_as(weight, first, count, tl.int16, WHOLE).to(tl.int32)
+    high_bits = _load_as(weight, at, lanes, end, tl.int16, WHOLE).to(tl.int32)
     low_bits = high_bits
     if BITS == 32:
-        low_bits = _load_as(low, first, count, tl.int16, WHOLE).to(tl.int32)
+        low_bits = _load_as(low, at, lanes, end, tl.int16, WHOLE).to(tl.int32)
     elif BITS == 24:
-        low_bits = _load_as(low, first, count, tl.int8, WHOLE).to(tl.int32)
+        low_bits = _load_as(low, at, lanes, end, tl.int8, WHOLE).to(tl.int32)
     return join_master(high_bits, low_bits, BITS)
 
 
@@ -90,32 +115,40 @@ def load_master(
 def store_master(
     weight: tl.tensor,
     low: tl.tensor,
-    first: tl.tensor,
-    count: tl.tensor,
+    at: tl.tensor,
+    lanes: tl.tensor,
+    end: tl.tensor,
     values: tl.tensor,
     noise: tl.tensor,
     BITS: tl.constexpr,
     WHOLE: tl.constexpr,
 ) -> None:
     high_bits, low_bits = split_master(values, noise, BITS)
-    store(weight, first, count, high_bits.to(tl.int16), WHOLE)
+    store(weight, at, lanes, end, high_bits.to(tl.int16), WHOLE)
     if BITS == 32:
-        store(low, first, count, low_bits.to(tl.int16), WHOLE)
+        store(low, at, lanes, end, low_bits.to(tl.int16), WHOLE)
     elif BITS == 24:
-        store(low, first, count, low_bits.to(tl.int8), WHOLE)
+        store(low, at, lanes, end, low_bits.to(tl.int8), WHOLE)
 
 
 @triton.jit
 def load_state(
-    address: tl.tensor, scales: tl.tensor, first: tl.tensor, count: tl.tensor, KIND: tl.constexpr, WHOLE: tl.constexpr
+    address: tl.tensor,
+    scales: tl.tensor,
+    at: tl.tensor,
+    lanes: tl.tensor,
+    end: tl.tensor,
+    KIND: tl.constexpr,
+    WHOLE: tl.constexpr,
 ) -> tl.tensor:
     if KIND <= BF16:
-        values = load(address, first, count, KIND, WHOLE)
+        values = load(address, at, lanes, end, KIND, WHOLE)
     else:
-        rows = tl.arange(0, SCALES_PER_TURN)
-        pointer = scales.to(tl.pointer_type(tl.int16)) + first // PER_SCALE
-        scale = tl.load(pointer + rows, mask=rows * PER_SCALE < count, other=0).to(tl.int32)
-        values = decode(_load_as(address, first, count, tl.int8, WHOLE).to(tl.int32), _for_each_lane(scale), KIND)
+        rows = tl.arange(0, (BLOCK if WHOLE else TAIL) // PER_SCALE)
+        pointer = scales.to(tl.pointer_type(tl.int16)) + at // PER_SCALE + rows
+        scale = tl.load(pointer) if WHOLE else tl.load(pointer, mask=rows * PER_SCALE < end - at, other=0)
+        codes = _load_as(address, at, lanes, end, tl.int8, WHOLE).to(tl.int32)
+        values = decode(codes, _for_each_lane(scale.to(tl.int32), BLOCK if WHOLE else TAIL), KIND)
     return values
 
 
@@ -123,27 +156,34 @@ def load_state(
 def store_state(
     address: tl.tensor,
     scales: tl.tensor,
-    first: tl.tensor,
-    count: tl.tensor,
+    at: tl.tensor,
+    lanes: tl.tensor,
+    end: tl.tensor,
     values: tl.tensor,
     noise: tl.tensor,
     KIND: tl.constexpr,
     WHOLE: tl.constexpr,
 ) -> None:
+    SIZE: tl.constexpr = BLOCK if WHOLE else TAIL
     if KIND == FP32:
-        store(address, first, count, values, WHOLE)
+        store(address, at, lanes, end, values, WHOLE)
     elif KIND == BF16:
-        store(address, first, count, encode(values, noise, noise, KIND).to(tl.int16), WHOLE)
+        store(address, at, lanes, end, encode(values, noise, noise, KIND).to(tl.int16), WHOLE)
     elif KIND != NONE:
-        magnitudes = tl.where(tl.arange(0, BLOCK) < count, values.to(tl.int32, bitcast=True) & MAGNITUDE, 0)
-        scale = scale_of(tl.max(tl.reshape(magnitudes, (SCALES_PER_TURN, PER_SCALE)), 1))
-        store(address, first, count, encode(values, _for_each_lane(scale), noise, KIND).to(tl.int8), WHOLE)
-        rows = tl.arange(0, SCALES_PER_TURN)
-        pointer = scales.to(tl.pointer_type(tl.int16)) + first // PER_SCALE
+        magnitudes = values.to(tl.int32, bitcast=True) & MAGNITUDE
+        if not WHOLE:
+            magnitudes = tl.where(lanes < end - at, magnitudes, 0)
+        scale = scale_of(tl.max(tl.reshape(magnitudes, (SIZE // PER_SCALE, PER_SCALE)), 1))
+        store(address, at, lanes, end, encode(values, _for_each_lane(scale, SIZE), noise, KIND).to(tl.int8), WHOLE)
+        rows = tl.arange(0, SIZE // PER_SCALE)
+        pointer = scales.to(tl.pointer_type(tl.int16)) + at // PER_SCALE + rows
         tl.debug_barrier()  # Several threads load a scale that one of them stores.
-        tl.store(pointer + rows, scale.to(tl.int16), mask=rows * PER_SCALE < count)
+        if WHOLE:
+            tl.store(pointer, scale.to(tl.int16))
+        else:
+            tl.store(pointer, scale.to(tl.int16), mask=rows * PER_SCALE < end - at)
 
 
 @triton.jit
-def _for_each_lane(scale: tl.tensor) -> tl.tensor:
-    return tl.reshape(tl.broadcast_to(scale[:, None], (SCALES_PER_TURN, PER_SCALE)), (BLOCK,))
+def _for_each_lane(scale: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    return tl.reshape(tl.broadcast_to(scale[:, None], (SIZE // PER_SCALE, PER_SCALE)), (SIZE,))

@@ -36,10 +36,17 @@ class DeviceDecision:
         outside = torch.empty(len(numbers), dtype=torch.float32, device=device)
         torch.ne(numbers.clamp(*upload(self._bounds, torch.float64, device)), numbers, out=outside)
         self.found_inf = outside.max()
-        self.grad_scales = scales.float().unbind()
+        self.scales = scales
+        """What the gradients are divided by, in fp64."""
+
+    @staticmethod
+    def serves(forecast: Forecast, limit: NormLimit) -> bool:
+        # Under a lower limit, the host's formula has a special case for a norm of 0.
+        devices = set(map(Tensor.get_device, forecast.gradients.tensors))
+        return limit.max_norm >= NORM_EPSILON and devices == {forecast.numbers[0].get_device()}
 
     def scale_of(self, group: int) -> int:
-        """Which of the `grad_scales` a parameter group takes."""
+        """Which of the `scales` a parameter group takes."""
         return self._positions.get(group, 0)
 
     def wait(self) -> tuple[list[float], bool, bool]:

@@ -1,0 +1,151 @@
+"""Which fused engine a step has. It goes by the argument, the environment, the device, the trial and the ranks."""
+
+import os
+from collections.abc import Callable, Sequence
+
+import torch
+
+from ampstep.core.gradients import dtypes_of
+from ampstep.core.log import Log
+from ampstep.core.parameters import ParameterSet
+from ampstep.core.torch_internals import local
+from ampstep.core.validation import one_of
+from ampstep.engines.base import ENGINE_VARIABLE, TrialFailed
+from ampstep.engines.fused import FusedEngine
+from ampstep.engines.torch_fused.engine import TorchFusedEngine
+from ampstep.errors import UnsupportedError
+
+ENGINES = ("auto", "torch", "torch-fused", "numba", "triton")
+
+Largest = Callable[[Sequence[float]], list[float]]
+"""A collective that gives each value's maximum over the ranks."""
+
+_OWN_KERNELS = {"cpu": "numba", "cuda": "triton"}
+# From the slowest up. The package's own kernels come after these.
+_FALLBACKS = ("torch", "torch-fused")
+# Triton 3.2 cannot compile the kernels.
+_OLDEST_TRITON = "3.3"
+
+
+class EngineChoice:
+    """Holds `fused`, the engine for the first parameter's device, and exchanges it for a slower one where it must."""
+
+    def __init__(self, requested: str, parameters: ParameterSet, log: Log) -> None:
+        self._requested, self._parameters, self._log = requested, parameters, log
+        self._wanted, self._why_wanted = requested, f"engine={requested!r} was asked for"
+        if requested == "auto":
+            self._wanted = one_of(ENGINE_VARIABLE, os.environ.get(ENGINE_VARIABLE) or "auto", ENGINES)
+            self._why_wanted = f"{ENGINE_VARIABLE}={self._wanted} is set"
+        self.failure: str | None = None
+        """Why a kernel has failed its trial on this rank, until all ranks have left that engine."""
+        self.is_compared = False
+        """Whether the ranks have told each other which engines they have."""
+        self._load()
+
+    def _load(self) -> None:
+        self.device = self._first_device()
+        self.fused: FusedEngine | None = None
+        self.why_not_own_kernels: str | None = None
+        """Why `fused` is torch-fused or `None`."""
+        self._why_not_obeyed: str | None = None
+        if self._wanted in _FALLBACKS:
+            self.fused = TorchFusedEngine() if self._wanted == "torch-fused" else None
+            self.why_not_own_kernels = None if self._requested == "torch-fused" else self._why_wanted
+        elif self._requested != "auto":
+            self.fused, self.why_not_own_kernels = _imported(self._requested)
+        else:
+            if self._wanted != "auto":
+                self.fused, self._why_not_obeyed = self._fitting(self._wanted)
+            if self.fused is None:
+                self._take_fastest()
+
+    def _take_fastest(self) -> None:
+        if (name := _OWN_KERNELS.get(self.device.type)) is None:
+            self.why_not_own_kernels = f"there are no kernels for {self.device.type}"
+        else:
+            engine, self.why_not_own_kernels = self._fitting(name)
+            self.fused = engine or TorchFusedEngine()
+
+    def _fitting(self, name: str) -> tuple[FusedEngine | None, str | None]:
+        engine, why = _imported(name)
+        if engine is not None:
+            for dtype in dtypes_of(self._parameters.tensors):
+                why = why or engine.why_unsupported_hardware(self.device, dtype)
+        return None if why else engine, why
+
+    def _first_device(self) -> torch.device:
+        return local(self._parameters.slots[0].parameter).device
+
+    def for_update(self) -> FusedEngine | None:
+        """`fused`, for where the model is now. Until the first update it may still have been on its way there."""
+        if self._first_device() != self.device:
+            self._load()
+        if self._why_not_obeyed:
+            self._log.warn_once(
+                "engine variable",
+                f"{self._why_wanted}, but that engine cannot serve here: {self._why_not_obeyed}. The step chooses as "
+                "if it were not set. Unset it, or name an engine that fits.",
+            )
+        return self.fused
+
+    def note_failure(self, failure: TrialFailed) -> None:
+        """The engine stays until `fall_back` or `compare`, since replicas are equal only on one engine."""
+        if self._requested != "auto":
+            raise UnsupportedError(
+                f"engine={self._requested!r} cannot serve: {failure}. Use engine='auto'."
+            ) from failure
+        self.failure = self.failure or str(failure)
+
+    def fall_back(self) -> None:
+        """Leaves an engine that has failed on this rank."""
+        if self.failure is not None:
+            self._step_down("torch-fused", self.failure)
+
+    def compare(self, largest: Largest | None) -> bool:
+        """Brings all ranks to the slowest of their engines. Returns whether any of them has had to change."""
+        self.fall_back()
+        has_failed, self.failure, self.is_compared = self.failure is not None, None, True
+        if largest is None:
+            return has_failed
+        any_failed, fastest, minus_slowest = largest([has_failed, self._level, -self._level])
+        if -minus_slowest < self._level:
+            name = _FALLBACKS[int(-minus_slowest)]
+            cause = (
+                "a triton kernel failed its trial on another rank" if any_failed else f"another rank has only {name}"
+            )
+            self._step_down(name, f"{cause}, and all ranks must take the same engine")
+        return bool(any_failed) or fastest != -minus_slowest
+
+    @property
+    def _level(self) -> int:
+        name = "torch" if self.fused is None else self.fused.name
+        return _FALLBACKS.index(name) if name in _FALLBACKS else len(_FALLBACKS)
+
+    def _step_down(self, name: str, why: str) -> None:
+        if self._requested == "auto" and self._level > _FALLBACKS.index(name):
+            self._wanted, self._why_wanted = name, why
+            self._load()
+            self._log.warn_once(
+                "engine",
+                f"Training goes on with the {name} engine, which is slower, and nothing is lost. The cause: {why}. To "
+                f"take that engine from the start, set the environment variable {ENGINE_VARIABLE}={name}.",
+            )
+
+
+def _imported(name: str) -> tuple[FusedEngine | None, str | None]:
+    """The engine, or why there is none. Its package is imported only now."""
+    try:
+        if name == "numba":
+            from ampstep.engines.numba.engine import NumbaEngine
+
+            return NumbaEngine(), None
+        import triton
+
+        if torch.torch_version.TorchVersion(triton.__version__) < _OLDEST_TRITON:
+            return None, f"it needs Triton {_OLDEST_TRITON} or later, and {triton.__version__} is installed"
+        from ampstep.engines.triton.engine import TritonEngine
+
+        return TritonEngine(), None
+    except Exception as error:  # A release that has changed its interface can raise anything here.
+        package = "triton" if name == "triton" else "numba (the extra 'fast')"
+        return None, f"{package} is not installed or does not import: {error}"

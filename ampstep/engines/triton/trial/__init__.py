@@ -1,0 +1,74 @@
+"""Each compiled kernel runs on scratch tensors, and is compared with plain torch, before it gets any of the user's.
+
+A trial launches the very build that the run is about to need, so it compiles nothing of its own.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import cache
+
+import torch
+
+from ampstep.core.log import logger
+from ampstep.engines.base import ENGINE_VARIABLE, Merge, TrialFailed
+from ampstep.engines.plan import Variant
+from ampstep.engines.triton.compilation import IS_INTERPRETED
+from ampstep.engines.triton.launches import launching_on
+from ampstep.engines.triton.trial import decision, sums, update
+from ampstep.engines.triton.trial.scratch import WrongResult
+from ampstep.errors import AmpStepError
+
+
+def require_measure(device: torch.device, kinds: Iterable[int], peaks: bool) -> None:
+    for kind in kinds:
+        require(device, "measure", sums.try_measure, kind, peaks)
+    require(device, "total", sums.try_total, peaks)
+
+
+def require_merge(device: torch.device, how: Merge, kind: int) -> None:
+    require(device, "merge", sums.try_merge, how, kind)
+
+
+def require_update(device: torch.device, variant: Variant) -> None:
+    require(device, "decide", decision.try_decide, variant.formula.rule)
+    require(device, "apply", update.try_apply, variant)
+
+
+@cache
+def require(device: torch.device, kernel: str, attempt: Callable[..., None], *build: object) -> None:
+    """Raises `TrialFailed`, unless the kernel passes. A pass lasts for the process, as the compiled code does."""
+    if IS_INTERPRETED:
+        return
+    # An error that the user's own kernels have left on the device comes out here, and is not laid to ours.
+    torch.cuda.current_stream(device).synchronize()
+    way_out = f"start again with the environment variable {ENGINE_VARIABLE}=torch-fused, which engine='auto' obeys"
+    logger.info("Trying the triton kernel %r on %s. If the process ends here, %s.", kernel, device, way_out)
+    try:
+        with launching_on(device):
+            attempt(device, *build)
+    except torch.OutOfMemoryError:
+        raise  # It says nothing of the kernel, and a framework may retry with a smaller batch.
+    except Exception as error:
+        cause = f"the triton kernel {kernel!r} failed its trial on {device} ({_summary(error)})"
+        if not _still_works(device):
+            raise AmpStepError(
+                f"This process cannot use its GPU any more: {cause}. To train without it, {way_out}."
+            ) from error
+        raise TrialFailed(cause) from error
+
+
+def _summary(error: BaseException) -> str:
+    """Triton wraps an error once for each function that it was compiling, and each wrapper quotes the source."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    text = " ".join(str(error).split())
+    text = text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"
+    return text if isinstance(error, WrongResult) else f"{type(error).__name__}: {text}"
+
+
+def _still_works(device: torch.device) -> bool:
+    """After an illegal access or instruction, CUDA answers every later call of the process with that error."""
+    try:
+        torch.cuda.current_stream(device).synchronize()
+    except RuntimeError:
+        return False
+    return True

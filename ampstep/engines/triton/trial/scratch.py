@@ -1,0 +1,92 @@
+"""The memory that a trial runs on, and the comparison of its results.
+
+A trial may run under the user's default device and dtype, and must not draw from torch's generators. So it makes its
+values with numpy.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ampstep.engines.tables import Table, chunks_of
+
+CHUNK = 2048
+"""Elements. It is shorter than the engine's, so that a small tensor has several chunks."""
+
+TOLERANCE = 1e-5
+"""The kernels should give torch's very bits. This lets a card pass whose assembler fuses a product with a sum."""
+
+_CAPACITY = 2**18
+# In each floating-point format these bytes are a large number, so a load of one shows as plainly as a store.
+_GUARD = 0x7B
+_GAP = 64
+
+
+class WrongResult(Exception):
+    """A kernel ran, and did something else than it should."""
+
+
+class Scratch:
+    """One block of device memory, with guard values around each tensor. The order is `add`, `send`, `fetch`, `read`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._memory = torch.empty(_CAPACITY, dtype=torch.uint8, device=device)
+        self._sent = self._fetched = torch.from_numpy(np.full(_CAPACITY, _GUARD, np.uint8))
+        self._is_output = np.zeros(_CAPACITY, bool)
+        self._end = 0
+
+    def add(self, values: Tensor, *, is_output: bool, is_aligned: bool = True) -> Tensor:
+        """Returns the flat tensor on the device that is going to hold `values`."""
+        start = (self._end // _GAP + 2) * _GAP + (0 if is_aligned else values.itemsize)
+        self._end = start + values.nbytes
+        assert self._end < _CAPACITY - 8 * CHUNK, "a kernel that runs past its tensor must still be within the block"
+        self._sent[start : self._end].view(values.dtype).copy_(values.reshape(-1))
+        self._is_output[start : self._end] = is_output
+        return self._memory[start : self._end].view(values.dtype)
+
+    def add_table(self, table: Any, dtype: type = np.int64) -> Tensor:
+        return self.add(torch.from_numpy(np.array(table, dtype)), is_output=False)
+
+    def send(self) -> None:
+        self._memory.copy_(self._sent)
+
+    def fetch(self) -> None:
+        """Waits for the kernel, and checks that it has written nothing but its outputs."""
+        self._fetched = self._memory.cpu()
+        if ((self._fetched.numpy() != self._sent.numpy()) & ~self._is_output).any():
+            raise WrongResult("it wrote outside its outputs")
+
+    def read(self, tensor: Tensor) -> Tensor:
+        """What `fetch` found in a tensor that `add` has returned."""
+        start = int(tensor.storage_offset()) * tensor.itemsize
+        return self._fetched[start : start + tensor.nbytes].view(tensor.dtype)
+
+
+def uniform(size: int, low: float, high: float, seed: int) -> Tensor:
+    """In fp32, with signs that depend only on the position. Terms of one sign do not cancel, so errors stay small."""
+    signs = np.where(np.arange(size) % 3 == 0, -1.0, 1.0)
+    return torch.from_numpy((np.random.default_rng(seed).uniform(low, high, size) * signs).astype(np.float32))
+
+
+def doubles(values: Any) -> Tensor:
+    return torch.from_numpy(np.array(values, np.float64))
+
+
+def chunks_for(sizes: Sequence[int]) -> Table:
+    return chunks_of(sizes, range(len(sizes)), CHUNK)
+
+
+def compare(name: str, found: Tensor, expected: Tensor, step: float = 0.0) -> None:
+    """`step` is the relative spacing of a format that rounds. A few values may lie on the other side of a boundary."""
+    ours, theirs = (each.reshape(-1).double().numpy() for each in (found, expected))
+    # The absolute bound is two steps of fp32's subnormals.
+    near, within_a_step = (np.isclose(ours, theirs, rtol, 2.0**-148) for rtol in (TOLERANCE, TOLERANCE + step))
+    if not within_a_step.all() or near.mean() < 0.95:
+        worst = int(np.argmin(near if within_a_step.all() else within_a_step))
+        raise WrongResult(
+            f"{(~near).sum()} of {len(near)} values of {name} are wrong, such as {ours[worst]:.8g} where torch has "
+            f"{theirs[worst]:.8g}"
+        )
