@@ -147,6 +147,15 @@ def chart(results):
     return figure
 
 
+def rewrite(path, texts):
+    """Replaces what stands between the page's marks of each name."""
+    page = path.read_text(encoding="utf-8")
+    for name, text in texts.items():
+        start, end = page.index(f"<!-- {name} -->"), page.index(f"<!-- /{name} -->")
+        page = f"{page[:start]}<!-- {name} -->\n{text}\n{page[end:]}"
+    path.write_text(page, encoding="utf-8")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, nargs="+", help="a later file's benchmarks replace an earlier one's")
@@ -158,11 +167,7 @@ def main():
     )
     if results["machine_info"]["torch"]["small"] and options.docs == DOCS:
         sys.exit("These results come from --small, whose times mean nothing. Run the benchmark without it.")
-    page = (options.docs / "performance.md").read_text(encoding="utf-8")
-    for name, text in tables(results).items():
-        start, end = page.index(f"<!-- {name} -->"), page.index(f"<!-- /{name} -->")
-        page = f"{page[:start]}<!-- {name} -->\n{text}\n{page[end:]}"
-    (options.docs / "performance.md").write_text(page, encoding="utf-8")
+    rewrite(options.docs / "performance.md", tables(results))
     chart(results).savefig(options.docs / "performance.png", dpi=100)
 
 
