@@ -19,11 +19,17 @@ from tests.distributed.support import (
     squared_error,
     whole_weights,
 )
-from tests.support import assert_same, weight_dtype
+from tests.support import assert_same, default_engine, weight_dtype
 
 TENSORS = 10
 # Each tensor of Net, rounded up to 4 elements.
 PADDED_ELEMENTS = 32 + 8 + 40 + 8 + 56 + 8 + 52 + 8 + 8 + 4
+# In the first window the ranks compare their engines, and with triton also how its trials went.
+COMPARISON = ("allreduce", 24)
+
+
+def first_window_only():
+    return [COMPARISON] * (2 if default_engine() == "triton" else 1)
 
 
 class Watching(Hook):
@@ -44,17 +50,19 @@ def recorded(action, *arguments):
 def test_ddp_sends_one_table_and_each_gradient_once(size, mode, closed_by):
     steps = 3 if closed_by == "call" else None
     run = Run("ddp", mode, wrap_with={"bucket_cap_mb": 25}, accumulation_steps=steps, max_grad_norm=1.0)
-    for _ in range(2):
+    for once in (first_window_only(), []):
         seen = [recorded(run.feed, index) for index in range(3)] + [recorded(run.step.flush)]
         closing = seen.pop(2 if steps else 3)
-        assert closing == [("allreduce", 96 * size), ("allreduce", 4 * (PADDED_ELEMENTS + TENSORS + 3))]
+        assert closing == [("allreduce", 104 * size), ("allreduce", 4 * (PADDED_ELEMENTS + TENSORS + 3)), *once]
         assert seen == [[], [], []]
 
 
 @pytest.mark.ranks(2)
 def test_ddp_buckets_follow_bucket_cap_mb():
-    table, *buckets = (size for _, size in recorded(Run("ddp").feed, 0))
-    assert table == 192 and len(buckets) > 3 and sum(buckets) == 4 * (PADDED_ELEMENTS + TENSORS + 3)
+    run = Run("ddp")
+    run.feed(0)
+    table, *buckets = (size for _, size in recorded(run.feed, 1))
+    assert table == 208 and len(buckets) > 3 and sum(buckets) == 4 * (PADDED_ELEMENTS + TENSORS + 3)
 
 
 @pytest.mark.parametrize(("wrapper", "size"), [on(2, "fsdp", 2), on(4, "hsdp", 4), on(4, "fsdp+tp", 4)])
@@ -69,8 +77,13 @@ def test_sharded_adds_only_small_collectives_to_those_of_plain_fsdp(wrapper, siz
             seen.remove(each)
         return seen
 
-    scalars, agreement = ("allreduce", 96 * size + 16 * TENSORS), ("allreduce", 24)
-    assert [added() for _ in range(4)] == [[agreement], [agreement, scalars]] * 2
+    scalars, agreement = ("allreduce", 104 * size + 16 * TENSORS), ("allreduce", 24)
+    assert [added() for _ in range(4)] == [
+        [agreement],
+        [agreement, scalars, *first_window_only()],
+        [agreement],
+        [agreement, scalars],
+    ]
 
 
 @both_wrappers

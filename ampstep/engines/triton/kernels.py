@@ -73,7 +73,7 @@ def measure(
     whole_end = end_of_whole_blocks(gradient, end)
     # Lane by lane, and added up only at the end, so that the sum is the same whichever loop a block went through.
     squares = tl.full([BLOCK], 0, tl.float32)
-    peaks = tl.full([BLOCK], 0, tl.int32)  # These are bits, since Triton's `abs` flushes subnormals.
+    peaks = tl.full([BLOCK], 0, tl.int32)  # The bits of magnitudes are in the order of their values.
     at = tl.full([], 0, tl.int32)
     for part in tl.static_range(2):
         while at < (whole_end if part == 0 else end):
