@@ -55,7 +55,7 @@ def run(device: torch.device, progress: Callable[[int, int, str], None]) -> Repo
         device=str(device),
         device_name=_name_of(device),
         versions={"ampstep": __version__, "torch": str(torch.__version__), "python": platform.python_version()},
-        default_engine=_default_engine(device),
+        default_engine=_probe(device, "auto").engine,
         scenarios=[each.__name__ for each in scenarios],
         sets={name: {"parameters": sum(map(math.prod, each)), "tensors": len(each)} for name, each in sets.items()},
     )
@@ -79,6 +79,8 @@ def run(device: torch.device, progress: Callable[[int, int, str], None]) -> Repo
                     if not row.failures:
                         with _noting_failure(row.failures, "timing", passes=torch.OutOfMemoryError):
                             row.speedup[name] = timing.speedup(Setup(device, row.engine, row.mode), baseline)
+    with _quiet_log(), _noting_failure(report.left_out, "the trial of the default engine"):
+        report.default_engine = _engine_after_an_update(device)
     report.passed = not any(row.failures for row in rows) and _asked_for() not in report.left_out
     return report
 
@@ -111,12 +113,11 @@ def _probe(device: torch.device, engine: str) -> OptimizerStep:
     return OptimizerStep(AdamW([nn.Parameter(torch.zeros(1, device=device))]), engine=engine)
 
 
-def _default_engine(device: torch.device) -> str:
-    """After an update, since the kernels may yet fail their trial."""
+def _engine_after_an_update(device: torch.device) -> str:
+    """The kernels that "auto" has chosen may yet fail their trial."""
     parameter = nn.Parameter(torch.zeros(1, device=device))
     step = OptimizerStep(AdamW([parameter]))
-    with _quiet_log(), _noting_failure({}, "probe"):  # That engine's own rows are going to show a failure.
-        step(parameter.sum())
+    step(parameter.sum())
     return step.engine
 
 

@@ -3,7 +3,8 @@
 import ctypes
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from threading import get_ident, main_thread
 from time import monotonic
 from types import FrameType
@@ -22,8 +23,10 @@ Handler = Callable[[int, FrameType | None], Any]
 
 
 _sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else None
-# Room for any platform's `struct sigaction`. Only the main thread sets handlers, so one for each signal will do.
-_ACTIONS = {number: ctypes.byref(ctypes.create_string_buffer(512)) for number in _SIGNALS}
+# Room for any platform's `struct sigaction`.
+_ACTION_BYTES = 512
+# Only the main thread sets handlers, so one for each signal will do.
+_ACTIONS = {number: ctypes.byref(ctypes.create_string_buffer(_ACTION_BYTES)) for number in _SIGNALS}
 
 
 def _set_handler(number: int, handler: Handler) -> None:
@@ -38,6 +41,21 @@ def _set_handler(number: int, handler: Handler) -> None:
     finally:
         if _sigaction is not None and known:
             _sigaction(number, action, None)
+
+
+@contextmanager
+def keeping_signal_handlers() -> Iterator[None]:
+    """Puts the process's handlers back at the end, for a library that sets its own behind Python's back."""
+    if _sigaction is None:
+        yield
+        return
+    actions = {int(number): ctypes.create_string_buffer(_ACTION_BYTES) for number in signal.valid_signals()}
+    known = [number for number, action in actions.items() if _sigaction(number, None, action) == 0]
+    try:
+        yield
+    finally:
+        for number in known:
+            _sigaction(number, actions[number], None)
 
 
 class Uninterrupted:

@@ -37,9 +37,10 @@ class TotalsTable:
         return table
 
     def ordinary(self, window: Window, size: int) -> list[Bounds]:
-        """Bounds on the flattened table, within which the ranks agree and no loss is a reason to skip."""
+        """Bounds on the flattened table, within which the ranks agree, no engine has failed, and no loss is bad."""
         row, updates = [ANY_NUMBER] * COLUMNS, self._skips.updates
         row[SCALE], row[UPDATES], row[OVERFLOWED], row[LOSS] = (window.scale,) * 2, (updates, updates), (0, 0), FINITE
+        row[ENGINE_FAILED] = 0, 0
         return row * size
 
     @staticmethod

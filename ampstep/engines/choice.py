@@ -40,6 +40,8 @@ class EngineChoice:
         """Why a kernel has failed its trial on this rank, until all ranks have left that engine."""
         self.is_compared = False
         """Whether the ranks have told each other which engines they have."""
+        self.is_shared = False
+        """Whether they have found that all have the package's own kernels."""
         self._load()
 
     def _load(self) -> None:
@@ -108,6 +110,7 @@ class EngineChoice:
         if largest is None:
             return has_failed
         any_failed, fastest, minus_slowest = largest([has_failed, self._level, -self._level])
+        self.is_shared = -minus_slowest == len(_FALLBACKS)
         if -minus_slowest < self._level:
             name = _FALLBACKS[int(-minus_slowest)]
             cause = (

@@ -151,7 +151,9 @@ class Engines:
         except TrialFailed as failure:
             self.choice.note_failure(failure)
             self.choice.fall_back()
-        if largest is not None and fused is not None and fused.has_trial:
+        if largest is None:
+            self.choice.compare(None)
+        elif fused is not None and fused.has_trial and self.choice.is_shared:
             self._compare_trials(
                 [*pending, *(update.only([each]) for each in vetoed if type(each) in RULE_OF)], largest
             )

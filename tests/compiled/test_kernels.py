@@ -33,6 +33,15 @@ def test_they_give_numbas_very_bits(mode, storage, accumulation_steps):
     assert_same(run.bits(), expected.bits())
 
 
+def test_a_large_models_longer_chunks_give_the_same_bits(monkeypatch):
+    def train():
+        return Run(sizes=[3 * 8192 + 5], storage=Compact(24, 8), accumulation_steps=2).train(1).bits()
+
+    expected = train()
+    monkeypatch.setattr("ampstep.engines.triton.engine.LARGE_SET", 2**14)
+    assert_same(train(), expected)
+
+
 CLIPS = {"2": ClipNorm(1.0), "1 per group": ClipNorm(1.0, 1, per_group=True), "inf": ClipNorm(1.0, math.inf)}
 
 

@@ -11,7 +11,8 @@ from ampstep import AmpStepError, ClipValue, Compact, OptimizerStep, Unsupported
 from tests import ptx_standin
 from tests.compiled.runs import Run
 from tests.engines.formulas import FORMULAS, optimizer_for
-from tests.support import Looking, assert_same, gradient, parameter, weights
+from tests.engines.processes import python
+from tests.support import Looking, assert_same, gradient, make_step, parameter, weights
 
 if not ptx_standin.is_installed():
     pytest.skip("needs -p tests.ptx_standin", allow_module_level=True)
@@ -57,6 +58,34 @@ def test_the_run_goes_on_as_on_torch_fused(fault, kernel, storage, monkeypatch, 
     message = only_warning(caplog)
     assert f"kernel {kernel!r} failed its trial on cuda:0" in message and cause in message
     assert run.step.engine == "torch-fused" and cause in repr(run.step)
+
+
+@pytest.mark.parametrize("mode", ["fp32", "fp16"])
+@pytest.mark.parametrize("kernel", ["measure", "apply"])
+def test_the_results_after_a_failure_are_true(kernel, mode, monkeypatch):
+    """torch-fused overwrites the gradients that it applies, so nothing may measure them again."""
+    faults.failing_launch(monkeypatch, kernel)
+    p = parameter([0.0, 0.0])
+    step = make_step(SGD([p], lr=1.0), mode=mode, max_grad_norm=0.5)
+    results = [step(gradient(p, [3, 4])) for _ in range(3)]
+    assert [(each.grad_norm, each.clipped) for each in results] == [(5, True)] * 3 and step.engine == "torch-fused"
+    assert p.tolist() == pytest.approx([-0.9, -1.2])
+
+
+def test_the_first_compilation_leaves_the_signal_handlers(tmp_path):
+    program = """
+        import tests.ptx_standin.installed
+        import signal, torch, ampstep
+        heard = []
+        signal.signal(signal.SIGUSR1, lambda *_: heard.append("heard"))
+        p = torch.zeros(1, device="cuda", requires_grad=True)
+        step = ampstep.OptimizerStep(torch.optim.SGD([p]))
+        step(p.sum())
+        signal.raise_signal(signal.SIGUSR1)
+        print(step.engine, *heard)
+    """
+    # With TRITON_DEBUG, a check for integer overflow would be an instruction that the stand-in refuses.
+    assert python("-c", program, TRITON_CACHE_DIR=tmp_path, TRITON_DEBUG=1).split() == ["triton", "heard"]
 
 
 SUBTLE = {

@@ -77,6 +77,14 @@ def test_a_kernel_that_is_needed_later_fails_on_one_rank(wrapper, kernel):
 
 
 @pytest.mark.compiled_only
+def test_a_rank_that_names_triton_does_not_wait_for_one_without_it(wrapper):
+    engine = "torch-fused" if dist.get_rank() else "triton"
+    run = Run(wrapper, engine=engine, accumulation_steps=2, max_grad_norm=0.1)
+    windows(run, 0, 2)
+    assert run.step.engine == engine
+
+
+@pytest.mark.compiled_only
 def test_a_rank_that_runs_the_optimizers_own_step_holds_up_no_other(wrapper):
     run = Run(wrapper, accumulation_steps=2, max_grad_norm=0.1)
     if dist.get_rank() == 0:

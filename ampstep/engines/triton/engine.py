@@ -24,8 +24,10 @@ from ampstep.engines.triton import kernels, launches, trial
 from ampstep.engines.triton.compilation import IS_INTERPRETED
 from ampstep.engines.triton.launches import launching_on, upload
 
-# A multiple of the kernels' block, so that each chunk of an aligned tensor is aligned.
+# Elements. It is a multiple of the kernels' block, so that each chunk of an aligned tensor is aligned.
 CHUNK = 2**13
+# From this many elements in all, chunks are longer.
+LARGE_SET = 2**27
 # On older cards Triton's compiler may end the process in place of raising, which no trial could catch.
 _OLDEST_CAPABILITY = 7, 0
 
@@ -36,6 +38,11 @@ class _Check(NamedTuple):
     fields: list[float]
     numbers: Tensor
     verdict: Tensor
+
+
+def _chunks(sizes: Sequence[int], indices: Sequence[int]) -> Table:
+    """A large model gets chunks up to 8 times as long. Its tables are made anew whenever other parameters are used."""
+    return chunks_of(sizes, indices, CHUNK << min(3, (sum(sizes) // LARGE_SET).bit_length()))
 
 
 class _Resident:
@@ -59,7 +66,7 @@ class _MeasureTables:
     def __init__(self, shapes: Shapes) -> None:
         self.kinds = sorted(set(shapes.kinds))
         members = [[index for index, other in enumerate(shapes.kinds) if other == kind] for kind in self.kinds]
-        chunks = [chunks_of(shapes.sizes, indices, CHUNK) for indices in members]
+        chunks = [_chunks(shapes.sizes, indices) for indices in members]
         self.lengths = list(map(len, chunks))
         _, firsts, counts = np.unique(np.concatenate(chunks)[:, 0], return_index=True, return_counts=True)
         self.tables = _Resident(shapes.device, [np.stack([firsts, firsts + counts], axis=1).astype(np.int64), *chunks])
@@ -71,7 +78,7 @@ class _UpdateTables:
     def __init__(self, plan: Plan) -> None:
         optimizer = plan.optimizer
         # Last chunk first: the gradients that were measured last are still in the cache.
-        chunks = [chunks_of(plan.sizes, indices, CHUNK)[::-1] for indices in plan.variants.values()]
+        chunks = [_chunks(plan.sizes, indices)[::-1] for indices in plan.variants.values()]
         self.tables = _Resident(plan.device, chunks)
         on_host = plan.table[STEP] != 0
         for index in np.flatnonzero(on_host):
@@ -127,7 +134,7 @@ class TritonEngine(FusedEngine):
     def _merge(self, how: Merge, shapes: Shapes, wide: Sequence[Tensor], narrow: Sequence[Tensor]) -> None:
         trial.require_merge(shapes.device, how, shapes.kinds[0])
         if shapes.launch_data is None:
-            shapes.launch_data = _Resident(shapes.device, [chunks_of(shapes.sizes, range(len(wide)), CHUNK)])
+            shapes.launch_data = _Resident(shapes.device, [_chunks(shapes.sizes, range(len(wide)))])
         with launching_on(shapes.device):
             (chunks,) = shapes.launch_data.get()
             (table,) = upload(shapes.device, np.array([pointers(wide), pointers(narrow)], dtype=np.int64))

@@ -28,8 +28,14 @@ class Build(NamedTuple):
 
     @property
     def options(self) -> dict[str, object]:
-        # Fused multiply-adds would let the bits depend on which loop of a kernel an element is in.
-        return {"num_warps": self.warps, "maxnreg": self.most_registers, "enable_fp_fusion": False}
+        return {
+            "num_warps": self.warps,
+            "maxnreg": self.most_registers,
+            # Fused multiply-adds would let the bits depend on which loop of a kernel an element is in.
+            "enable_fp_fusion": False,
+            # The hash for the rounding noise overflows on purpose, and under TRITON_DEBUG that would stop the GPU.
+            "sanitize_overflow": False,
+        }
 
     def launch(self, programs: int, *arguments: object) -> None:
         getattr(kernels, self.kernel)[(programs,)](*arguments, *self.constants, **self.options)

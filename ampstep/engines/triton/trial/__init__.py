@@ -8,6 +8,7 @@ from functools import cache
 
 import torch
 
+from ampstep.core.interrupts import keeping_signal_handlers
 from ampstep.core.log import logger
 from ampstep.engines.base import ENGINE_VARIABLE, Merge, TrialFailed
 from ampstep.engines.plan import Variant
@@ -43,7 +44,8 @@ def require(device: torch.device, kernel: str, attempt: Callable[..., None], *bu
     way_out = f"start again with the environment variable {ENGINE_VARIABLE}=torch-fused, which engine='auto' obeys"
     logger.info("Trying the triton kernel %r on %s. If the process ends here, %s.", kernel, device, way_out)
     try:
-        with launching_on(device):
+        # A process's first compilation leaves LLVM's handlers behind, which swallow a scheduler's SIGUSR1.
+        with keeping_signal_handlers(), launching_on(device):
             attempt(device, *build)
     except torch.OutOfMemoryError:
         raise  # It says nothing of the kernel, and a framework may retry with a smaller batch.

@@ -14,7 +14,7 @@ from ampstep.engines.rules.base import MAX_COEFFICIENTS
 from ampstep.engines.storage.keys import keys_for
 from ampstep.engines.storage.masters import LOW_DTYPES, SplitMasters
 from ampstep.engines.storage.moments import DTYPES, Moment, Moments
-from ampstep.engines.storage.packs import packs_of
+from ampstep.engines.storage.packs import Pack, Piece
 from ampstep.engines.tables import BF16, FP16, FP32, NONE, SIGNED8, UNSIGNED8
 from ampstep.engines.triton import kernels, launches
 from ampstep.engines.triton.trial.decision import coefficients_for
@@ -57,7 +57,7 @@ class _Parameter:
 
     def __init__(self, variant: Variant, tensors: dict[int, Tensor]) -> None:
         self.tensors, self._variant = tensors, variant
-        (self._pack,) = packs_of([tensors[GRAD]])
+        self._pack = Pack([Piece(0, 0, len(tensors[GRAD]))], tensors[GRAD].device)
         self._moments = {
             place: Moments([Moment(tensors[STATE + place], tensors.get(SCALES + place))])
             for place, kind in enumerate(variant.state_kinds)
