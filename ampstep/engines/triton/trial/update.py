@@ -36,6 +36,8 @@ class _Case(NamedTuple):
     options: tuple[float, ...] = (0.25, 0.75, 0.875, 0.125)
     magnitude: float = 1.0
     """That of the true gradient and of the state."""
+    is_spread: bool = False
+    """Every seventh gradient and moment is so much smaller that it has one of the 8-bit subnormal codes."""
     goes: bool = True
 
 
@@ -45,7 +47,8 @@ def _cases() -> list[_Case]:
     tiny = 2.0**-65 if float(doubles(2.0**-130).float() * 0.5) else 2.0**-30
     return [
         _Case(CHUNK + 1024 + 512 + 131, limit=1.25, l2=0.0625),
-        _Case(1029, misaligned=(GRAD,)),
+        _Case(1024 + 3, is_spread=True),
+        _Case(1029, misaligned=(GRAD,), is_spread=True),
         _Case(1025, misaligned=(TARGET, WEIGHT, STATE), options=(0.25, 0.5, 0, 0), magnitude=tiny),
         _Case(131, goes=False),
         _Case(1),
@@ -73,7 +76,8 @@ class _Parameter:
         master = uniform(size, -2, -1, 0)
         if size > 3 and not case.l2:
             master[3] = -math.inf  # A mask holds these.
-        tensors = {GRAD: uniform(size, 1, 2, 1).to(DTYPES[variant.gradient_kind])}
+        spread = doubles(np.where((np.arange(size) % 7 == 0) & case.is_spread, 2.0**-15, 1)).float()
+        tensors = {GRAD: (uniform(size, 1, 2, 1) * spread).to(DTYPES[variant.gradient_kind])}
         if variant.weight_kind in (FP16, BF16):
             tensors[WEIGHT] = master.to(DTYPES[variant.weight_kind])
             tensors[WEIGHT][::5] *= 3  # These are the user's edits.
@@ -84,7 +88,7 @@ class _Parameter:
             tensors[TARGET] = uniform(size, 0, torch.iinfo(dtype).max, 2).to(dtype)
         for place, (key, kind) in enumerate(zip(rule.state, variant.state_kinds, strict=False)):
             if kind != NONE:
-                values = uniform(size, 0.01, 0.5, 3 + place) * case.magnitude
+                values = uniform(size, 0.01, 0.5, 3 + place) * spread * case.magnitude
                 values = (values.abs() + case.magnitude) * case.magnitude if key in rule.squares else values
                 stored = Moment(values).converted(values, kind).tensors
                 tensors.update(zip((STATE + place, SCALES + place), stored, strict=False))
