@@ -47,9 +47,9 @@ def around(patch, owner, name):
 @planted("fp16", "numba")
 def missed_unscale(patch):
     @around(patch, Updater, "prepare")
-    def _(prepare, updater, update):
+    def _(prepare, updater, update, largest):
         update.factors[:] = [factor / update.gradients.unscale for factor in update.factors]
-        return prepare(updater, update)
+        return prepare(updater, update, largest)
 
 
 @planted("fp16-master", "torch")
