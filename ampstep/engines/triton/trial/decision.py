@@ -1,6 +1,5 @@
 """The trial of `decide`, which works out each tensor's numbers for the update, the clip factor and the skip."""
 
-import inspect
 import math
 from collections.abc import Sequence
 
@@ -11,6 +10,7 @@ from torch import Tensor
 from ampstep.engines import plan
 from ampstep.engines.options import FACTOR, KEEP, L2, LIMIT, OWN
 from ampstep.engines.rules.base import Rule
+from ampstep.engines.rules.binding import arity
 from ampstep.engines.triton import kernels, launches
 from ampstep.engines.triton.trial.scratch import Scratch, compare, doubles, uniform
 
@@ -26,7 +26,7 @@ _GROUPS = [
 
 def coefficients_for(rule: Rule, steps: Tensor, options: Sequence[float]) -> list[Tensor]:
     """In fp64, each with the shape of `steps`."""
-    count = len(inspect.signature(rule.coefficients).parameters) - 1
+    count = arity(rule.coefficients) - 1
     return [each.double().expand_as(steps) for each in rule.coefficients(steps, *doubles(options[:count]))]
 
 
