@@ -1,5 +1,6 @@
 """Real processes in a process group on loopback. They are kept between tests, since starting them is slow."""
 
+import faulthandler
 import gc
 import importlib
 import multiprocessing
@@ -10,6 +11,7 @@ import time
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import pytest
 import torch
@@ -47,7 +49,7 @@ class Pool:
         self.closed = False
         for rank in range(size):
             ours, theirs = context.Pipe()
-            arguments = theirs, rank, size, device, os.path.join(self._folder.name, "store")
+            arguments = theirs, rank, size, device, Path(self._folder.name)
             self.processes.append(context.Process(target=_serve, args=arguments, daemon=True))
             self.processes[-1].start()
             theirs.close()
@@ -78,10 +80,16 @@ class Pool:
                 try:
                     replies[pipe] = pipe.recv()
                 except (EOFError, ConnectionError):
-                    replies[pipe] = "died", "its process ended"
+                    replies[pipe] = "died", self._last_words(self._pipes.index(pipe))
                 if replies[pipe][0] == "failed":
                     deadline = min(deadline, time.monotonic() + GRACE)
         return [replies.get(pipe, ("hung", "no answer in time")) for pipe in self._pipes]
+
+    def _last_words(self, rank):
+        """A rank that crashes has no traceback, but its exit code and the stacks of its threads tell why."""
+        self.processes[rank].join(GRACE)
+        stacks = Path(self._folder.name, f"crash-{rank}")
+        return f"exit code {self.processes[rank].exitcode}\n{stacks.read_text() if stacks.exists() else ''}"
 
     def close(self):
         self.closed = True
@@ -109,7 +117,8 @@ def _let_old_fsdp_run_on_a_cpu():
     dist.all_reduce, dist.reduce_scatter_tensor = averaging(dist.all_reduce), averaging(dist.reduce_scatter_tensor)
 
 
-def _serve(pipe, rank, size, device, store):
+def _serve(pipe, rank, size, device, folder):
+    faulthandler.enable((folder / f"crash-{rank}").open("w"))
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
     if device == "cuda":
@@ -118,7 +127,7 @@ def _serve(pipe, rank, size, device, store):
         _let_old_fsdp_run_on_a_cpu()
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if device == "cuda" and not cuda_standin.is_installed() else "gloo",
-        store=dist.FileStore(store, size),
+        store=dist.FileStore(str(folder / "store"), size),
         rank=rank,
         world_size=size,
         timeout=timedelta(seconds=2 * TIME_LIMIT),
