@@ -46,9 +46,11 @@ from ampstep.policies.loss_scale import LossScale, Scale, make_scale
 from ampstep.policies.schedulers import Schedulers
 from ampstep.policies.skipping import SkipPolicy
 from ampstep.policies.stray_gradients import StrayGradients
+from ampstep.update.agreement import Agreement, as_setting
 from ampstep.update.closures import checked_reevaluation
 from ampstep.update.micro_batches import MicroBatches
 from ampstep.update.pipeline import Pipeline
+from ampstep.update.settings import StepSettings
 from ampstep.update.updater import Updater
 
 
@@ -149,7 +151,7 @@ def build(
     ranks = wrappers.take_over(
         parameters,
         NormMeter(engines.measure, clipper.norm_type, clipper.complex_as_pairs),
-        TotalsTable(scale, skips, engines.choice),
+        TotalsTable(parameters, scale, skips, engines),
         log,
         accumulator=accumulator if scale.in_gradients else None,
     )
@@ -160,6 +162,17 @@ def build(
 
     watchdog = Watchdog(parameters, log, is_scaled=scale.in_use, ranks=ranks.size)
     micro_batches = MicroBatches(state, parameters, backend, ranks, scale, hook_list, strays, watchdog)
+    if ranks.size > 1:
+        arguments = {
+            "precision": mode.value,
+            "storage": storage,
+            "weight_decay": as_setting(weight_decay),
+            "on_nonfinite": on_nonfinite,
+            "max_consecutive_skips": max_consecutive_skips,
+            "reevaluate": reevaluates,
+        }
+        settings = StepSettings(arguments, state, scale, skips, clipper, schedulers, hook_list)
+        micro_batches.agreement = Agreement(parameters, ranks, engines.choice, settings.topics, reevaluates)
     updater = Updater(parameters, engines, weights, backend, decay, skips)
     sections = [
         ProgressSection(state, skips, scale),

@@ -185,7 +185,7 @@ class OptimizerStep:
         self._begin("flush()")
         if not self.pending:
             return StepResult(loss_scale=self.loss_scale)
-        self._inner.micro_batches.strays.drop()
+        self._inner.micro_batches.before_work()
         return self._protected(self._inner.pipeline.close, self)
 
     @outside_inference_mode

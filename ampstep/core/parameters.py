@@ -46,7 +46,7 @@ class Slot:
     buffer: Tensor | None = field(default=None, repr=False)
     """Where 16-bit gradients are summed in fp32. Kept between windows, since fresh memory costs page faults."""
     position: int = 0
-    """Index into `ParameterSet.slots`."""
+    """Index into `ParameterSet.in_model_order`."""
     storage: Compact | None = None
     """What was asked for, if the slot's optimizer can be compact."""
     master_bits: int = 0
@@ -151,6 +151,8 @@ class ParameterSet:
         self.optimizers, self.storages = optimizers, storages or {}
         self.model = model
         self.slots: list[Slot] = []
+        self.in_model_order: list[Slot] = []
+        """The slots group by group, in an order that is the same however a rank has listed them."""
         self.sources: list[Tensor] = []
         self.tensors: list[Tensor] = []
         """The sources, and the optimizer's parameters where those are others."""
@@ -202,9 +204,12 @@ class ParameterSet:
                 placed[parameter] = slot, index
                 taken.add(slot.name)
         self.owners = [optimizer for optimizer in self.optimizers for _ in optimizer.param_groups]
-        for position, (slot, index) in enumerate(placed.values()):
-            slot.position, slot.group, slot.storage = position, index, self.storages.get(self.owners[index])
+        for slot, index in placed.values():
+            slot.group, slot.storage = index, self.storages.get(self.owners[index])
         self.slots = [slot for slot, _ in placed.values()]
+        self.in_model_order = _in_model_order(self.slots, self.model)
+        for position, slot in enumerate(self.in_model_order):
+            slot.position = position
         self.sources = [slot.source for slot in self.slots]
         self.tensors = self.sources + [slot.parameter for slot in self.slots if slot.parameter is not slot.source]
         self.groups = groups
@@ -367,6 +372,15 @@ def states_of(optimizer: Optimizer, parameters: list[Tensor]) -> list[dict[str, 
     if len(state) == len(parameters) and all(map(is_, state, parameters)):
         return list(state.values())
     return [state.get(parameter, {}) for parameter in parameters]
+
+
+def _in_model_order(slots: list[Slot], model: nn.Module | None) -> list[Slot]:
+    """Each group comes where its first parameter does. Parameters outside the model come last, as they were given."""
+    places = {name: place for place, name in enumerate(model_names(model).values())}
+    groups: dict[int, list[Slot]] = {}
+    for slot in sorted(slots, key=lambda slot: places.get(slot.name, len(places))):
+        groups.setdefault(slot.group, []).append(slot)
+    return [slot for members in groups.values() for slot in members]
 
 
 def _any_values_like(sparse: Tensor) -> Tensor:

@@ -27,13 +27,15 @@ class Totals:
     penalty_overflowed: bool = False
     engine_failed: bool = False
     """Some rank has a kernel that failed its trial, and the others have yet to leave that engine."""
+    has_code_around_step: bool = False
+    """Some rank must call `optimizer.step()`, as for a hook on it, and so all must."""
 
 
 class Window:
     """Holds `Σ scale · (wᵢ / reference) · ∇lossᵢ`.
 
-    The reference is the largest weight so far. So the size of the weights costs no overflow, and equal weights cost
-    no arithmetic.
+    The reference is the largest weight so far, or one that the ranks have agreed on. So the size of the weights costs
+    no overflow, and equal weights cost no arithmetic.
     """
 
     expects_more = False

@@ -30,7 +30,7 @@ class BackwardPlan:
     """With weight 0 it runs only if other ranks wait for this one inside it."""
     loss: Tensor | None
     counts: bool = True
-    """False if the ranks have agreed that none of them has any weight."""
+    """False if the ranks have found that none of them has any weight."""
 
 
 class Ranks(ABC):
@@ -42,6 +42,24 @@ class Ranks(ABC):
 
     def __init__(self, parameters: ParameterSet, meter: NormMeter) -> None:
         self._parameters, self._meter = parameters, meter
+
+    @property
+    def slots(self) -> list[Slot]:
+        """In the order in which the gradients of a closed window come."""
+        return self._parameters.slots
+
+    # Before the first micro-batch.
+
+    def settings(self) -> dict[str, object]:
+        """Those of the wrapper that must be the same on all ranks, by name."""
+        return {}
+
+    def outsiders(self) -> list[Slot]:
+        """The slots whose parameters are not in the wrapped model."""
+        return []
+
+    def check_outsiders(self) -> None:
+        """A collective, if some of them are new."""
 
     # Closing a window: `reduce`, `numbers_to_read`, perhaps `forecast`, and after the read `interpret`.
 

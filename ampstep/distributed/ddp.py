@@ -32,7 +32,7 @@ from ampstep.distributed.base import BackwardPlan
 from ampstep.distributed.buckets import BucketPlan, Reduction
 from ampstep.distributed.exchanges import adding_nothing, has_exchange
 from ampstep.distributed.multi_rank import MultiRank
-from ampstep.distributed.totals import REFERENCE, TotalsTable
+from ampstep.distributed.totals import REFERENCE, SUMMARY_LENGTH, TotalsTable
 from ampstep.errors import AmpStepError, UnsupportedError
 
 
@@ -113,7 +113,6 @@ class DataParallel(MultiRank):
         self._wrappers, self._accumulator, self._bucket_bytes = wrappers, accumulator, wrappers[0].bucket_bytes_cap
         # DDP may have queued its broadcast of the weights on a side stream, which nothing else is going to wait for.
         wait_for_all_streams(parameters.sources)
-        self._review_outsiders(self._inside)
         self._takeovers = [_take_over(ddp) for ddp in wrappers]
         self._mixes = any(isinstance(m, nn.SyncBatchNorm) for ddp in wrappers for m in ddp.modules())
         """Whether backward passes send gradients between ranks."""
@@ -134,7 +133,13 @@ class DataParallel(MultiRank):
             check_ddp(ddp)
             if ddp.require_backward_grad_sync:
                 _stop_reducing(ddp)  # Frameworks turn it back on, and so does the end of a `no_sync()`.
-        self._review_outsiders(self._inside)
+
+    def settings(self) -> dict[str, object]:
+        return {
+            "DDP's bucket_cap_mb": self._bucket_bytes / 2**20,
+            "DDP's broadcast_buffers": list(map(torch_internals.ddp_broadcasts_buffers, self._wrappers)),
+            "the use of SyncBatchNorm, or of a loss that gathers from all ranks": self._mixes,
+        }
 
     def _inside(self) -> set[Tensor]:
         return {parameter for ddp in self._wrappers for parameter in ddp.module.parameters()}
@@ -147,7 +152,8 @@ class DataParallel(MultiRank):
                 self._mixes = has_exchange(loss)
                 self._harmless_counts.add(between)
         if self._mixes or loss is None:
-            return self._agreed_plan(window, loss, weight)
+            return self._reference.plan(window, loss, weight)
+        self._reference.release()
         return super().plan_backward(window, loss, weight)
 
     @contextlib.contextmanager
@@ -194,7 +200,7 @@ class DataParallel(MultiRank):
     def _current_plan(self, window: Window) -> BucketPlan:
         # A parameter that was frozen in mid-window may have a sum on some rank.
         wanted = self._trainable | window.sums.keys()
-        slots = [slot for slot in self._parameters.slots if slot in wanted or slot.source.requires_grad]
+        slots = [slot for slot in self.slots if slot in wanted or slot.source.requires_grad]
         sources = [slot.source for slot in slots]
         if self._plan is None or self._plan[1].slots != slots or not self._plan[0].holds_for(sources):
             self._plan = LayoutGuard(sources), BucketPlan(slots, self._parameters, self._bucket_bytes)
@@ -251,13 +257,12 @@ class DataParallel(MultiRank):
         closing = self._round
         assert closing is not None and closing.flags is not None
         closing.table_work.wait()
-        return self._meter.measure(gradients), closing.flags, closing.table.reshape(-1)
+        return self._meter.measure(gradients), closing.flags, self._table.summary(closing.table)
 
     def forecast(self, window: Window, gradients: Gradients, numbers: Sequence[Tensor]) -> Forecast:
-        assert self._round is not None
         used, expected = self._as_last_time(gradients.slots, gradients)
-        bounds = [*used, (0, 0), ANY_NUMBER, (0, 0), *self._table.ordinary(window, self.size)]
-        divisor = self._table.share_on_device(self._round.table).mul_(window.scale)
+        bounds = [*used, (0, 0), ANY_NUMBER, (0, 0), *self._table.ordinary(window)]
+        divisor = numbers[-1][0] * window.scale
         return Forecast(numbers, gradients.slots, bounds, expected, divisor)
 
     def _interpret(
@@ -265,7 +270,7 @@ class DataParallel(MultiRank):
     ) -> tuple[Gradients, ScaledNorms, Totals]:
         closing, self._round = self._round, None
         assert closing is not None and closing.flags is not None and self._plan is not None
-        table_start = len(values) - closing.table.numel()
+        table_start = len(values) - SUMMARY_LENGTH
         flags_start = table_start - len(closing.flags)
         measured, (*used, late, communicated, failed) = values[:flags_start], values[flags_start:table_start]
         if failed:
@@ -277,9 +282,9 @@ class DataParallel(MultiRank):
             gradients.tensors = [a + b for a, b in zip(gradients.tensors, rest, strict=True)]
             gradients.described = None
             measured = read(self._meter.measure(gradients))
-        totals, ranks_alike = self._table.add_up(values[table_start:])
+        totals, weights = self._read_summary(values[table_start:])
         if communicated and not self._mixes:
-            self._expect_mixing(ranks_alike)
+            self._expect_mixing(weights.alike)
         gradients = gradients.select(used)
         self._last_used = set(gradients.slots)
         kept = [value for index, value in enumerate(measured) if used[index % len(used)]]
@@ -303,11 +308,13 @@ class DataParallel(MultiRank):
         self._collectives_at_last_call = torch_internals.collectives_so_far(self._group)
 
     def forget_window(self) -> None:
+        super().forget_window()
         self._trainable, self._round = set(), None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"overlaps": self._overlaps, "mixes": self._mixes}
+        return super().state_dict() | {"overlaps": self._overlaps, "mixes": self._mixes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
         self._overlaps = self._overlaps and state.get("overlaps", True)
         self._mixes |= state.get("mixes", False)

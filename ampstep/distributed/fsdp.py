@@ -22,7 +22,8 @@ from ampstep.distributed.buckets import DEFAULT_BUCKET_BYTES, BucketPlan, Reduct
 from ampstep.distributed.deferred import DeferredSums
 from ampstep.distributed.exchanges import adding_nothing
 from ampstep.distributed.multi_rank import MultiRank
-from ampstep.distributed.totals import COLUMNS, TotalsTable
+from ampstep.distributed.replicas import shard_of
+from ampstep.distributed.totals import COLUMNS, SUMMARY_LENGTH, TotalsTable
 from ampstep.errors import UnsupportedError
 
 
@@ -92,8 +93,8 @@ class Sharded(MultiRank):
         self._plain: set[Slot] = set()
         self._used: list[bool] = []
         """From `reduce` on: for each slot, whether this rank gave it a gradient."""
+        self._copies_of: dict[Slot, int] = {}
         self._checked_generation = parameters.generation
-        self._review_outsiders(self._inside)
         if self.size < dist.get_world_size():
             log.warn_once(
                 "unknown ranks",
@@ -101,18 +102,20 @@ class Sharded(MultiRank):
                 "those alone. For data parallelism over the others, apply fully_shard on a 2-D mesh.",
             )
 
+    def settings(self) -> dict[str, object]:
+        return {"FSDP's set_requires_gradient_sync": not torch_internals.fsdp_defers(self._modules)}
+
     def _inside(self) -> set[Tensor]:
         return set() if self._parameters.model is None else set(self._parameters.model.parameters())
 
     def check(self) -> None:
         check_fsdp(self._modules)
-        self._review_outsiders(self._inside)
         if self._checked_generation != self._parameters.generation:
             check_averaging(self._modules, self._parameters)
             self._checked_generation = self._parameters.generation
 
     def plan_backward(self, window: Window, loss: Tensor | None, weight: float) -> BackwardPlan:
-        return self._agreed_plan(window, loss, weight)
+        return self._reference.plan(window, loss, weight)
 
     @contextmanager
     def during_backward(self, window: Window, plan: BackwardPlan, closes: bool, one_pass: bool) -> Iterator[None]:
@@ -153,45 +156,37 @@ class Sharded(MultiRank):
         self._count_as_used(window, counted)
 
     def _copies(self, slot: Slot) -> int:
-        if not slot.sharded:
-            return self.size
-        tensor: Any = slot.parameter
-        cuts = (
-            size
-            for size, kind in zip(tensor.device_mesh.shape, tensor.placements, strict=True)
-            if not kind.is_replicate()
-        )
-        return int(self.size // math.prod(cuts))
+        if slot not in self._copies_of:
+            self._copies_of[slot] = self.size // shard_of(slot).total
+        return self._copies_of[slot]
 
     def reduce(self, window: Window) -> Gradients:
         self.settle(window)
-        slots = self._parameters.slots
-        self._used = [slot in window.sums and slot not in window.weightless for slot in slots]
+        self._used = [slot in window.sums and slot not in window.weightless for slot in self.slots]
         self._average_plain(window)
-        return window.take(slots)
+        return window.take(self.slots)
 
     def numbers_to_read(self, window: Window, gradients: Gradients) -> Sequence[Measured]:
         contribution = self._contribution(gradients, self._meter.measure(gradients))
-        used = upload(self._used, torch.float64, self._device)
-        everything = torch.cat([contribution, used, self._own_table(window).reshape(-1)])
+        parts = contribution, upload(self._used, torch.float64, self._device), self._own_table(window).reshape(-1)
+        everything = torch.cat(parts)
         dist.all_reduce(everything, group=self._group)
-        return [everything]
+        summed, used, table = everything.split_with_sizes(list(map(len, parts)))
+        return self._condensed(summed), used, self._table.summary(table.view(self.size, COLUMNS))
 
     def forecast(self, window: Window, gradients: Gradients, numbers: Sequence[Tensor]) -> Forecast | None:
-        if self._meter.order == math.inf:  # Its peaks are by rank and group, not by slot.
+        if self._meter.order == math.inf:  # Its peaks are by group, not by slot.
             return None
-        used, expected = self._as_last_time(self._parameters.slots, gradients)
-        table = numbers[0][-self.size * COLUMNS :].view(self.size, COLUMNS)
-        divisor = self._table.share_on_device(table).div_(self.size).mul_(window.scale)
-        bounds = used + self._table.ordinary(window, self.size)
-        return Forecast(numbers, self._parameters.slots, bounds, expected, divisor)
+        used, expected = self._as_last_time(self.slots, gradients)
+        divisor = (numbers[-1][0] / self.size).mul_(window.scale)
+        return Forecast(numbers, self.slots, used + self._table.ordinary(window), expected, divisor)
 
     def _interpret(
         self, window: Window, gradients: Gradients, values: list[float]
     ) -> tuple[Gradients, ScaledNorms, Totals]:
-        slots, table_start = self._parameters.slots, len(values) - self.size * COLUMNS
+        slots, table_start = self.slots, len(values) - SUMMARY_LENGTH
         flags_start = table_start - len(slots)
-        totals, _ = self._table.add_up(values[table_start:])
+        totals, _ = self._read_summary(values[table_start:])
         totals.share /= self.size  # The sums are means over the ranks.
         totals.weight /= self.size // self._data_ranks
         self._last_used = {slot for slot, ranks in zip(slots, values[flags_start:table_start], strict=True) if ranks}
@@ -201,7 +196,7 @@ class Sharded(MultiRank):
     def _average_plain(self, window: Window) -> None:
         """Parameters that are not DTensors, such as FSDP's `ignored_params`, have had no reduction yet."""
         wanted = self._plain | window.sums.keys()
-        slots = [s for s in self._parameters.slots if not s.sharded and (s in wanted or s.source.requires_grad)]
+        slots = [s for s in self.slots if not s.sharded and (s in wanted or s.source.requires_grad)]
         if slots:
             plan, size = BucketPlan(slots, self._parameters, DEFAULT_BUCKET_BYTES), self.size
             means, _ = Reduction(plan, self._group, lambda: 1 / size).finish(window.sums)
@@ -219,6 +214,7 @@ class Sharded(MultiRank):
         self._plain = set()
 
     def forget_window(self) -> None:
+        super().forget_window()
         self._plain = set()
         self._deferred.clear()
         torch_internals.fsdp_forget_pass(self._modules)

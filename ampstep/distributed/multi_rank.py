@@ -2,8 +2,9 @@
 
 import math
 import zlib
-from collections.abc import Callable, Sequence
-from functools import partial
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 import torch
@@ -15,10 +16,12 @@ from ampstep.core.log import Log
 from ampstep.core.norms import Bounds, NormMeter, ScaledNorms, as_tensor
 from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.transfers import Measured, upload
-from ampstep.core.window import Window
+from ampstep.core.window import Totals, Window
 from ampstep.distributed import host
-from ampstep.distributed.base import BackwardPlan, Ranks
-from ampstep.distributed.totals import TotalsTable
+from ampstep.distributed.base import Ranks
+from ampstep.distributed.comparison import is_same_everywhere
+from ampstep.distributed.reference import SharedReference
+from ampstep.distributed.totals import TotalsTable, Weights
 from ampstep.engines.choice import Largest
 from ampstep.errors import UnsupportedError, list_names
 
@@ -40,6 +43,7 @@ class MultiRank(Ranks):
         self._table, self._log = table, log
         self._group, self._device = group, device
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+        self._reference = SharedReference(group, device)
         self._outsiders: list[Slot] = []
         self._outsiders_of: int | None = None
         self._compared: set[Slot] = set()
@@ -49,39 +53,45 @@ class MultiRank(Ranks):
     def __reduce__(self) -> NoReturn:
         raise TypeError("A step on several ranks cannot be copied or pickled. Save its state_dict() instead.")
 
-    def _agreed_plan(self, window: Window, loss: Tensor | None, weight: float) -> BackwardPlan:
-        """For gradients that mix across ranks in the backward pass: all must be relative to the same weight."""
-        is_constant = loss is not None and not loss.requires_grad
-        heaviest, reference, any_constant = self._largest([weight, window.reference, is_constant])
-        if any_constant and heaviest:
-            raise UnsupportedError(
-                "A rank passed a loss that does not require grad, and the others would wait for it inside their "
-                "backward pass. Give that rank the loss of any batch, with weight=0."
-            )
-        return BackwardPlan(weight, max(heaviest, reference), not any_constant, loss, counts=heaviest > 0)
-
-    def _largest(self, values: Sequence[float]) -> list[float]:
-        return host.largest(values, self._group, self._device)
-
     @property
+    def slots(self) -> list[Slot]:
+        # Sums over tensors depend on their order in the last bits, and flags are matched by their place.
+        return self._parameters.in_model_order
+
+    @cached_property
     def largest(self) -> Largest:
         # This is too rare to be worth a gloo group, which a cluster that has only ever used NCCL may fail to make.
         return partial(host.largest, group=self._group, device=self._device, may_make_group=False)
 
-    def _check_outsiders(self, slots: list[Slot]) -> None:
+    @abstractmethod
+    def _inside(self) -> set[Tensor]:
+        """The wrapped model's parameters."""
+
+    def outsiders(self) -> list[Slot]:
+        if self._outsiders_of != self._parameters.generation:
+            wrapped = self._inside()
+            self._outsiders = [slot for slot in self.slots if not slot.sharded and slot.source not in wrapped]
+            self._outsiders_of = self._parameters.generation
+        return self._outsiders
+
+    def check_outsiders(self) -> None:
+        if new := [slot for slot in self.outsiders() if slot.source.requires_grad and slot not in self._compared]:
+            self._compare_outsiders(new)
+            self._compared.update(new)
+
+    def _compare_outsiders(self, slots: list[Slot]) -> None:
         """The step averages their gradients, so they must be one parameter with a copy on each rank."""
-        shapes = zlib.crc32(repr([(tuple(slot.source.shape), slot.source.dtype) for slot in slots]).encode())
-        values = 0
+        shapes, values = [(tuple(slot.source.shape), slot.source.dtype) for slot in slots], 0
         for slot in slots:
             values = zlib.crc32(
                 slot.source.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data, values
             )
-        most_shapes, least_shapes, most_values, least_values = self._largest([shapes, -shapes, values, -values])
+        same_shapes, same_values = (is_same_everywhere(str(each), self.largest) for each in (shapes, values))
         names = list_names([slot.name for slot in slots])
-        if most_shapes != -least_shapes or most_values != -least_values:
+        if not (same_shapes and same_values):
             raise UnsupportedError(
                 f"The optimizer has {names} outside the wrapped model, with other "
-                f"{'values' if most_shapes == -least_shapes else 'shapes'} on other ranks, and the step would average "
+                f"{'values' if same_shapes else 'shapes'} on other ranks, and the step would average "
                 "their gradients. Put them into the model before wrapping it, or if each rank is to have its own, give "
                 "them a step of their own."
             )
@@ -91,19 +101,6 @@ class MultiRank(Ranks):
             "like all others. If each rank is to have its own, give them a step of their own.",
         )
 
-    def _review_outsiders(self, inside: Callable[[], set[Tensor]]) -> None:
-        """All ranks compare them when the step is built, and again when there are more."""
-        if self._outsiders_of != self._parameters.generation:
-            wrapped = inside()
-            self._outsiders = [
-                slot for slot in self._parameters.slots if not slot.sharded and slot.source not in wrapped
-            ]
-            self._outsiders_of = self._parameters.generation
-        trained = [slot for slot in self._outsiders if slot.source.requires_grad]
-        if self.size > 1 and (new := [slot for slot in trained if slot not in self._compared]):
-            self._check_outsiders(new)
-            self._compared.update(new)
-
     def _as_last_time(self, slots: Sequence[Slot], gradients: Gradients) -> tuple[list[Bounds], Gradients]:
         """Bounds on the number of ranks that used each of `slots`, and the gradients that are then to be applied."""
         bounds = [(1.0, math.inf) if slot in self._last_used else (0.0, 0.0) for slot in slots]
@@ -111,6 +108,20 @@ class MultiRank(Ranks):
 
     def _own_table(self, window: Window) -> Tensor:
         return self._table.write(window, self.rank, self.size, self._device)
+
+    def _read_summary(self, summary: Sequence[float]) -> tuple[Totals, Weights]:
+        totals, weights = self._table.read(summary)
+        self._reference.close_window(weights.even)
+        return totals, weights
+
+    def forget_window(self) -> None:
+        self._reference.forget_window()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._reference.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._reference.load_state_dict(state)
 
     def _all_reduce(self, values: list[float]) -> list[float]:
         tensor = upload(values, torch.float64, self._device)
@@ -128,34 +139,42 @@ class MultiRank(Ranks):
         # Also under DDP: if a hook makes a NaN on one rank, all must skip.
         contribution = self._contribution(gradients, measured)
         dist.all_reduce(contribution, group=self._group)
-        return self._norms_from(contribution.tolist(), gradients)
+        return self._norms_from(self._condensed(contribution).tolist(), gradients)
 
     def _contribution(self, gradients: Gradients, measured: Measured) -> Tensor:
         """This rank's part of the measurement, with a place for every slot, such that ranks add up."""
-        slots, count = self._parameters.slots, len(gradients.slots)
+        slots, count, group_places = self.slots, len(gradients.slots), self._group_places()
         measured = as_tensor(measured, self._device)
-        position = {slot: index for index, slot in enumerate(slots)}
-        facts = [[position[slot], slot.group, self._copies(slot)] for slot in gradients.slots]
+        facts = [[slot.position, group_places[slot.group], self._copies(slot)] for slot in gradients.slots]
         places, groups, copies = upload(facts, torch.int64, self._device).reshape(-1, 3).unbind(1)
         parts = [measured.new_zeros(len(slots)).index_copy_(0, places, measured[:count] / copies)]
         if self._meter.order == math.inf:
             # Maxima do not add, so each rank has a row of its own. Clipping needs them only per group.
-            peaks = measured.new_zeros(self.size, len(self._parameters.groups))
+            peaks = measured.new_zeros(self.size, len(group_places))
             peaks[self.rank].scatter_reduce_(0, groups, measured[count:], "amax")
             parts.append(peaks.reshape(-1))
         elif self._meter.order is not None:
             parts.append(measured.new_zeros(len(slots)).index_copy_(0, places, measured[count:] / copies))
         return torch.cat(parts)
 
-    def _norms_from(self, summed: list[float], gradients: Gradients) -> ScaledNorms:
-        slots, groups = self._parameters.slots, len(self._parameters.groups)
-        position = {slot: index for index, slot in enumerate(slots)}
-        squares, rest = [summed[position[slot]] for slot in gradients.slots], summed[len(slots) :]
+    def _group_places(self) -> dict[int, int]:
+        """For each parameter group, its place in the order that all ranks share."""
+        return {group: place for place, group in enumerate(dict.fromkeys(slot.group for slot in self.slots))}
+
+    def _condensed(self, summed: Tensor) -> Tensor:
+        """The ranks' summed contributions, with one row of peaks in place of a row for each rank."""
+        if self._meter.order != math.inf:
+            return summed
+        count = len(self.slots)
+        return torch.cat([summed[:count], summed[count:].view(self.size, -1).amax(0)])
+
+    def _norms_from(self, condensed: list[float], gradients: Gradients) -> ScaledNorms:
+        squares, rest = [condensed[slot.position] for slot in gradients.slots], condensed[len(self.slots) :]
         if self._meter.order == math.inf:
-            peaks = [max(rest[group::groups]) for group in range(groups)]
-            statistics = [peaks[slot.group] for slot in gradients.slots]
+            places = self._group_places()
+            statistics = [rest[places[slot.group]] for slot in gradients.slots]
         else:
-            statistics = [rest[position[slot]] for slot in gradients.slots] if rest else []
+            statistics = [rest[slot.position] for slot in gradients.slots] if rest else []
         suspects = [slot for slot, square in zip(gradients.slots, squares, strict=True) if square == math.inf]
 
         def combine(sums: list[float]) -> list[float]:

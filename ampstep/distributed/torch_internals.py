@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, cast
 
 import torch
@@ -28,9 +29,13 @@ def ddp_special_mode(ddp: DistributedDataParallel) -> str | None:
     return next((name for name, active in modes.items() if active), None)
 
 
-def ddp_broadcast_buffers(ddp: DistributedDataParallel) -> None:
+def ddp_broadcasts_buffers(ddp: DistributedDataParallel) -> bool:
     wanted = ddp.forward_sync_buffers if hasattr(ddp, "forward_sync_buffers") else ddp.broadcast_buffers
-    if wanted and ddp.modules_buffers:
+    return bool(wanted and ddp.modules_buffers)
+
+
+def ddp_broadcast_buffers(ddp: DistributedDataParallel) -> None:
+    if ddp_broadcasts_buffers(ddp):
         ddp._sync_buffers()
 
 
@@ -55,6 +60,17 @@ def collectives_so_far(group: Any) -> int:
         return int(group._get_sequence_number_for_group())
     except RuntimeError:
         return 0
+
+
+def timeout_of(group: Any, device: torch.device) -> timedelta | None:
+    """After which a collective on `device` fails. `None` on a backend that does not tell."""
+    options = getattr(group._get_backend(device), "options", None)
+    return cast(timedelta | None, getattr(options, "_timeout", None))
+
+
+def store_of(group: Any) -> Any:
+    """The key-value store through which the group's ranks found each other."""
+    return torch.distributed.distributed_c10d._get_process_group_store(group)
 
 
 def is_composable_ddp(module: nn.Module) -> bool:

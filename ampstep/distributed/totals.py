@@ -1,72 +1,108 @@
-"""Each rank's numbers about a window, in a table that one all-reduce shows to every rank."""
+"""Each rank's numbers about a window, in a table that one all-reduce shows to every rank.
+
+The device condenses the table into a summary, so the host's work does not grow with the number of ranks.
+"""
 
 import math
 from collections.abc import Sequence
+from numbers import Real
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ampstep.core.devices import widest_float
 from ampstep.core.norms import ANY_NUMBER, FINITE, Bounds
-from ampstep.core.transfers import moved, upload
+from ampstep.core.parameters import ParameterSet
+from ampstep.core.transfers import moved, upload_into
 from ampstep.core.window import Totals, Window
-from ampstep.engines.choice import EngineChoice
+from ampstep.engines.selection import Engines
 from ampstep.errors import AmpStepError
-from ampstep.policies.loss_scale import Scale
+from ampstep.policies.loss_scale import Scale, to_fp32
 from ampstep.policies.skipping import SkipPolicy
 
-REFERENCE, SHARE, WEIGHT, LIGHTEST, HEAVIEST, SCALE, UPDATES, OVERFLOWED, DRIFT, DRIFT_COUNT = range(10)
-ENGINE_FAILED, LOSS, PENALTY, COLUMNS = range(10, 14)
+# The columns. The host knows all but the last two.
+REFERENCE, WEIGHT, LIGHTEST, HEAVIEST, UNEVEN, SCALE, UPDATES, RATES, DRIFT, DRIFT_COUNT = range(10)
+OVERFLOWED, ENGINE_FAILED, CODE_AROUND_STEP, SHARE, LOSS, PENALTY, COLUMNS = range(10, 17)
+# A summary has the total share, loss and weight, then each column's highest number, then each one's lowest.
+_TOTALS = 3
+SUMMARY_LENGTH = _TOTALS + 2 * COLUMNS
+
+_MUST_AGREE = {
+    UPDATES: ("number of updates", "Load the same checkpoint on every rank."),
+    SCALE: ("loss scale", "Give every rank the same loss_scale, and load the same checkpoint on all."),
+    RATES: (
+        "learning rate, summed over the groups",
+        "Give every rank the same lr and scheduler. A schedule that goes by the loader's length or by a metric needs "
+        "the same number on all of them.",
+    ),
+}
+
+
+class Weights(NamedTuple):
+    """How the weights of a window's micro-batches compare."""
+
+    alike: bool
+    """All ranks had the same ones, as far as it shows."""
+    even: bool
+    """Every micro-batch of every rank had one and the same."""
 
 
 class TotalsTable:
-    """Writes this rank's row, and adds up all rows once the table has been reduced and read."""
+    """Writes this rank's row, and makes sense of the table once it has been reduced."""
 
-    def __init__(self, scale: Scale, skips: SkipPolicy, engine: EngineChoice) -> None:
-        self._scale, self._skips, self._engine = scale, skips, engine
+    def __init__(self, parameters: ParameterSet, scale: Scale, skips: SkipPolicy, engines: Engines) -> None:
+        self._parameters, self._scale, self._skips, self._engines = parameters, scale, skips, engines
 
     def write(self, window: Window, rank: int, size: int, device: torch.device) -> Tensor:
         """Zeros but for this rank's row, so that a sum over ranks gathers the rows."""
-        weights = (window.reference, window.share, window.weight, window.lightest, window.heaviest)
-        rows = [[0.0] * COLUMNS for _ in range(size)]
-        progress = window.scale, self._skips.updates, window.overflowed, *self._scale.drift()
-        rows[rank][:LOSS] = *weights, *progress, self._engine.failure is not None
-        table = upload(rows, torch.float64, device)
+        is_uneven = window.lightest != window.heaviest or window.share != window.pending
+        weights = window.reference, window.weight, window.lightest, window.heaviest, is_uneven
+        progress = window.scale, self._skips.updates, self._rates(), *self._scale.drift()
+        news = window.overflowed, self._engines.choice.failure is not None, bool(self._engines.code_around_step())
+        table = torch.zeros(size, COLUMNS, dtype=widest_float(device), device=device)
+        row = table[rank]
+        upload_into(row[:LOSS], torch.tensor([*weights, *progress, *news, window.share], dtype=row.dtype, device="cpu"))
         for column, value in ((LOSS, window.loss_sum), (PENALTY, window.penalty_overflow)):
             if value is not None:
-                table[rank, column].copy_(moved(value, device).reshape(()))
+                row[column].copy_(moved(value, device).reshape(()))
         return table
 
-    def ordinary(self, window: Window, size: int) -> list[Bounds]:
-        """Bounds on the flattened table, within which the ranks agree, no engine has failed, and no loss is bad."""
-        row, updates = [ANY_NUMBER] * COLUMNS, self._skips.updates
-        row[SCALE], row[UPDATES], row[OVERFLOWED], row[LOSS] = (window.scale,) * 2, (updates, updates), (0, 0), FINITE
-        row[ENGINE_FAILED] = 0, 0
-        return row * size
+    def _rates(self) -> float:
+        """A rate that lives on a GPU is left out, since reading it would wait. Rounding forgives a last bit of cos."""
+        rates = [group.get("lr") for group in self._parameters.groups]
+        known = (rate for rate in rates if isinstance(rate, Real) or (isinstance(rate, Tensor) and rate.is_cpu))
+        return to_fp32(math.fsum(map(float, known)))
 
     @staticmethod
-    def share_on_device(table: Tensor) -> Tensor:
-        """As `add_up` gives it, but NaN for 0."""
-        references = table[:, REFERENCE]
-        return (references / references.max()).mul_(table[:, SHARE]).sum()
+    def summary(table: Tensor) -> Tensor:
+        """It begins with the share, which like the loss is relative to the largest of the ranks' references."""
+        highest = table.amax(0)
+        # No scale is 0, so a row with that was never written, as in a dry run on torch's fake process group.
+        lowest = table.where(table[:, SCALE : SCALE + 1] > 0, math.inf).amin(0)
+        ratios = (table[:, REFERENCE : REFERENCE + 1] / highest[REFERENCE]).nan_to_num_(0.0)
+        share_and_loss = (table[:, SHARE : LOSS + 1] * ratios).sum(0)
+        return torch.cat([share_and_loss, table[:, WEIGHT : WEIGHT + 1].sum(0), highest, lowest])
 
-    def add_up(self, values: Sequence[float]) -> tuple[Totals, bool]:
-        """Brings the scales in line, and also returns whether all ranks had the same weights, as far as it shows.
+    def ordinary(self, window: Window) -> list[Bounds]:
+        """Bounds on the summary, within which the ranks agree, have some weight and no news, and no loss is bad."""
+        row = [ANY_NUMBER] * COLUMNS
+        for column, own in ((SCALE, window.scale), (UPDATES, self._skips.updates), (RATES, self._rates())):
+            row[column] = own, own
+        row[OVERFLOWED] = row[ENGINE_FAILED] = row[CODE_AROUND_STEP] = 0, 0
+        return [(torch.finfo(torch.float32).tiny, math.inf), FINITE, ANY_NUMBER, *row, *row]
 
-        The share is relative to the largest of the ranks' references.
-        """
-        columns = [values[column::COLUMNS] for column in range(COLUMNS)]
-        for name, column in (("number of updates", UPDATES), ("loss scale", SCALE)):
-            if len(set(columns[column])) > 1:
+    def read(self, summary: Sequence[float]) -> tuple[Totals, Weights]:
+        """Refuses ranks that disagree, and brings their scales in line."""
+        share, loss, weight = summary[:_TOTALS]
+        highest, lowest = summary[_TOTALS : _TOTALS + COLUMNS], summary[_TOTALS + COLUMNS :]
+        for column, (name, fix) in _MUST_AGREE.items():
+            if lowest[column] < highest[column]:
                 raise AmpStepError(
-                    f"The ranks disagree on the {name}: {list(columns[column])}. Build the step with the same "
-                    "arguments on every rank, and load the same checkpoint on all."
+                    f"The ranks disagree on the {name}: {[lowest[column], highest[column]]}. Nothing was updated. {fix}"
                 )
-        self._scale.align(min(columns[DRIFT]), min(columns[DRIFT_COUNT]))
-        largest = max(columns[REFERENCE])
-        ratios = [reference / largest if largest else 0.0 for reference in columns[REFERENCE]]
-        share = sum(ratio * each for ratio, each in zip(ratios, columns[SHARE], strict=True))
-        loss = sum(ratio * each for ratio, each in zip(ratios, columns[LOSS], strict=True))
-        mean = loss / share if share else math.nan
-        alike = all(len(set(columns[column])) == 1 for column in (REFERENCE, WEIGHT, LIGHTEST, HEAVIEST))
-        flags = (any(columns[column]) for column in (OVERFLOWED, PENALTY, ENGINE_FAILED))
-        return Totals(share, sum(columns[WEIGHT]), mean, *flags), alike
+        self._scale.align(lowest[DRIFT], lowest[DRIFT_COUNT])
+        alike = all(lowest[column] == highest[column] for column in (REFERENCE, WEIGHT, LIGHTEST, HEAVIEST))
+        flags = (bool(highest[column]) for column in (OVERFLOWED, PENALTY, ENGINE_FAILED, CODE_AROUND_STEP))
+        totals = Totals(share, weight, loss / share if share else math.nan, *flags)
+        return totals, Weights(alike, alike and not highest[UNEVEN])

@@ -38,10 +38,8 @@ class EngineChoice:
             self._why_wanted = f"{ENGINE_VARIABLE}={self._wanted} is set"
         self.failure: str | None = None
         """Why a kernel has failed its trial on this rank, until all ranks have left that engine."""
-        self.is_compared = False
-        """Whether the ranks have told each other which engines they have."""
         self.is_shared = False
-        """Whether they have found that all have the package's own kernels."""
+        """Whether the ranks have found that all have the package's own kernels."""
         self._load()
 
     def _load(self) -> None:
@@ -106,10 +104,18 @@ class EngineChoice:
     def compare(self, largest: Largest | None) -> bool:
         """Brings all ranks to the slowest of their engines. Returns whether any of them has had to change."""
         self.fall_back()
-        has_failed, self.failure, self.is_compared = self.failure is not None, None, True
+        has_failed, self.failure = self.failure is not None, None
         if largest is None:
             return has_failed
-        any_failed, fastest, minus_slowest = largest([has_failed, self._level, -self._level])
+        named = 0 if self._requested == "auto" else self._level
+        any_failed, fastest, minus_slowest, fastest_named = largest([has_failed, self._level, -self._level, named])
+        if fastest_named > -minus_slowest:
+            names = [*_FALLBACKS, _OWN_KERNELS.get(self.device.type)]
+            raise UnsupportedError(
+                f"The ranks disagree on engine: one was given engine={names[int(fastest_named)]!r}, and another has "
+                f"{names[int(-minus_slowest)]}. Engines differ in their last bits, so the replicas would part. Use "
+                "engine='auto' on every rank."
+            )
         self.is_shared = -minus_slowest == len(_FALLBACKS)
         if -minus_slowest < self._level:
             name = _FALLBACKS[int(-minus_slowest)]

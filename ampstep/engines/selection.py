@@ -36,6 +36,9 @@ class Engines:
     `veto` is a reason why every optimizer must run its own `step()`. Measuring and summing need no optimizer.
     """
 
+    some_rank_has_code_around_step = False
+    """Then all ranks call `optimizer.step()`, since the kernels differ from that in their last bits."""
+
     def __init__(self, requested: str, parameters: ParameterSet, veto: str | None, log: Log) -> None:
         self._requested, self._parameters, self._veto, self._log = requested, parameters, veto, log
         self._compared_kinds: set[object] = set()
@@ -252,15 +255,22 @@ class Engines:
         if type(optimizer) not in RULE_OF:
             names = ", ".join(kind.__name__ for kind in RULE_OF)
             return f"the kernels run exactly torch.optim's {names}, not {type(optimizer).__name__}"
-        # The user's code around one optimizer's step may read or edit the gradients of all.
+        if why := self.code_around_step():
+            return why
+        if self.some_rank_has_code_around_step:
+            return "another rank has hooks on optimizer.step, or has replaced it"
+        for group in optimizer.param_groups:
+            if group.get("differentiable"):
+                return "the optimizer is differentiable"
+        return None
+
+    def code_around_step(self) -> str | None:
+        """What the user has put around any optimizer's step. It may read or edit the gradients of all of them."""
         for each in self._parameters.optimizers:
             if torch_internals.has_step_hooks(each):
                 return "an optimizer has step hooks, which only optimizer.step() calls"
             if torch_internals.step_is_replaced(each):
                 return "optimizer.step was replaced"
-        for group in optimizer.param_groups:
-            if group.get("differentiable"):
-                return "the optimizer is differentiable"
         return None
 
     def _foresee(self, optimizer: Optimizer) -> str | None:

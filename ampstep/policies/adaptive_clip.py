@@ -130,6 +130,9 @@ class SpikeClipper(Clipper):
     def __init__(self, settings: AdaptiveClip, statistics: NormStatistics, skips: bool) -> None:
         self._settings, self._statistics, self._skips = settings, statistics, skips
 
+    def describe(self) -> str:
+        return f"an AdaptiveClip that {'skips' if self._skips else 'clips'}, with {self._statistics}"
+
     def decide(self, norms: Norms, slots: Sequence[Slot], groups: int) -> Clipping:
         threshold = self._settings.threshold
         if threshold is None or norms.total <= threshold:

@@ -42,6 +42,10 @@ class Clipper(ABC):
         return None
 
     @abstractmethod
+    def describe(self) -> str:
+        """All that its decisions go by, for the ranks to compare."""
+
+    @abstractmethod
     def decide(self, norms: Norms, slots: Sequence[Slot], groups: int) -> Clipping:
         """Changes no state: the update may yet fail."""
 

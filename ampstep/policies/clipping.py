@@ -52,6 +52,9 @@ class NoClipper(Clipper):
     def norm_limit(self) -> NormLimit:
         return NormLimit(math.inf, 2, False)
 
+    def describe(self) -> str:
+        return "no clipping"
+
     def decide(self, norms: Norms, slots: Sequence[Slot], groups: int) -> Clipping:
         return NO_CLIPPING
 
@@ -67,6 +70,9 @@ class NormClipper(Clipper):
     @property
     def norm_limit(self) -> NormLimit:
         return NormLimit(self._settings.max_norm, self._settings.norm_type, self._settings.per_group)
+
+    def describe(self) -> str:
+        return repr(self._settings)
 
     def decide(self, norms: Norms, slots: Sequence[Slot], groups: int) -> Clipping:
         max_norm, is_l2 = self._settings.max_norm, self.norm_type is None
@@ -94,6 +100,9 @@ class ValueClipper(Clipper):
     def __init__(self, limit: float) -> None:
         self._limit = limit
 
+    def describe(self) -> str:
+        return repr(ClipValue(self._limit))
+
     def decide(self, norms: Norms, slots: Sequence[Slot], groups: int) -> Clipping:
         return Clipping(limit=self._limit, clipped=True) if max(norms.other, default=0.0) > self._limit else NO_CLIPPING
 
@@ -103,6 +112,9 @@ class FunctionClipper(Clipper):
 
     def __init__(self, function: ClipFunction) -> None:
         self._clipping = Clipping(function=function)
+
+    def describe(self) -> str:
+        return "a function"
 
     def decide(self, norms: Norms, slots: Sequence[Slot], groups: int) -> Clipping:
         return self._clipping

@@ -55,6 +55,10 @@ class Scale:
     def value(self) -> float:
         return self._value
 
+    def describe(self) -> str:
+        """How it moves, for the ranks to compare. They compare its value in every window."""
+        return "a scale that the step does not move" if self.in_use else "no scale"
+
     def open_window(self) -> float:
         """The scale of the window that starts now. It holds for the whole window."""
         return self.value
@@ -89,6 +93,11 @@ class DynamicScale(Scale):
         self._settings = settings
         self._good_updates = 0
         self._overflows = 0
+
+    def describe(self) -> str:
+        # The first value has no more effect once there is a current one.
+        rules = ", ".join(f"{name}={value:g}" for name, value in vars(self._settings).items() if name != "init_scale")
+        return f"a dynamic scale with {rules}, after {self._good_updates} good updates and {self._overflows} overflows"
 
     def record_update(self) -> None:
         self._overflows = 0
@@ -128,6 +137,10 @@ class MirroredScale(DynamicScale):
     def value(self) -> float:
         self._pull()
         return self._value
+
+    def describe(self) -> str:
+        self._pull()
+        return super().describe()
 
     def record_update(self) -> None:
         self._pull()

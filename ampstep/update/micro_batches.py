@@ -17,6 +17,7 @@ from ampstep.distributed.base import BackwardPlan, Ranks
 from ampstep.hooks.calling import HookList
 from ampstep.policies.loss_scale import Scale
 from ampstep.policies.stray_gradients import StrayGradients
+from ampstep.update.agreement import Agreement
 
 
 @dataclass(eq=False)
@@ -31,6 +32,8 @@ class MicroBatches:
     hooks: HookList
     strays: StrayGradients
     watchdog: Watchdog
+    agreement: Agreement | None = None
+    """`None` on one process."""
 
     @property
     def window(self) -> Window:
@@ -50,8 +53,14 @@ class MicroBatches:
         if loss is None:
             self.backend.check_custom_backward()
         self.parameters.refuse_resized(self.state.window.sums)
-        self.strays.drop()
+        self.before_work()
         return self.ranks.plan_backward(self.state.window, loss, weight)
+
+    def before_work(self) -> None:
+        """For the calls that every rank makes: a micro-batch, and closing an open window."""
+        if self.agreement is not None:
+            self.agreement.check()
+        self.strays.drop()
 
     def add(self, step: object, plan: BackwardPlan, loss: Tensor, retain_graph: bool, closes: bool) -> None:
         window, hooks = self.state.window, self.hooks
@@ -69,7 +78,7 @@ class MicroBatches:
                 if has_hooks or not closes:
                     self.backend.keep_safe(window)
 
-        with self.watchdog.around_backward(loss), self.ranks.during_backward(window, plan, closes, not has_hooks):
+        with self.ranks.during_backward(window, plan, closes, not has_hooks), self.watchdog.around_backward(loss):
             if has_hooks and hooks.take_over_backward(step, loss, backward):
                 self.strays.drop()
             else:
@@ -78,7 +87,7 @@ class MicroBatches:
     def add_custom(self, step: object, plan: BackwardPlan, function: Callable[[float], object], closes: bool) -> None:
         window = self.state.window
         share = self._count(plan)
-        with self.watchdog.around_backward(None), self.ranks.during_backward(window, plan, closes, False):
+        with self.ranks.during_backward(window, plan, closes, False), self.watchdog.around_backward(None):
             with torch.enable_grad():
                 returned = self.backend.custom_backward(
                     function, window.scale * share, window if plan.runs else Window()

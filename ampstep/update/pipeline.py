@@ -73,7 +73,7 @@ class Pipeline:
         with phase("read" if queue is None else "update"):
             values, applied = (read(*numbers), False) if queue is None else self._writing(queue)
         measurement = ranks.interpret(window, gradients, values)
-        if updater.align_engines(ranks.largest, measurement.totals.engine_failed):
+        if updater.align_engines(ranks.largest, measurement.totals):
             # Engines differ in the last bits of a norm, and replicas that clip by different norms would part.
             measurement.gradients.described = None
             measurement.norms = ranks.norms(measurement.gradients)
@@ -146,7 +146,7 @@ class Pipeline:
     def _let_user_edit(self, measurement: Measurement, edit: Callable[[], object]) -> bool:
         """Measures again afterwards, and returns whether the gradient is still finite."""
         with phase("before_update"):
-            measurement.gradients = self.updater.let_user_edit(measurement.gradients, edit)
+            measurement.gradients = self.updater.let_user_edit(measurement.gradients, edit, self.ranks.slots)
             measurement.norms = self.ranks.norms(measurement.gradients)
         return math.isfinite(measurement.norms.total)
 

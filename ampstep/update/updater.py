@@ -10,6 +10,7 @@ from ampstep.core.gradients import Gradients
 from ampstep.core.norms import Forecast, NormLimit
 from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.streams import wait_for_all_streams
+from ampstep.core.window import Totals
 from ampstep.engines.base import HUGE_NORM, TINY_FACTOR, Update
 from ampstep.engines.choice import Largest
 from ampstep.engines.selection import Engines
@@ -50,13 +51,14 @@ class Updater:
         """Refuses what the user has changed in the groups since the last update, if it cannot be right."""
         self._decay.check(self._parameters.groups)
 
-    def align_engines(self, largest: Largest | None, some_rank_failed: bool) -> bool:
-        """It acts in the first window, and after a failed trial. Returns whether some rank has changed its engine."""
+    def align_engines(self, largest: Largest | None, totals: Totals) -> bool:
+        """Follows what any rank has reported in this window. Returns whether some rank has changed its engine."""
+        self._engines.some_rank_has_code_around_step = totals.has_code_around_step
         choice = self._engines.choice
-        has_news = choice.failure is not None if largest is None else some_rank_failed or not choice.is_compared
-        return has_news and choice.compare(largest)
+        has_failed = choice.failure is not None if largest is None else totals.engine_failed
+        return has_failed and choice.compare(largest)
 
-    def let_user_edit(self, gradients: Gradients, edit: Callable[[], object]) -> Gradients:
+    def let_user_edit(self, gradients: Gradients, edit: Callable[[], object], order: Sequence[Slot]) -> Gradients:
         """Calls `edit` with the true gradients on `.grad` of what the optimizer updates, and takes them back."""
         self._weights.begin_update()
         self._weights.refresh(gradients.slots)
@@ -67,7 +69,7 @@ class Updater:
         gradients.tensors.clear()
         with gradients_on_model(self._parameters, gradients.slots):
             edit()
-        edited = Gradients.detach(self._parameters.slots)
+        edited = Gradients.detach(order)
         self._parameters.restore_grad_dtypes()
         return edited
 

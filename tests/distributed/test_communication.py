@@ -1,5 +1,7 @@
 """Which collectives an update makes, and when."""
 
+import itertools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -24,12 +26,13 @@ from tests.support import assert_same, default_engine, weight_dtype
 TENSORS = 10
 # Each tensor of Net, rounded up to 4 elements.
 PADDED_ELEMENTS = 32 + 8 + 40 + 8 + 56 + 8 + 52 + 8 + 8 + 4
-# In the first window the ranks compare their engines, and with triton also how its trials went.
-COMPARISON = ("allreduce", 24)
+# In its first call the step compares the ranks' settings and then their engines, and with triton later its trials.
+COMPARISON = ("allreduce", 32)
+ROW_BYTES = 128
 
 
-def first_window_only():
-    return [COMPARISON] * (2 if default_engine() == "triton" else 1)
+def trials():
+    return [COMPARISON] * (default_engine() == "triton")
 
 
 class Watching(Hook):
@@ -50,11 +53,11 @@ def recorded(action, *arguments):
 def test_ddp_sends_one_table_and_each_gradient_once(size, mode, closed_by):
     steps = 3 if closed_by == "call" else None
     run = Run("ddp", mode, wrap_with={"bucket_cap_mb": 25}, accumulation_steps=steps, max_grad_norm=1.0)
-    for once in (first_window_only(), []):
+    for at_first, at_close in (([COMPARISON] * 2, trials()), ([], [])):
         seen = [recorded(run.feed, index) for index in range(3)] + [recorded(run.step.flush)]
         closing = seen.pop(2 if steps else 3)
-        assert closing == [("allreduce", 104 * size), ("allreduce", 4 * (PADDED_ELEMENTS + TENSORS + 3)), *once]
-        assert seen == [[], [], []]
+        table, gradients = ("allreduce", ROW_BYTES * size), ("allreduce", 4 * (PADDED_ELEMENTS + TENSORS + 3))
+        assert closing == [table, gradients, *at_close] and seen == [at_first, [], []]
 
 
 @pytest.mark.ranks(2)
@@ -62,7 +65,7 @@ def test_ddp_buckets_follow_bucket_cap_mb():
     run = Run("ddp")
     run.feed(0)
     table, *buckets = (size for _, size in recorded(run.feed, 1))
-    assert table == 208 and len(buckets) > 3 and sum(buckets) == 4 * (PADDED_ELEMENTS + TENSORS + 3)
+    assert table == 2 * ROW_BYTES and len(buckets) > 3 and sum(buckets) == 4 * (PADDED_ELEMENTS + TENSORS + 3)
 
 
 @pytest.mark.parametrize(("wrapper", "size"), [on(2, "fsdp", 2), on(4, "hsdp", 4), on(4, "fsdp+tp", 4)])
@@ -77,12 +80,13 @@ def test_sharded_adds_only_small_collectives_to_those_of_plain_fsdp(wrapper, siz
             seen.remove(each)
         return seen
 
-    scalars, agreement = ("allreduce", 104 * size + 16 * TENSORS), ("allreduce", 24)
-    assert [added() for _ in range(4)] == [
-        [agreement],
-        [agreement, scalars, *first_window_only()],
-        [agreement],
-        [agreement, scalars],
+    scalars, weights = ("allreduce", ROW_BYTES * size + 16 * TENSORS), ("allreduce", 32)
+    # Replicas compare their weights and their optimizer's state, with two numbers per shard and way of cutting.
+    replicas = {"fsdp": [], "hsdp": [("allreduce", 32)] * 2, "fsdp+tp": [("allreduce", 64)] * 2}[wrapper]
+    assert [added() for _ in range(6)] == [
+        [COMPARISON, *replicas, COMPARISON, weights],
+        [weights, scalars, *trials()],
+        *[[weights], [scalars]] * 2,
     ]
 
 
@@ -109,7 +113,8 @@ def buckets_started_before_the_first_layer(run, index):
 
         with run.model.module.first.register_forward_hook(watch):
             result = run.feed(index)
-    return max(0, counts[0] - 1), result, collectives.seen
+    seen = list(itertools.dropwhile(COMPARISON.__eq__, collectives.seen))
+    return max(0, counts[0] - 1 - (len(collectives.seen) - len(seen))), result, seen
 
 
 @pytest.mark.ranks(2)

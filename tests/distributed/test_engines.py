@@ -1,5 +1,6 @@
 """All ranks take the same engine. Two engines differ in their last bits, so replicas would part."""
 
+import contextlib
 import os
 
 import pytest
@@ -7,11 +8,11 @@ import torch
 import torch.distributed as dist
 from torch.optim import AdamW
 
-from ampstep import ClipNorm, Compact
+from ampstep import ClipNorm, Compact, UnsupportedError
 from tests import ptx_standin
 from tests.cuda_standin.activity import watching
 from tests.distributed.support import Collectives, Run, as_lists, both_wrappers, logged, whole_weights
-from tests.support import default_engine
+from tests.support import assert_same, default_engine, whole
 
 pytestmark = both_wrappers
 with_planted_faults = pytest.mark.skipif(not ptx_standin.is_installed(), reason="needs -p tests.ptx_standin")
@@ -76,21 +77,36 @@ def test_a_kernel_that_is_needed_later_fails_on_one_rank(wrapper, kernel):
     return as_lists(whole_weights(run.step))
 
 
-@pytest.mark.compiled_only
-def test_a_rank_that_names_triton_does_not_wait_for_one_without_it(wrapper):
-    engine = "torch-fused" if dist.get_rank() else "triton"
-    run = Run(wrapper, engine=engine, accumulation_steps=2, max_grad_norm=0.1)
-    windows(run, 0, 2)
-    assert run.step.engine == engine
+@pytest.mark.parametrize("other", ["named", "auto"])
+def test_a_rank_that_names_a_faster_engine_than_another_has_is_refused_on_all(wrapper, other):
+    faster, is_slow = default_engine(), dist.get_rank() == 1
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(os.environ, "AMPSTEP_ENGINE", "torch")
+        run = Run(wrapper, engine=faster if not is_slow else "torch" if other == "named" else "auto")
+    with pytest.raises(UnsupportedError, match=f"disagree on engine: one was given engine='{faster}', .* has torch"):
+        run.feed(0)
+    assert_same(whole_weights(run.step), run.start)
 
 
-@pytest.mark.compiled_only
-def test_a_rank_that_runs_the_optimizers_own_step_holds_up_no_other(wrapper):
-    run = Run(wrapper, accumulation_steps=2, max_grad_norm=0.1)
-    if dist.get_rank() == 0:
-        run.optimizer.register_step_post_hook(lambda *_: None)
-    windows(run, 0, 2)
-    assert run.step.engine == ("triton" if dist.get_rank() else "torch")
+def test_auto_follows_a_rank_that_names_a_slower_engine(wrapper):
+    run = Run(wrapper, engine="torch" if dist.get_rank() else "auto", accumulation_steps=2, max_grad_norm=0.1)
+    outcome = windows(run, 0, 2)
+    assert run.step.engine == "torch"
+    return outcome
+
+
+@pytest.mark.parametrize("storage", [None, Compact(24, 8)], ids=str)
+def test_all_call_the_optimizers_own_step_while_one_rank_has_a_hook_on_it(wrapper, storage):
+    run = Run(wrapper, "bf16-master", make_optimizer=AdamW, max_grad_norm=0.1, storage=storage)
+    engines, calls = [], []
+    for is_hooked in (False, False, True, True, False):
+        with contextlib.ExitStack() as stack:
+            if is_hooked and dist.get_rank() == 0:
+                stack.enter_context(run.optimizer.register_step_post_hook(lambda *_: calls.append(1)))
+            assert run.feed(len(engines)).updated
+        engines.append(run.step.engine == "torch")
+    assert engines[2:4] == [True, True] and engines[0] == engines[4] and len(calls) == 2 * (dist.get_rank() == 0)
+    return engines, as_lists(whole_weights(run.step)), as_lists(map(whole, run.model.parameters()))
 
 
 @pytest.mark.compiled_only

@@ -1,5 +1,7 @@
 """The private attributes of DDP, FSDP and DTensor that the package touches, one function a test."""
 
+from datetime import timedelta
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -95,6 +97,7 @@ def test_ddp_special_modes():
 def test_broadcast_buffers_finds_replaced_ones(wanted):
     model = wrap(nn.BatchNorm1d(1), "ddp", **({} if wanted else {"broadcast_buffers": False}))
     model.module.running_mean = torch.full((1,), 5.0 + dist.get_rank())
+    assert internals.ddp_broadcasts_buffers(model) == wanted
     internals.ddp_broadcast_buffers(model)
     assert model.module.running_mean.item() == (5 if wanted else 5 + dist.get_rank())
 
@@ -129,6 +132,13 @@ def test_collectives_are_counted_when_they_start():
     work = dist.all_reduce(torch.zeros(1), async_op=True)
     assert internals.collectives_so_far(dist.group.WORLD) == before + 1
     work.wait()
+
+
+def test_a_groups_timeout_and_store():
+    group = dist.new_group(timeout=timedelta(seconds=77))
+    assert internals.timeout_of(group, torch.get_default_device()) == timedelta(seconds=77)
+    internals.store_of(group).set(f"rank {dist.get_rank()}", "here")
+    assert internals.store_of(group).get(f"rank {1 - dist.get_rank()}") == b"here"
 
 
 def sharded(**options):

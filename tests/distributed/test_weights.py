@@ -1,6 +1,7 @@
 """Rule one on several ranks: the weighted mean, from the first window on, for any weights, and nothing hangs."""
 
 import math
+from datetime import timedelta
 from functools import partial
 
 import pytest
@@ -153,13 +154,15 @@ def test_the_weights_may_jump_between_windows(wrapper, mode, windows, g):
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("has_gloo", [True, False])
 def test_ranks_agree_also_if_their_group_takes_no_cpu_tensors(has_gloo):
-    group = dist.new_group()
+    group = dist.new_group(timeout=timedelta(seconds=77))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dist, "get_backend_config", lambda group: "cuda:nccl")
         patch.setattr(dist, "is_gloo_available", lambda: has_gloo)
         for _ in range(2):
             assert host.largest([dist.get_rank(), -dist.get_rank()], group, torch.device("cpu")) == [1, 0]
     assert (group in host._gloo_twins) == has_gloo
+    if has_gloo:
+        assert host._gloo_twins[group]._get_backend(torch.device("cpu")).options._timeout == timedelta(seconds=77)
 
 
 @both_wrappers

@@ -1,0 +1,132 @@
+"""Everything that must be the same on all ranks, for replicas to stay equal and for collectives to match."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ampstep.core import torch_internals
+from ampstep.core.parameters import Group, ParameterSet, Slot
+from ampstep.distributed import replicas
+from ampstep.distributed.base import Ranks
+from ampstep.distributed.comparison import Topic, compare
+from ampstep.engines.choice import EngineChoice
+from ampstep.errors import UnsupportedError
+
+# Of an optimizer that is not torch's, only these are known to mean the same on every rank.
+_COMMON_OPTIONS = ("lr", "betas", "eps", "weight_decay", "momentum", "nesterov", "amsgrad", "maximize")
+
+_SAME_OPTIMIZER = "Give every rank the same parameters, groups and options. Only their order may differ."
+_SAME_VALUES = (
+    "Replicas must start alike, and fully_shard does not see to that. Build the model from one seed on every rank, and "
+    "load a checkpoint on all of them or on none."
+)
+
+
+@dataclass(eq=False)
+class Agreement:
+    """Compares once, in the first call that all ranks make. By then they have loaded and set what they are going to.
+
+    `step_topics` gives the step's own settings as they are at that time.
+    """
+
+    parameters: ParameterSet
+    ranks: Ranks
+    engine: EngineChoice
+    step_topics: Callable[[], list[Topic]]
+    reevaluates: bool
+    is_reached: bool = False
+
+    def check(self) -> None:
+        if not self.is_reached:
+            self._compare()
+            self.is_reached = True
+        self.ranks.check_outsiders()
+
+    def _compare(self) -> None:
+        ranks, largest = self.ranks, self.ranks.largest
+        assert largest is not None
+        # Parameters outside the wrapped model have a check and an advice of their own.
+        outsiders = set(ranks.outsiders())
+        trained = [s for s in ranks.slots if s.source.requires_grad and not s.is_placeholder and s not in outsiders]
+        values = {
+            "the values": replicas.checksums({slot: [slot.source] for slot in trained}),
+            "the optimizer's state": replicas.checksums({slot: self._state_of(slot) for slot in trained}),
+        }
+        unsharded = {f"{what} of {s.name}": sums[s] for what, sums in values.items() for s in trained if not s.sharded}
+        topics = [
+            *self.step_topics(),
+            Topic({"the wrapper": type(ranks).__name__, **ranks.settings()}, "Wrap the model alike on every rank."),
+            Topic(self._optimizers(), _SAME_OPTIMIZER),
+            Topic(_layouts(trained), "Build, cast and wrap the model alike on every rank."),
+            Topic(self._order(), "This optimizer goes by it. Do not take the parameters from a set."),
+            Topic(unsharded, _SAME_VALUES),
+        ]
+        compare(topics, ranks.rank, ranks.size, largest)
+        for what, sums in values.items():
+            if replicas.shards_differ({slot: sums[slot] for slot in trained if slot.sharded}, ranks.size, largest):
+                raise UnsupportedError(
+                    f"The ranks disagree on {what} of parameters whose shards they replicate. Nothing was changed. "
+                    f"{_SAME_VALUES}"
+                )
+        self.engine.for_update()  # The model may have moved to its device since the step was built.
+        self.engine.compare(largest)
+
+    def _state_of(self, slot: Slot) -> list[Tensor]:
+        """Other people's optimizers may keep state that belongs to one rank."""
+        state = self.parameters.state_of(slot) if _is_torchs(self.parameters.owners[slot.group]) else {}
+        return [state[key] for key in sorted(state) if isinstance(state[key], Tensor)]
+
+    def _optimizers(self) -> dict[str, object]:
+        parameters, found = self.parameters, dict[str, object]()
+        firsts: dict[int, Slot] = {}
+        for slot in self.ranks.slots:
+            first = firsts.setdefault(slot.group, slot)
+            found[f"the optimizer of {slot.name}"] = type(parameters.owners[slot.group]).__name__
+            found[f"requires_grad of {slot.name}"] = slot.source.requires_grad
+            found[f"no_decay for {slot.name}"] = not slot.decays
+            found[f"the parameter group of {slot.name}"] = f"that of {first.name}"
+        for index, first in firsts.items():
+            options = _options(parameters.owners[index], parameters.groups[index])
+            found |= {f"the optimizer's {name} for {first.name}": value for name, value in options.items()}
+        return found
+
+    def _order(self) -> dict[str, object]:
+        """ZeRO deals the parameters out to the ranks in their order, and LBFGS joins them into one vector."""
+        matters = self.reevaluates or any(map(torch_internals.is_zero_redundancy, self.parameters.optimizers))
+        slots = self.parameters.slots if matters else ()
+        return {f"the order of the optimizer's parameters, at place {place}": s.name for place, s in enumerate(slots)}
+
+
+def _layouts(slots: list[Slot]) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for place, slot in enumerate(slots):
+        source = slot.source
+        found[f"the shape of {slot.name}"] = tuple(source.shape)
+        found[f"the dtype of {slot.name}"] = source.dtype
+        found[f"the type of device of {slot.name}"] = torch_internals.local(source).device.type
+        found[f"the strides of {slot.name}"] = [s for s, n in zip(source.stride(), source.shape, strict=True) if n > 1]
+        found[f"the sharding of {slot.name}"] = replicas.shard_of(slot).layout or None
+        found[f"the place of {slot.name} in the model"] = place
+    return found
+
+
+def _is_torchs(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
+def _options(optimizer: Optimizer, group: Group) -> Mapping[str, object]:
+    names = optimizer.defaults if _is_torchs(optimizer) else _COMMON_OPTIONS
+    return {name: as_setting(group[name]) for name in names if name in group}
+
+
+def as_setting(value: object) -> object:
+    """Without what may rightly differ: a tensor's device, an object's address, the last bits of a computed number."""
+    if isinstance(value, tuple | list):
+        return f"({', '.join(str(as_setting(each)) for each in value)})"
+    if value is None or isinstance(value, bool | str):
+        return value
+    is_number = isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)
+    return f"{float(value):.12g}" if is_number else f"a {type(value).__name__}"  # type: ignore[arg-type]
