@@ -89,6 +89,7 @@ def check_tensors(subject, reference, masters):
     """Weights and optimizer state. What an update has just made an interval is settled at the real value."""
     updated = subject.masters() if masters else {}
     centred = {name for group in reference.groups if group.options.get("centered") for name in group.names}
+    amsgrad = {name for group in reference.groups if group.options.get("amsgrad") for name in group.names}
     for name, weight in reference.weights.items():
         p, state = subject.parameters[name], subject.state_values(name)
         if isinstance(weight.value, Interval):
@@ -104,6 +105,7 @@ def check_tensors(subject, reference, masters):
         assert state.keys() == weight.state.keys(), f"the state of {name} has {list(state)}"
         for key, value in state.items():
             is_exact = key == "step" or (name in centred and key in ("square_avg", "grad_avg"))
+            is_exact |= name in amsgrad and key in ("exp_avg_sq", "max_exp_avg_sq")
             bits, expected = 32 if is_exact else reference.recipe.bits(name)[1], weight.state[key]
             if isinstance(expected, Interval):
                 expected = stored_state(expected, key, bits)
