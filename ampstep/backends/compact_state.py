@@ -19,6 +19,7 @@ from ampstep.core.weak_hook import Registration
 from ampstep.engines.rules import RULE_OF
 from ampstep.engines.storage.keys import keys_for
 from ampstep.engines.storage.moments import Moment, names_of, state_bits_of
+from ampstep.engines.storage.salt import Salt
 from ampstep.engines.tables import BF16, FP32, KINDS, SIGNED8, Table
 from ampstep.errors import list_names
 
@@ -30,6 +31,7 @@ class CompactState:
 
     def __init__(self, parameters: ParameterSet, log: Log) -> None:
         self._parameters, self._log = parameters, log
+        self.salt = Salt(parameters)
         for optimizer in parameters.optimizers:
             form = vars(optimizer).get(_ATTRIBUTE)
             if form is None and (optimizer in parameters.storages or _has_codes(optimizer)):
@@ -42,9 +44,9 @@ class CompactState:
                     Registration(optimizer.register_load_state_dict_post_hook, self._after_load, prepend=True),
                 ]
 
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+    def __reduce__(self) -> tuple[type, tuple[object, ...], dict[str, object]]:
         # A copy of an optimizer has lost its hooks.
-        return CompactState, (self._parameters, self._log)
+        return CompactState, (self._parameters, self._log), {"salt": self.salt}
 
     def kinds(self, slot: Slot) -> dict[str, int]:
         """The format of each moment that the slot can have. Empty without a rule, and for fp64 or complex weights."""
@@ -55,13 +57,13 @@ class CompactState:
         return {key: formula.kind_of(key, state_bits_of(slot)) for key in rule.state}
 
     @outside_inference_mode
-    def fit(self, slots: Sequence[Slot], update: int | None = None) -> None:
-        """Converts one tensor at a time. After an `update` it rounds with that one's noise."""
+    def fit(self, slots: Sequence[Slot], seed: int | None = None) -> None:
+        """Converts one tensor at a time. It rounds with the noise of an update's `seed`, or else to nearest."""
         if not (converted := {each for each in self._parameters.optimizers if _ATTRIBUTE in vars(each)}):
             return
         for slot in slots:
             if self._parameters.owners[slot.group] in converted and not slot.is_placeholder:
-                noise = None if update is None else keys_for(update, [slot.position])
+                noise = None if seed is None else keys_for(seed, [slot.position])
                 for key, kind in self.kinds(slot).items():
                     self._convert(slot, key, kind, noise)
 
@@ -77,7 +79,7 @@ class CompactState:
             moment.put(state, key, slot)
 
     @contextmanager
-    def in_fp32(self, slots: Sequence[Slot], update: int) -> Iterator[None]:
+    def in_fp32(self, slots: Sequence[Slot], seed: int) -> Iterator[None]:
         """Around `optimizer.step()`, where no rule can stand in for it."""
         slots = [slot for slot in slots if slot.storage is not None]
         if names := [
@@ -95,7 +97,7 @@ class CompactState:
                     self._convert(slot, key, FP32)
             yield
         finally:
-            self.fit(slots, update)
+            self.fit(slots, seed)
 
     def _before_load(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         """torch would copy all of the state to the device at once, rounded to the weights' dtype."""

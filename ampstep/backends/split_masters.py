@@ -161,10 +161,10 @@ class Spare(Enum):
     BF16_VALUES = auto()
 
 
-def store(slots: Sequence[Slot], update: int | None = None, spare: Spare = Spare.NONE) -> None:
-    """Splits the whole masters of `slots`, with the noise of that update or else to nearest."""
+def store(slots: Sequence[Slot], seed: int | None = None, spare: Spare = Spare.NONE) -> None:
+    """Splits the whole masters of `slots`, with the noise of that `seed` or else to nearest."""
     for members, masters in alike(slots):
-        keys = None if update is None else keys_for(update, [slot.position for slot in members])
+        keys = None if seed is None else keys_for(seed, [slot.position for slot in members])
         _store(masters, [slot.target for slot in members], keys, spare)
 
 

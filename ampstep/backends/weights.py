@@ -221,8 +221,8 @@ class ModelWeights:
             self._engines.merge(Merge.EDITS, [local(s.target) for s in slots], [local(s.parameter) for s in slots])
         self.note_own_writes()
 
-    def _copy_back(self, slots: Sequence[Slot], update: int | None = None) -> None:
-        """`update`: the number of the one that has changed the masters."""
+    def _copy_back(self, slots: Sequence[Slot], seed: int | None = None) -> None:
+        """`seed`: that of the update which has changed the masters."""
         if slots:
             whole = [slot for slot in slots if not slot.master_bits]
             with torch.no_grad():
@@ -230,7 +230,7 @@ class ModelWeights:
                     [local(self.weight_of(slot)) for slot in whole], [local(slot.target) for slot in whole]
                 )
                 if split := [slot for slot in slots if slot.master_bits]:
-                    split_masters.store(split, update, self._spare)
+                    split_masters.store(split, seed, self._spare)
                     torch.autograd.graph.increment_version([slot.parameter for slot in split])
             self.forget_casts()
             self.note_own_writes()
@@ -319,16 +319,16 @@ class ModelWeights:
 
     @contextmanager
     def masters_standing_in(
-        self, slots: Sequence[Slot], used: Sequence[Slot] = (), update: int | None = None
+        self, slots: Sequence[Slot], used: Sequence[Slot] = (), seed: int | None = None
     ) -> Iterator[None]:
         """For an optimizer: each parameter's `.data` is its master, which is rounded into the weight at the end.
 
-        The masters must be fresh. Split ones stand in only for the slots that are `used` in this `update`.
+        The masters must be fresh. Split ones stand in only for the slots that are `used` in the update with this `seed`.
         """
         with split_masters.whole(used):
             slots = in_16_bits([slot for slot in slots if slot.master is not None])
             self._adopt_edits(slots)
-            with self._lending(slots, update):
+            with self._lending(slots, seed):
                 yield
 
     @contextmanager
@@ -384,16 +384,16 @@ class ModelWeights:
                 slot.master = master
 
     @contextmanager
-    def _lending(self, slots: list[Slot], update: int | None = None) -> Iterator[None]:
+    def _lending(self, slots: list[Slot], seed: int | None = None) -> Iterator[None]:
         with self._block(Holding.MASTERS):
             try:
                 stand_ins.lend(slots, self.weight_of, self._lent)
                 yield
             finally:
-                self._take_back(update)
+                self._take_back(seed)
 
-    def _take_back(self, update: int | None = None) -> None:
-        self._copy_back(stand_ins.take_back(self.weight_of, self._lent), update)
+    def _take_back(self, seed: int | None = None) -> None:
+        self._copy_back(stand_ins.take_back(self.weight_of, self._lent), seed)
 
     def _stands_in(self, slot: Slot) -> bool:
         """Whether the model shows the slot's master, on behalf of this step or another."""

@@ -1,14 +1,13 @@
 """The parameters' description, and their masters."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
 
 from ampstep.backends.loaded_masters import SavedMaster
 from ampstep.backends.weights import ModelWeights
-from ampstep.checkpoint import tensors
+from ampstep.checkpoint import VERSION, salt, tensors
 from ampstep.checkpoint.outline import damaged, mismatch, section, snapshot
 from ampstep.checkpoint.section import Draft, Saved, Section
 from ampstep.core.parameters import ParameterSet, Slot
@@ -19,7 +18,7 @@ _HALF_DTYPES = {str(dtype): dtype for dtype in HALF_DTYPES}
 
 
 class MasterSection(Section):
-    """`masters`, and what `run` says about the parameters."""
+    """`masters`, and what `run` says about the parameters and their rounding."""
 
     def __init__(self, parameters: ParameterSet, weights: ModelWeights, precision: Precision) -> None:
         self._parameters, self._weights, self._precision = parameters, weights, precision
@@ -31,7 +30,8 @@ class MasterSection(Section):
         masters = {slot: saved for slot in slots if (saved := self._weights.to_save(slot)) is not None}
         described = [_described(slot, masters.get(slot)) for slot in slots]
         if self._parameters.storages:
-            draft.version = 2
+            draft.version = VERSION
+            salt.save(self._weights.state.salt, draft)
         draft.run.update(
             precision=self._precision.value, named=self._parameters.model is not None, parameters=described
         )
@@ -60,7 +60,13 @@ class MasterSection(Section):
                 masters[slot] = _checked_master(offered, entry, slot)
             elif entry["dtype"] in _HALF_DTYPES:  # It was frozen. The low bits of an fp32 run come with the model.
                 without_low_bits.append(slot)
-        return partial(self._weights.load_masters, masters, without_low_bits)
+        load_salt = salt.prepare_load(self._weights.state.salt, saved)
+
+        def load() -> None:
+            load_salt()
+            self._weights.load_masters(masters, without_low_bits)
+
+        return load
 
     def _catch_up(self) -> None:
         self._weights.publish_edits()

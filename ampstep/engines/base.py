@@ -37,8 +37,8 @@ class Update:
     """Per group, the decoupled decay of the slots that decay. It replaces the optimizer's own."""
     is_huge: bool = False
     """The gradient's norm is HUGE_NORM or more."""
-    number: int = 0
-    """How many came before it."""
+    seed: int = 0
+    """For the noise of compact storage. It is another in each update, and in each step."""
 
     def only(self, optimizers: Sequence[Optimizer]) -> "Update":
         """The part that concerns some of the optimizers."""

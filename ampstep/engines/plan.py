@@ -128,7 +128,7 @@ class Plan:
 
     def set_keys(self, update: Update) -> None:
         if self._positions is not None:
-            self.table[KEY] = keys_for(update.number, self._positions)
+            self.table[KEY] = keys_for(update.seed, self._positions)
 
     def is_current(self, update: Update, gradient_guard: LayoutGuard) -> bool:
         gradients = update.gradients

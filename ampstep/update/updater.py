@@ -88,15 +88,22 @@ class Updater:
             factors = [math.sqrt(factor) for factor in factors]
             gradients.make_editable()
             gradients.multiply(factors)
-        decay, number = self._decay.rates(parameters.groups), 0 if self._skips is None else self._skips.updates
-        is_huge = norm >= HUGE_NORM
-        return Update(parameters, parameters.optimizers, gradients, factors, clipping.limit, decay, is_huge, number)
+        decay, is_huge = self._decay.rates(parameters.groups), norm >= HUGE_NORM
+        return Update(parameters, parameters.optimizers, gradients, factors, clipping.limit, decay, is_huge, self._seed)
+
+    @property
+    def _seed(self) -> int:
+        return self._weights.state.salt.seed_after(0 if self._skips is None else self._skips.updates)
 
     def prepare(self, update: Update, largest: Largest | None) -> Callable[[], None]:
         """Raises whatever can be raised before a weight changes, and returns the action that changes them."""
         self._weights.begin_update()
         if self._weights.can_shrink:
             self._weights.shrink()
+        if (salt := self._weights.state.salt).is_due:
+            self._refresh(update.gradients.slots)
+            salt.settle(update.gradients.slots, largest)
+            update.seed = self._seed
         parts, rest = self._engines.assign(update, self._refresh, largest)
         compact, rest = ([], None) if rest is None else self._engines.compact_parts(rest)
         if rest is not None:
@@ -121,7 +128,7 @@ class Updater:
         for part in compact:
             torch_compact.apply(part)
         if rest is not None:
-            with self._weights.state.in_fp32(rest.gradients.slots, rest.number):
+            with self._weights.state.in_fp32(rest.gradients.slots, rest.seed):
                 self._run_optimizers(rest)
 
     def _run_optimizers(self, update: Update) -> None:
@@ -133,7 +140,7 @@ class Updater:
             self._weights.refresh([slot for slot in set(slots).difference(used) if slot.master is not None])
         try:
             if parameters.any_master():
-                with self._weights.masters_standing_in(slots, used, update.number):
+                with self._weights.masters_standing_in(slots, used, update.seed):
                     torch_engine.apply(update)
             else:
                 torch_engine.apply(update)
@@ -155,6 +162,7 @@ class Updater:
         if (
             self._weights.is_loading
             or self._weights.can_shrink
+            or self._weights.state.salt.is_due
             or not (parts := self._engines.ready_parts(self.update_for(gradients, NO_CLIPPING)))
         ):
             return None

@@ -24,6 +24,8 @@ SAVED_AFTER = 3 * SPIKE + 2
 SHAPES = [(2, 3), (2,), (2,), (2,)]
 COMPACT = [*(("bf16-master", bits) for bits in ((32, 32), (32, 16), (16, 16), (24, 8))), ("fp16-master", (32, 8))]
 """The runs of version 2. Version 1 has each mode in the default storage."""
+SALTED = [("bf16-master", (24, 8))]
+"""Those of version 3."""
 
 
 def eighths(shape, salt):
@@ -67,13 +69,13 @@ class FixtureRun:
         return results
 
 
-def path_of(mode, bits):
-    return FOLDER / (f"v1/{mode}.pt" if bits is None else f"v2/{mode}-{bits[0]}-{bits[1]}.pt")
+def path_of(version, mode, bits):
+    return FOLDER / f"v{version}" / (f"{mode}.pt" if bits is None else f"{mode}-{bits[0]}-{bits[1]}.pt")
 
 
 def write_missing():
-    for mode, bits in COMPACT:
-        if not (path := path_of(mode, bits)).exists():
+    for mode, bits in SALTED:
+        if not (path := path_of(3, mode, bits)).exists():
             run = FixtureRun(mode, "torch", bits)
             for parameter, values in zip(run.model.parameters(), initial_weights(), strict=True):
                 parameter.data.copy_(values)

@@ -47,7 +47,7 @@ def test_the_checkpoint_is_compact_and_says_so(bits, size, tmp_path):
     state = Run(random_values([(256, 512)]), bits).train(0, 1).step.state_dict()
     torch.save(state, tmp_path / "step.pt")
     assert (tmp_path / "step.pt").stat().st_size / 2**17 == pytest.approx(size, abs=0.1)
-    assert (state["version"], Run([[1.0]], None).step.state_dict()["version"]) == (2, 1)
+    assert (state["version"], Run([[1.0]], None).step.state_dict()["version"]) == (3, 1)
 
 
 def with_ties(run):
@@ -199,11 +199,21 @@ def _rest(change):
     return lambda state: _resealed(state["optimizer_state"]["0"], "rest", change)
 
 
+def _run(**fields):
+    return lambda state: _resealed(state, "run", lambda run: run.update(fields))
+
+
 DAMAGE = {
     "low bits missing": lambda state: state["masters"].pop("0"),
     "low bits cut": lambda state: state["masters"].update({"0": state["masters"]["0"][1:]}),
     "low bits unsigned": lambda state: state["masters"].update({"0": state["masters"]["0"].byte()}),
     "unknown bits": lambda state: _resealed(state, "run", lambda run: run["parameters"][0].update(master_bits=20)),
+    "salt missing": lambda state: state["run"][1].pop("salt"),
+    "salt negative": _run(salt=-1),
+    "salt too large": _run(salt=2**32),
+    "salt float": _run(salt=1.0),
+    "previous salt none": _run(previous_salt=None),
+    "previous salt missing": lambda state: _resealed(state, "run", lambda run: run.pop("previous_salt")),
     "codes unsigned": lambda state: state["optimizer_state"]["0"]["tensors"].update(exp_avg=torch.ones(20, 13).byte()),
     "scales missing": _rest(lambda rest: rest.pop("scales")),
     "scales none": _rest(lambda rest: rest["scales"].update(exp_avg=None)),
@@ -220,10 +230,10 @@ def test_damage_is_refused_and_changes_nothing(damage, bits):
     state = Run(random_values(), (24, 8), engine="torch").train(0, 1).step.state_dict()
     DAMAGE[damage](state)
     run = Run(random_values(seed=1), bits, engine="torch").train(0, 1)
-    before = run.everything()
+    before = run.everything(), run.step.state_dict()
     with pytest.raises(CheckpointError, match="damaged"):
         run.step.load_state_dict(state)
-    assert_same(run.everything(), before)
+    assert_same((run.everything(), run.step.state_dict()), before)
 
 
 @pytest.mark.parametrize("loads_model", [False, True])

@@ -126,3 +126,15 @@ def test_compact_storage_waits_once_and_its_launches_do_not_grow(bits, fused):
 
     few, many = last_call(20), last_call(200)
     assert len(few.waits) == len(many.waits) == 1 and few.launches == many.launches, (few, many)
+
+
+@pytest.mark.parametrize("fused", [None, True])
+def test_the_salt_takes_one_wait_and_its_launches_do_not_grow(fused):
+    def first_call(tensors):
+        run = Run("bf16-master", tensors, lambda groups: AdamW(groups, fused=fused), storage=Compact(24, 8))
+        run.call()
+        run.step = make_step(run.optimizer, mode="bf16-master", storage=Compact(24, 8))  # Now there are step counts.
+        return run.call()[1]
+
+    few, many = first_call(20), first_call(200)
+    assert len(few.waits) == len(many.waits) == 2 and few.launches == many.launches, (few, many)

@@ -6,6 +6,7 @@ import torch
 from ampstep import Compact, Hook, OptimizerStep
 from tests.distributed.support import Vector, all_wrappers, as_lists, both_wrappers, on, vector_step, wrap
 from tests.distributed.test_checkpoints import Job
+from tests.distributed.test_communication import recorded
 from tests.support import assert_same, through_a_file, whole
 
 
@@ -38,6 +39,37 @@ def test_resume_is_exact(kind, bits, tmp_path):
     straight.train(6, 10)
     for each in resumed:
         assert_same([exact(each.train(6, 10)), each.outcome()], [exact(straight), straight.outcome()])
+
+
+@pytest.mark.parametrize("kind", [on(2, "ddp"), on(2, "fsdp"), on(4, "hsdp")])
+def test_all_ranks_have_one_salt_which_follows_each_shard(kind):
+    salts = []
+    for edited in (None, 0, 7):
+        model = Vector(8, "bf16-master")
+        model.p.data[[] if edited is None else [edited]] = 1
+        model = wrap(model, kind)
+        step = OptimizerStep(torch.optim.SGD(model.parameters()), model, storage=Compact(16, 16))
+        step(model(torch.ones(8)))
+        salts.append(step.state_dict()["run"][1]["salt"])
+    assert len(set(salts)) == 3
+    return salts
+
+
+@both_wrappers
+def test_the_salt_takes_one_collective_in_the_first_update(wrapper):
+    def collectives(storage):
+        model, step = vector_step(wrapper, 8, "bf16-master", storage=storage, engine="torch")
+        return [len(recorded(lambda: step(model(torch.ones(8))))) for _ in range(3)]
+
+    first, *later = collectives(None)
+    assert collectives(Compact(16, 16)) == [first + 1, *later]
+
+
+@both_wrappers
+def test_a_checkpoint_from_before_the_first_update_resumes_exactly(wrapper, tmp_path):
+    straight = job(wrapper, (16, 16))
+    straight.save(tmp_path)
+    assert_same(exact(job(wrapper, (16, 16), seed=1).load(tmp_path).train(0, 4)), exact(straight.train(0, 4)))
 
 
 def train_and_save(kind, bits, folder):

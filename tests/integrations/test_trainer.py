@@ -179,7 +179,7 @@ def test_compact_storage_follows_the_default_and_resumes_exactly(bits, adapt, tm
     resumed = run(Compact(*bits), resume=tmp_path / "checkpoint-3")
     assert_same(*([each.optimizer.state_dict(), model_weights(each)] for each in (resumed, straight)))
     assert_as_stock(straight, run(None), tolerance=0.1)
-    assert straight.step.state_dict()["version"] == 2
+    assert straight.step.state_dict()["version"] == 3
 
 
 @pytest.mark.parametrize(("first", "second"), [(Trainer, AmpStepTrainer), (AmpStepTrainer, Trainer)])

@@ -96,6 +96,10 @@ class Pack:
         noise: Tensor = formats.random_bits(row_keys, first_elements + self._lanes())
         return noise
 
+    def elements(self) -> Tensor:
+        """The place of each element in its tensor's memory."""
+        return self._upload(self._each_row[1]).unsqueeze(1) + self._lanes()
+
     def without_filling(self, matrix: Tensor) -> Tensor:
         """Arithmetic may have made something else of the zeros."""
         if not any(self._gaps):

@@ -89,7 +89,7 @@ class _Batch:
 
     def run(self, fresh: set[Slot]) -> None:
         numbers = self._numbers(self._count_steps(fresh))
-        keys = keys_for(self._update.number, [slot.position for slot in self._slots])
+        keys = keys_for(self._update.seed, [slot.position for slot in self._slots])
         for pack in packs_of(self._weights):
             keep, *coefficients = pack.spread(numbers).split(1, dim=1)
             self._run_on(pack, keep, coefficients, pack.noise(keys) if self._variant.needs_noise else None)
