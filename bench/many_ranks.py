@@ -7,6 +7,7 @@ people write by hand under the same wrapper, and the two take turns.
 import argparse
 import statistics
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -58,7 +59,9 @@ def measure(wrapper, order, rounds):
     times = []
     for _ in range(3 + rounds):
         whole = seconds_of(step, ours(x).sum())
-        backward = seconds_of(theirs(x).sum().backward)
+        # DDP's own reduction cannot run on the fake group, so the peer is spared it.
+        with theirs.no_sync() if wrapper == "ddp" else nullcontext():
+            backward = seconds_of(theirs(x).sum().backward)
         times.append((whole - backward, seconds_of(by_hand)))
     assert step.updates == 3 + rounds, step
     return [statistics.median(column) for column in zip(*times[3:], strict=True)]
@@ -66,7 +69,7 @@ def measure(wrapper, order, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=301)
+    parser.add_argument("--rounds", type=int, default=1001)
     parser.add_argument("--docs", type=Path, default=DOCS, help="the folder that has distributed.md")
     options = parser.parse_args()
     torch.set_num_threads(1)

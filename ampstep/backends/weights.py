@@ -323,7 +323,7 @@ class ModelWeights:
     ) -> Iterator[None]:
         """For an optimizer: each parameter's `.data` is its master, which is rounded into the weight at the end.
 
-        The masters must be fresh. Split ones stand in only for the slots that are `used` in the update with this `seed`.
+        The masters must be fresh. Split ones stand in only for the slots that the update has `used`.
         """
         with split_masters.whole(used):
             slots = in_16_bits([slot for slot in slots if slot.master is not None])

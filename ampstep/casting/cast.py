@@ -11,6 +11,8 @@ from torch.nn.utils.parametrize import ParametrizationList
 from ampstep.casting.forward import CastForward, InAutocast, InFp32, unwrap
 from ampstep.core.layout import Place, place_of, span_of
 from ampstep.core.precision import HALF_DTYPES
+from ampstep.core.torch_internals import is_dtensor
+from ampstep.errors import UnsupportedError
 
 # torch's normalisation layers and most hand-written ones: LayerNorm, BatchNorm2d, LlamaRMSNorm.
 _NORM_CLASS = re.compile(r"Norm(\dd)?$")
@@ -28,7 +30,7 @@ def cast_model(
     model enters it by itself.
 
     Parameters keep their identity, so tied weights and an existing optimizer stay valid. Call it before wrapping the
-    model in DDP or FSDP. `torch.float32` casts a model back.
+    model in DDP or FSDP; under FSDP2, shard each module that stays fp32 by itself. `torch.float32` casts a model back.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"cast_model needs a torch.nn.Module, got {type(model).__name__}.")
@@ -41,7 +43,9 @@ def cast_model(
         if keep_fp32 and keep_fp32(name, module):
             kept.update(module.modules())
 
-    _cast_parameters(model, dtype, {each for module in kept for each in module.parameters(recurse=False)})
+    in_fp32 = {each for module in kept for each in module.parameters(recurse=False)}
+    _refuse_sharded(model, dtype, in_fp32)
+    _cast_parameters(model, dtype, in_fp32)
     for module in model.modules():
         _widen_buffers(module, torch.float32 if module in kept else dtype)
         unwrap(module)
@@ -60,6 +64,17 @@ def _has_spectral_norm(module: nn.Module) -> bool:
         return any(_is_norm(each) and next(each.buffers(), None) is not None for each in module)
     buffers = dict(module.named_buffers(recurse=False))
     return any(name.removesuffix("orig") + "u" in buffers for name, _ in module.named_parameters(recurse=False))
+
+
+def _refuse_sharded(model: nn.Module, dtype: torch.dtype, in_fp32: set[nn.Parameter]) -> None:
+    """Assigning to a DTensor's `.data` changes the dtype that it shows, and leaves its shard as it was."""
+    for name, each in model.named_parameters():
+        if (
+            is_dtensor(each)
+            and each.is_floating_point()
+            and each.dtype != (torch.float32 if each in in_fp32 else dtype)
+        ):
+            raise UnsupportedError(f"{name} is sharded already, and cannot be cast. Call cast_model before sharding.")
 
 
 def _cast_parameters(model: nn.Module, dtype: torch.dtype, in_fp32: set[nn.Parameter]) -> None:

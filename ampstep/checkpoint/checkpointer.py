@@ -11,6 +11,7 @@ from ampstep.checkpoint.outline import damaged, field, mismatch, seal, unseal, w
 from ampstep.checkpoint.section import Draft, Saved, Section
 from ampstep.core.interrupts import Uninterrupted
 from ampstep.core.log import Log, annotate
+from ampstep.core.optimizers import ignores_order
 from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.precision import Precision
 from ampstep.core.torch_internals import without_wrappers
@@ -33,6 +34,7 @@ class Checkpointer:
         if run["precision"] not in [mode.value for mode in Precision]:
             raise damaged(f"run.precision is {run['precision']!r}")
         check_optimizers(self._parameters, run["optimizers"])
+        run = {**run, "parameters": _in_the_steps_order(self._parameters, run)}
         saved = Saved(state, run, _match_parameters(self._parameters, run), strict, has_optimizer_state)
         loads = [section.prepare_load(saved) for section in self._sections]
         load_stateful = self._stateful.prepare_load(saved)
@@ -64,6 +66,19 @@ def _check_version(state: object) -> None:
         raise damaged(f"version is {version!r}")
     if version > VERSION:
         raise mismatch(f"its format version is {version}, and this release reads up to {VERSION}", "Upgrade ampstep.")
+
+
+def _in_the_steps_order(parameters: ParameterSet, run: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """A group that was made from a set of names has another order in each process, and the names then decide.
+
+    That is safe only for optimizers that keep all of a parameter's state under that parameter.
+    """
+    entries: list[Mapping[str, Any]] = run["parameters"]
+    if not (run["named"] and parameters.model is not None and all(map(ignores_order, parameters.optimizers))):
+        return entries
+    places = list(zip(parameters.slots, entries, strict=True))
+    by_name = {(slot.group, without_wrappers(entry["name"])): entry for slot, entry in places}
+    return [by_name.get((slot.group, slot.name), entry) for slot, entry in places]
 
 
 def _match_parameters(parameters: ParameterSet, run: Mapping[str, Any]) -> dict[Slot, str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ampstep.checkpoint import VERSION
 from ampstep.checkpoint.outline import check_count, damaged, field, mismatch, seal, section, unseal
 from ampstep.checkpoint.section import Draft, Saved, Section
 from ampstep.core.devices import widest_float
@@ -14,6 +15,7 @@ from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.core.precision import Precision, at_least_fp32
 from ampstep.core.torch_internals import local
 from ampstep.core.window import Window
+from ampstep.distributed import reference
 from ampstep.distributed.base import Ranks
 from ampstep.update.micro_batches import MicroBatches
 
@@ -37,6 +39,8 @@ class WindowSection(Section):
         draft.run.update(
             pending=window.pending, world_size=ranks.size, sharded=parameters.any_sharded, ranks=ranks.state_dict()
         )
+        if reference.STATE_KEY in draft.run["ranks"]:
+            draft.version = VERSION
         sealed = seal(_content(window, parameters.slots) if window.pending else None, "window", self._log)
         if ranks.size == 1:
             draft.state["window"] = sealed

@@ -67,6 +67,15 @@ def needs_closure(optimizer: Optimizer) -> bool:
     return False
 
 
+def is_torchs(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
+def ignores_order(optimizer: Optimizer) -> bool:
+    """Whether its state is known to hold for any order of a group's parameters. LBFGS joins them into one vector."""
+    return is_torchs(optimizer) and not needs_closure(optimizer)
+
+
 def with_inner(optimizer: Optimizer) -> list[Optimizer]:
     """`optimizer`, then those that it wraps: SAM's base optimizer, ZeRO's local one, a framework's original."""
     found = [optimizer]

@@ -96,15 +96,8 @@ class Slot:
         )
 
     def distributed(self, shard: Tensor) -> Tensor:
-        """A local gradient as the kind of tensor that the parameter is."""
-        if not self.sharded:
-            return shard
-        like: Any = self.parameter
-        from torch.distributed.tensor import DTensor
-
-        whole = DTensor.from_local(shard, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
-        # from_local moves the shard to the mesh's device, but FSDP may keep the parameters on the CPU.
-        return whole.to(shard.device)
+        """A local tensor as the kind of tensor that the parameter is, on the same memory."""
+        return torch_internals.spread_like(shard, self.parameter) if self.sharded else shard
 
 
 def model_names(model: nn.Module | None) -> dict[Tensor, str]:

@@ -232,6 +232,15 @@ def local(tensor: Tensor) -> Tensor:
     return cast(Tensor, getattr(tensor, "_local_tensor", tensor))
 
 
+def spread_like(shard: Tensor, like: Any) -> Tensor:
+    """A DTensor on the memory of `shard`. `from_local` would copy a shard that FSDP keeps on the CPU to the GPU."""
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    spec = DTensorSpec(like.device_mesh, like.placements, TensorMeta(like.shape, like.stride(), shard.dtype))
+    return DTensor(shard.detach(), spec, requires_grad=False)
+
+
 def gathered(tensor: Tensor) -> Tensor:
     """The whole of a DTensor, which is a collective; any other tensor as it is."""
     return cast(Tensor, cast(Any, tensor).full_tensor()) if is_dtensor(tensor) else tensor

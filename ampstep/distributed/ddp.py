@@ -126,7 +126,7 @@ class DataParallel(MultiRank):
 
     def let_go(self) -> None:
         """The run is over, and the wrappers may be freed. The step can still be saved."""
-        self._wrappers, self._takeovers = (), []
+        self._wrappers, self._takeovers, self._facts = (), [], None
 
     def check(self) -> None:
         for ddp in self._wrappers:
@@ -166,18 +166,16 @@ class DataParallel(MultiRank):
                 if closes and one_pass and self._overlaps and not self._mixes:
                     for handle in self._watch_gradients(window, self._begin(window)):
                         stack.enter_context(handle)
-                before = self._other_collectives()
+                before = torch_internals.collectives_so_far(self._group)
                 yield
+                self._collectives_at_last_call = torch_internals.collectives_so_far(self._group)
+                own = self._round.reduction.started if self._round else 0
                 # User code may have collectives that have nothing to do with gradients.
-                self._backward_communicated |= one_pass and self._other_collectives() > before
+                self._backward_communicated |= one_pass and self._collectives_at_last_call - before > own
         except Exception:
             if closes:
                 self._tell_of_failure(window)
             raise
-        self._collectives_at_last_call = torch_internals.collectives_so_far(self._group)
-
-    def _other_collectives(self) -> int:
-        return torch_internals.collectives_so_far(self._group) - (self._round.reduction.started if self._round else 0)
 
     def _begin(self, window: Window) -> Reduction:
         if self._round is None:

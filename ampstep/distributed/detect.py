@@ -40,8 +40,8 @@ class Wrappers:
         self._threaded = [module for module in modules if isinstance(module, nn.DataParallel)]
         self.any = bool(self._ddp or self._fsdp)
         self.computes_in_fp16 = torch.float16 in torch_internals.fsdp_compute_dtypes(self._fsdp)
-        for module in self._fsdp:
-            module.reshard()  # After a forward pass, the model shows other tensors than the optimizer has.
+        # After a forward pass, the model shows other tensors than the optimizer has.
+        torch_internals.fsdp_reshard(self._fsdp)
 
     def check(self, parameters: ParameterSet) -> None:
         if parameters.any_sharded and not self._has_model:
@@ -56,9 +56,10 @@ class Wrappers:
         if self._ddp:
             self._check_ddp(parameters)
         elif self._fsdp or parameters.any_sharded:
-            from ampstep.distributed.fsdp import check_averaging, check_fsdp, mesh_group
+            from ampstep.distributed.fsdp import check_averaging, check_dtypes, check_fsdp, mesh_group
 
             check_fsdp(self._fsdp)
+            check_dtypes(self._fsdp, parameters)
             check_averaging(self._fsdp, parameters)
             if parameters.any_sharded:
                 mesh_group(parameters)

@@ -13,7 +13,7 @@ from ampstep.backends.accumulator import Accumulator
 from ampstep.core.gradients import Gradients
 from ampstep.core.log import Log
 from ampstep.core.norms import Forecast, NormMeter, ScaledNorms
-from ampstep.core.parameters import ParameterSet, Slot
+from ampstep.core.parameters import ParameterSet, Slot, model_names
 from ampstep.core.transfers import Measured, upload
 from ampstep.core.window import Totals, Window
 from ampstep.distributed import torch_internals
@@ -33,6 +33,21 @@ def check_fsdp(modules: Sequence[nn.Module]) -> None:
             "FSDP's set_gradient_divide_factor cannot work with the step, which needs FSDP to average gradients, as it "
             "does by default. Remove that call, and weight the losses with step(loss, weight=...)."
         )
+
+
+def check_dtypes(modules: Sequence[nn.Module], parameters: ParameterSet) -> None:
+    """FSDP would fail an assertion in the first forward pass, which names neither a parameter nor a fix."""
+    for group in torch_internals.fsdp_parameters_by_group(modules):
+        by_dtype = {each.dtype: each for each in reversed(group) if each.requires_grad}
+        if len(by_dtype) > 1:
+            names = model_names(parameters.model)
+            narrow, *_, wide = sorted(by_dtype, key=lambda dtype: dtype.itemsize)
+            raise UnsupportedError(
+                f"{names.get(by_dtype[narrow], 'A parameter')} is {narrow} and {names.get(by_dtype[wide], 'another')} "
+                f"is {wide}, as after cast_model, but FSDP needs one dtype among the trained parameters of each "
+                f"fully_shard call. Call fully_shard on each {wide} module before its parent. Or, as where a framework "
+                f"does the sharding, cast them all before it: for p in model.parameters(): p.data = p.data.to({narrow})"
+            )
 
 
 def check_averaging(modules: Sequence[nn.Module], parameters: ParameterSet) -> None:
@@ -103,7 +118,12 @@ class Sharded(MultiRank):
             )
 
     def settings(self) -> dict[str, object]:
-        return {"FSDP's set_requires_gradient_sync": not torch_internals.fsdp_defers(self._modules)}
+        dtypes = torch_internals.fsdp_reduce_dtypes(self._modules)
+        return {
+            "the number of fully_shard calls that took parameters": len(dtypes),
+            **{f"FSDP's reduce_dtype in group {index}": dtype for index, dtype in enumerate(dtypes)},
+            "FSDP's set_requires_gradient_sync": not torch_internals.fsdp_defers(self._modules),
+        }
 
     def _inside(self) -> set[Tensor]:
         return set() if self._parameters.model is None else set(self._parameters.model.parameters())
@@ -207,8 +227,7 @@ class Sharded(MultiRank):
 
     def before_weights_change(self) -> None:
         # A forward pass with no backward pass leaves unsharded copies, which would go stale.
-        for module in self._modules:
-            module.reshard()
+        torch_internals.fsdp_reshard(self._modules)
 
     def after_window(self) -> None:
         self._plain = set()

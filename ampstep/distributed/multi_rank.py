@@ -47,6 +47,7 @@ class MultiRank(Ranks):
         self._outsiders: list[Slot] = []
         self._outsiders_of: int | None = None
         self._compared: set[Slot] = set()
+        self._facts: tuple[list[tuple[int, int, int]], tuple[Tensor, ...]] | None = None
         self._last_used: set[Slot] = set()
         """The slots that some rank gave a gradient in the last window. The next is expected to have the same."""
 
@@ -143,19 +144,27 @@ class MultiRank(Ranks):
 
     def _contribution(self, gradients: Gradients, measured: Measured) -> Tensor:
         """This rank's part of the measurement, with a place for every slot, such that ranks add up."""
-        slots, count, group_places = self.slots, len(gradients.slots), self._group_places()
+        count, order = len(gradients.slots), self._meter.order
         measured = as_tensor(measured, self._device)
-        facts = [[slot.position, group_places[slot.group], self._copies(slot)] for slot in gradients.slots]
-        places, groups, copies = upload(facts, torch.int64, self._device).reshape(-1, 3).unbind(1)
-        parts = [measured.new_zeros(len(slots)).index_copy_(0, places, measured[:count] / copies)]
-        if self._meter.order == math.inf:
-            # Maxima do not add, so each rank has a row of its own. Clipping needs them only per group.
-            peaks = measured.new_zeros(self.size, len(group_places))
-            peaks[self.rank].scatter_reduce_(0, groups, measured[count:], "amax")
-            parts.append(peaks.reshape(-1))
-        elif self._meter.order is not None:
-            parts.append(measured.new_zeros(len(slots)).index_copy_(0, places, measured[count:] / copies))
-        return torch.cat(parts)
+        places, groups, copies = self._facts_about(gradients.slots)
+        # One row has the sums of squares. Another norm has a second row, unless it goes by maxima.
+        rows = 1 if order in (None, math.inf) else 2
+        own = measured[: rows * count].view(rows, count) / copies
+        sums = measured.new_zeros(rows, len(self.slots)).index_copy_(1, places, own).view(-1)
+        if order != math.inf:
+            return sums
+        # Maxima do not add, so each rank has a row of its own. Clipping needs them only per group.
+        peaks = measured.new_zeros(self.size, len(self._group_places()))
+        peaks[self.rank].scatter_reduce_(0, groups, measured[count:], "amax")
+        return torch.cat([sums, peaks.view(-1)])
+
+    def _facts_about(self, slots: Sequence[Slot]) -> tuple[Tensor, ...]:
+        """Each one's place, the place of its group, and its number of copies. They stay on the device for next time."""
+        group_places = self._group_places()
+        facts = [(slot.position, group_places[slot.group], self._copies(slot)) for slot in slots]
+        if self._facts is None or self._facts[0] != facts:
+            self._facts = facts, upload(facts, torch.int64, self._device).reshape(-1, 3).unbind(1)
+        return self._facts[1]
 
     def _group_places(self) -> dict[int, int]:
         """For each parameter group, its place in the order that all ranks share."""

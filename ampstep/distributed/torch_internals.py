@@ -88,9 +88,13 @@ def is_fsdp2(module: nn.Module) -> bool:
     return isinstance(module, loaded("torch.distributed.fsdp", "FSDPModule"))
 
 
+def _fsdp_states(modules: Sequence[Any]) -> list[Any]:
+    """Each one once: the modules of `fully_shard([a, b])` share a state, and with it their groups of parameters."""
+    return list(dict.fromkeys(module._get_fsdp_state() for module in modules))
+
+
 def _fsdp_groups(modules: Sequence[Any]) -> Iterator[Any]:
-    for module in modules:
-        state = module._get_fsdp_state()
+    for state in _fsdp_states(modules):
         groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
         yield from (group for group in groups if group is not None)
 
@@ -99,13 +103,23 @@ def fsdp_compute_dtypes(modules: Sequence[nn.Module]) -> set[torch.dtype | None]
     return {parameter.mp_policy.param_dtype for group in _fsdp_groups(modules) for parameter in group.fsdp_params}
 
 
+def fsdp_reduce_dtypes(modules: Sequence[nn.Module]) -> list[torch.dtype | None]:
+    """For each group, the dtype in which its gradients are sent. `None` stands for the parameters' own."""
+    return [group.mp_policy.reduce_dtype or group.mp_policy.param_dtype for group in _fsdp_groups(modules)]
+
+
 def fsdp_data_ranks(modules: Sequence[nn.Module]) -> set[int]:
     """How many ranks each group of parameters is averaged over."""
     return {group.mesh_info.mesh.size() for group in _fsdp_groups(modules)}
 
 
+def fsdp_parameters_by_group(modules: Sequence[nn.Module]) -> list[list[Tensor]]:
+    """A group is what one call of `fully_shard` took, and is gathered and reduced as one tensor."""
+    return [[parameter.sharded_param for parameter in group.fsdp_params] for group in _fsdp_groups(modules)]
+
+
 def fsdp_parameters(modules: Sequence[nn.Module]) -> set[Tensor]:
-    return {parameter.sharded_param for group in _fsdp_groups(modules) for parameter in group.fsdp_params}
+    return {parameter for group in fsdp_parameters_by_group(modules) for parameter in group}
 
 
 def fsdp_divides_by_another_factor(modules: Sequence[Any]) -> bool:
@@ -121,7 +135,7 @@ def fsdp_defers(modules: Sequence[Any]) -> bool:
 @contextmanager
 def fsdp_finishing(modules: Sequence[Any], may_defer: bool) -> Iterator[None]:
     """Inside, a backward pass leaves nothing half done: each group either defers all of its reduction, or none."""
-    contexts = {id(context): context for context in (each._get_fsdp_state()._state_ctx for each in modules)}.values()
+    contexts = {id(state._state_ctx): state._state_ctx for state in _fsdp_states(modules)}.values()
     wanted = [(context, "is_last_backward") for context in contexts]
     for group in _fsdp_groups(modules):
         if group.reduce_grads or not may_defer:
@@ -147,13 +161,13 @@ def fsdp_reduce_now(modules: Sequence[Any]) -> None:
     # Older releases pass over the groups that have been sharded again.
     groups = _fsdp_groups(modules)
     if left := [g for g in groups if any(each.unsharded_accumulated_grad is not None for each in g.fsdp_params)]:
-        for group in dict.fromkeys(left):
+        for group in left:
             group.post_backward()
         _fsdp_end_pass(modules)
 
 
 def _fsdp_end_pass(modules: Sequence[Any]) -> None:
-    for state in (module._get_fsdp_state() for module in modules):
+    for state in _fsdp_states(modules):
         if state._is_root:
             state._root_post_backward_final_callback()
 
@@ -161,6 +175,17 @@ def _fsdp_end_pass(modules: Sequence[Any]) -> None:
 def fsdp_unsharded_parameters(modules: Sequence[nn.Module]) -> list[Tensor]:
     """The leaves that autograd reaches; FSDP reduces their gradients into those of the sharded parameters."""
     return [each._unsharded_param for each in fsdp_members(modules)]
+
+
+def fsdp_reshard(modules: Sequence[Any]) -> None:
+    """`reshard()`, also for a group of which only some modules have run. FSDP would keep that one gathered."""
+    for group in _fsdp_groups(modules):
+        phase = group._training_state
+        group._training_state = type(phase).IDLE
+        try:
+            group.reshard()
+        finally:
+            group._training_state = phase
 
 
 def fsdp_forget_pass(modules: Sequence[Any]) -> None:

@@ -79,7 +79,7 @@ class TotalsTable:
         """It begins with the share, which like the loss is relative to the largest of the ranks' references."""
         highest = table.amax(0)
         # No scale is 0, so a row with that was never written, as in a dry run on torch's fake process group.
-        lowest = table.where(table[:, SCALE : SCALE + 1] > 0, math.inf).amin(0)
+        lowest = (table + torch.where(table[:, SCALE : SCALE + 1] > 0, 0.0, math.inf)).amin(0)
         ratios = (table[:, REFERENCE : REFERENCE + 1] / highest[REFERENCE]).nan_to_num_(0.0)
         share_and_loss = (table[:, SHARE : LOSS + 1] * ratios).sum(0)
         return torch.cat([share_and_loss, table[:, WEIGHT : WEIGHT + 1].sum(0), highest, lowest])

@@ -105,8 +105,10 @@ class DrivenStep(OptimizerStep):
     def state_beside_optimizer(self) -> dict[str, Any]:
         """For a checkpoint that has the optimizer's `state_dict()` already. Rank 0's serves any number of ranks."""
         inner = self._current()
-        # Frameworks load sharded state into tensors of the weights' dtype, which would round that of masters.
-        is_needed = inner.parameters.any_sharded and inner.parameters.any_master()
+        # Frameworks load sharded state into tensors of the weights' dtype, which would round that of masters. For an
+        # optimizer that has no state yet, they save that of a made-up update.
+        has_none = not all(optimizer.state for optimizer in inner.parameters.optimizers)
+        is_needed = inner.parameters.any_sharded and (inner.parameters.any_master() or has_none)
         state = self._save(Draft(False, has_optimizer_state=is_needed, has_window=inner.ranks.size == 1))
         return _whole(state, keeps=inner.ranks.rank == 0) if inner.parameters.any_sharded else state
 

@@ -75,7 +75,7 @@ class AmpStepPrecision(Precision):
             if any(map(torch_internals.is_dtensor, parameters)):
                 raise UnsupportedError(
                     f"precision={mode.value!r} cannot cast a model that is sharded already. Call ampstep.cast_model in "
-                    "configure_model, before fully_shard."
+                    "configure_model, before fully_shard, and shard each norm that it leaves in fp32 by itself."
                 )
             cast_model(_lightning_module(module), mode.compute_dtype)
         dtype = found if mode is None else mode.compute_dtype

@@ -56,6 +56,10 @@ class TrainerEvents(ABC):
         """A window's last `training_step` is over."""
 
     @abstractmethod
+    def _ampstep_optimizer_files(self, saves: bool) -> AbstractContextManager[None]:
+        """Around Trainer's own saving or loading of the optimizer."""
+
+    @abstractmethod
     def _ampstep_save(self, folder: str) -> None: ...
 
     @abstractmethod
@@ -84,11 +88,13 @@ class TrainerEvents(ABC):
         return self._ampstep_grad_norm()
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        self._trainer()._save_optimizer_and_scheduler(output_dir)
+        with self._ampstep_optimizer_files(saves=True):
+            self._trainer()._save_optimizer_and_scheduler(output_dir)
         self._ampstep_save(output_dir)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None:
             self._ampstep_prepared()  # First, or torch would round the state to 16-bit weights.
-            self._trainer()._load_optimizer_and_scheduler(checkpoint)
+            with self._ampstep_optimizer_files(saves=False):
+                self._trainer()._load_optimizer_and_scheduler(checkpoint)
             self._ampstep_load(checkpoint)

@@ -119,6 +119,25 @@ class AmpStepMixin(trainer_internals.TrainerEvents):
         assert self._ampstep_run is not None
         return self._ampstep_run.close_window()
 
+    @contextmanager
+    def _ampstep_optimizer_files(self, saves: bool) -> Iterator[None]:
+        """Under FSDP, torch calls `step()` on an optimizer that has no state, to have some to save or to load into.
+
+        Accelerate 1.15 gives it the wrapper, whose `step()` is switched off, so the optimizer itself stands in.
+        """
+        trainer: Any = self
+        if not trainer.is_fsdp_enabled:
+            yield
+            return
+        wrapper, trainer.optimizer = trainer.optimizer, frameworks.bare_optimizer(trainer.optimizer)
+        had_state = bool(trainer.optimizer.state)
+        try:
+            yield
+        finally:
+            if saves and not had_state:  # Or Adam would count that call as its first update.
+                trainer.optimizer.state.clear()
+            trainer.optimizer = wrapper
+
     def _ampstep_save(self, folder: str) -> None:
         trainer: Any = self
         if (run := self._ampstep_run) is not None and (trainer.args.should_save or run.step.saves_collectively):

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ampstep.core import torch_internals
+from ampstep.core.optimizers import is_torchs
 from ampstep.core.parameters import Group, ParameterSet, Slot
 from ampstep.distributed import replicas
 from ampstep.distributed.base import Ranks
@@ -76,7 +77,7 @@ class Agreement:
 
     def _state_of(self, slot: Slot) -> list[Tensor]:
         """Other people's optimizers may keep state that belongs to one rank."""
-        state = self.parameters.state_of(slot) if _is_torchs(self.parameters.owners[slot.group]) else {}
+        state = self.parameters.state_of(slot) if is_torchs(self.parameters.owners[slot.group]) else {}
         return [state[key] for key in sorted(state) if isinstance(state[key], Tensor)]
 
     def _optimizers(self) -> dict[str, object]:
@@ -113,12 +114,8 @@ def _layouts(slots: list[Slot]) -> dict[str, object]:
     return found
 
 
-def _is_torchs(optimizer: Optimizer) -> bool:
-    return type(optimizer).__module__.startswith("torch.optim.")
-
-
 def _options(optimizer: Optimizer, group: Group) -> Mapping[str, object]:
-    names = optimizer.defaults if _is_torchs(optimizer) else _COMMON_OPTIONS
+    names = optimizer.defaults if is_torchs(optimizer) else _COMMON_OPTIONS
     return {name: as_setting(group[name]) for name in names if name in group}
 
 

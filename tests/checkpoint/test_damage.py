@@ -114,7 +114,6 @@ OTHER_RUNS = {
     r"sizes \[4\], and this one of \[6\]": lambda: Run(model=changed_model(1, nn.Identity())),
     r"3\.0\.weight where the step has 3\.weight": lambda: Run(model=changed_model(3, nn.Sequential(nn.Linear(12, 3)))),
     r"3\.weight is complex in only one": lambda: Run(model=changed_model(3, nn.Linear(12, 3, dtype=torch.complex64))),
-    r"3\.bias where the step has 0\.weight": lambda: Run(optimizer=lambda m: AdamW(list(m.parameters())[::-1])),
     "is SGD, not AdamW": lambda: Run(optimizer=lambda m: SGD(m.parameters())),
     "is Adam, not AdamW": lambda: Run(optimizer=lambda m: Adam(m.parameters())),
     "2 optimizers": lambda: Run(optimizer=lambda m: [AdamW(m[:1].parameters()), AdamW(m[1:].parameters())]),
@@ -123,6 +122,21 @@ OTHER_RUNS = {
     "the step has.*AdaptiveClip": lambda: Run(clip=None),
     "the step has.*EMA": lambda: Run(hooks=[CountSkips()]),
 }
+
+
+class OtherMake(SGD):
+    """It may keep state by a parameter's place, for all that the step knows."""
+
+
+@pytest.mark.parametrize(
+    "make",
+    [OtherMake, lambda parameters: AdamW([{"params": parameters[:2]}, {"params": parameters[2:]}])],
+    ids=["another make", "other groups"],
+)
+def test_another_order_that_may_matter(make):
+    state = Run(optimizer=lambda m: make(list(m.parameters())[::-1])).step.state_dict()
+    with pytest.raises(CheckpointError, match=r"3\.bias where the step has 0\.weight"):
+        Run(optimizer=lambda m: make(list(m.parameters()))).step.load_state_dict(state)
 
 
 @pytest.mark.parametrize("difference", OTHER_RUNS)

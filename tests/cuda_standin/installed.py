@@ -7,6 +7,7 @@ library = build.load()
 import contextlib  # noqa: E402
 import ctypes  # noqa: E402
 import os  # noqa: E402
+import types  # noqa: E402
 import warnings  # noqa: E402
 
 # Triton has no driver here, unless the PTX stand-in brings one. It reads this when torch's compiler imports it.
@@ -19,6 +20,9 @@ from tests.cuda_standin import between_devices, cuda_habits  # noqa: E402
 
 NAME = "CUDA stand-in"
 _CUDA = torch.autograd.DeviceType.CUDA.value
+
+# Only what transformers and the packages that it imports ask for. torch.compile needs more.
+_PROPERTIES = types.SimpleNamespace(name=NAME, major=9, minor=0, total_memory=80 * 2**30)
 
 _callbacks = [None]
 
@@ -104,8 +108,9 @@ def _replace_cuda_functions():
         current_device=lambda: library.exchange_device(-1),
         set_device=lambda device: library.exchange_device(_index(device)),
         device_count=constant(2),
-        get_device_capability=constant((9, 0)),
+        get_device_capability=constant((_PROPERTIES.major, _PROPERTIES.minor)),
         get_device_name=constant(NAME),
+        get_device_properties=constant(_PROPERTIES),
         is_available=constant(True),
         is_bf16_supported=constant(True),
         is_current_stream_capturing=constant(False),
@@ -122,6 +127,8 @@ def _replace_cuda_functions():
         default_stream=_default_stream,
         set_stream=_set_stream,
     )
+    # peft imports bitsandbytes, which looks this up.
+    torch._C._cuda_getCurrentRawStream = lambda device: _current_stream(device).cuda_stream
 
 
 def _replace_storage_methods():

@@ -62,6 +62,11 @@ def fsdp_lets_a_nan_of_weight_0_through(patch):
     patch.setattr(fsdp, "adding_nothing", lambda loss, leaves: contextlib.nullcontext())
 
 
+@planted("test_fsdp_groups.py")
+def fsdp_sees_a_shared_group_once_for_each_module(patch):
+    patch.setattr(torch_internals, "_fsdp_states", lambda modules: [module._get_fsdp_state() for module in modules])
+
+
 @planted("test_decisions.py")
 def a_hooks_nan_skips_on_its_own_rank_only(patch):
     @around(patch, MultiRank, "_read_norms")

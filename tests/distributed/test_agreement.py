@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import SGD, AdamW
 from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR
@@ -155,6 +156,13 @@ def test_fsdp_defers_on_one_rank_only():
     model = wrap(net(), "fsdp")
     model.set_requires_gradient_sync(is_odd_one())
     return refused(OptimizerStep(sgd(model.parameters()), model), model, "FSDP's set_requires_gradient_sync")
+
+
+@pytest.mark.ranks(2)
+def test_fsdp_reduces_in_another_dtype():
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32 if is_odd_one() else None)
+    model = wrap(net(), "fsdp", mp_policy=policy)
+    return refused(OptimizerStep(sgd(model.parameters()), model), model, "FSDP's reduce_dtype")
 
 
 @pytest.mark.ranks(2)

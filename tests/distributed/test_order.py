@@ -6,6 +6,8 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.nn.utils import clip_grad_norm_
 from torch.optim import AdamW
 
@@ -38,6 +40,43 @@ def test_the_bits_are_those_of_ranks_that_all_have_one_order(wrapper, storage, e
     shuffled = trained(dist.get_rank())
     assert shuffled == trained(None)
     return shuffled
+
+
+def from_a_set(seed):
+    """One group, in the order that a set of names might have in that process."""
+    draw = random.Random(seed).random
+    return lambda parameters: AdamW(sorted(parameters, key=lambda _: draw()), lr=0.01)
+
+
+@pytest.mark.full
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("storage", [Compact(16, 16), Compact(24, 8)], ids=str)
+def test_replicas_are_identical_after_1000_updates(storage):
+    run = Run("ddp", "bf16-master", make_optimizer=from_a_set(dist.get_rank()), storage=storage)
+    assert all(run.feed(index % 8).updated for index in range(1000))
+    with run.step.fp32_weights():
+        return as_lists(run.model.parameters())
+
+
+@both_wrappers
+@pytest.mark.parametrize("storage", [None, Compact(24, 8)], ids=str)
+def test_a_resume_is_exact_in_yet_other_orders(wrapper, storage, tmp_path):
+    straight, resumed = (
+        Run(wrapper, "bf16-master", make_optimizer=from_a_set(first + dist.get_rank()), storage=storage)
+        for first in (0, 10)
+    )
+    for index in range(3):
+        straight.feed(index)
+    dcp.save({"model": get_model_state_dict(straight.model), "step": straight.step}, checkpoint_id=tmp_path)
+    dcp.load(state := {"model": get_model_state_dict(resumed.model), "step": resumed.step}, checkpoint_id=tmp_path)
+    set_model_state_dict(resumed.model, state["model"])
+    ends = []
+    for run in (straight, resumed):
+        norms = [run.feed(index).grad_norm for index in range(3, 6)]
+        with run.step.fp32_weights():
+            ends.append((norms, as_lists(map(whole, run.model.parameters()))))
+    assert ends[0] == ends[1]
+    return ends[0]
 
 
 def check(run, result, expected):
