@@ -23,6 +23,7 @@ from bench.report import DOCS, ms, rewrite, table
 
 SIZES = 2, 64, 1024
 LAYERS = 5
+PASSES = 3
 CASES = {
     "DDP": ("ddp", 2.0),
     "DDP, clipped by the largest element": ("ddp", torch.inf),
@@ -69,17 +70,21 @@ def measure(wrapper, order, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=1001)
+    parser.add_argument("--rounds", type=int, default=301)
     parser.add_argument("--docs", type=Path, default=DOCS, help="the folder that has distributed.md")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    rows = {name: [name] for name in CASES}
-    for size in SIZES:
+    timings = {(name, size): [] for name in CASES for size in SIZES}
+    for size in SIZES * PASSES:
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
         for name, case in CASES.items():
-            ours, theirs = measure(*case, options.rounds)
-            rows[name].append(f"{ms(ours)} ms ({theirs / ours:.2f}×)")
+            timings[name, size].append(measure(*case, options.rounds))
         dist.destroy_process_group()
+    # Other work on the machine only ever adds time, so the fastest pass is the one that it disturbed least.
+    rows = {name: [name] for name in CASES}
+    for (name, _), passes in timings.items():
+        ours, theirs = min(passes)
+        rows[name].append(f"{ms(ours)} ms ({theirs / ours:.2f}×)")
     text = table(["", *(f"{size:,} ranks" for size in SIZES)], rows.values())
     print(text)
     rewrite(options.docs / "distributed.md", {"many ranks": text})
