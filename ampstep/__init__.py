@@ -1,8 +1,5 @@
 """One call for the mixed-precision optimizer step. The names in `__all__` are the whole public interface."""
 
-from ampstep import _moved  # noqa: F401
-from ampstep.casting.cast import cast_model
-from ampstep.core.compact import Compact
 from ampstep.diagnostics.diagnosis import Diagnosis, ParameterDiagnosis
 from ampstep.errors import (
     AmpStepError,
@@ -25,6 +22,8 @@ from ampstep.policies.decay import biases_and_norms
 from ampstep.policies.loss_scale import LossScale
 from ampstep.result import StepResult
 from ampstep.step import OptimizerStep
+from ampstep.storage.compact import Compact
+from ampstep.weights.casting import cast_model
 
 __version__ = "0.1.0"
 

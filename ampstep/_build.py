@@ -9,49 +9,53 @@ import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 
-from ampstep.backends import apex, hogwild
-from ampstep.backends.accumulator import Accumulator
-from ampstep.backends.base import Backend
-from ampstep.backends.native import NativeBackend
-from ampstep.backends.weights import ModelWeights
+from ampstep._log import Log
+from ampstep._validation import one_of
 from ampstep.checkpoint.checkpointer import Checkpointer
 from ampstep.checkpoint.masters import MasterSection
 from ampstep.checkpoint.open_window import WindowSection
 from ampstep.checkpoint.optimizer_state import OptimizerSection
 from ampstep.checkpoint.progress import ProgressSection
 from ampstep.checkpoint.stateful import StatefulSection
-from ampstep.core import frameworks
-from ampstep.core.frameworks import NO_FRAMEWORK, Framework
-from ampstep.core.log import Log
-from ampstep.core.norms import NormMeter
-from ampstep.core.optimizers import checked_optimizers, listed_optimizers
-from ampstep.core.parameters import ParameterSet
-from ampstep.core.precision import Precision, parse_precision, resolve_precision
-from ampstep.core.state import StepState
-from ampstep.core.validation import one_of
+from ampstep.compat import apex, frameworks
+from ampstep.compat.frameworks import NO_FRAMEWORK, Framework
+from ampstep.compat.optimizers import checked_optimizers, listed_optimizers
 from ampstep.diagnostics.diagnosis import Diagnoser
 from ampstep.diagnostics.watchdog import Watchdog
 from ampstep.distributed.base import Ranks
 from ampstep.distributed.detect import Wrappers
 from ampstep.distributed.totals import TotalsTable
 from ampstep.engines.choice import ENGINES
+from ampstep.engines.compact_state import CompactState
 from ampstep.engines.selection import Engines, checked_storages
 from ampstep.errors import UnsupportedError
+from ampstep.gradients import hogwild
+from ampstep.gradients.accumulator import Accumulator
+from ampstep.gradients.apex import ApexBackend
+from ampstep.gradients.backend import Backend
+from ampstep.gradients.native import NativeBackend
+from ampstep.gradients.norms import NormMeter
+from ampstep.gradients.step_state import StepState
 from ampstep.hooks.attached import HookContext
 from ampstep.hooks.base import Hook
 from ampstep.hooks.calling import HookList
+from ampstep.policies.apex_scale import ApexScale
 from ampstep.policies.clipping import make_clipper
 from ampstep.policies.decay import Decay
 from ampstep.policies.loss_scale import LossScale, Scale, make_scale
 from ampstep.policies.schedulers import Schedulers
 from ampstep.policies.skipping import SkipPolicy
 from ampstep.policies.stray_gradients import StrayGradients
+from ampstep.tensors.precision import Precision, parse_precision, resolve_precision
 from ampstep.update.agreement import Agreement, as_setting
 from ampstep.update.closures import checked_reevaluation
 from ampstep.update.micro_batches import MicroBatches
 from ampstep.update.pipeline import Pipeline
 from ampstep.update.settings import StepSettings
 from ampstep.update.updater import Updater
+from ampstep.weights.apex import ApexWeights
+from ampstep.weights.model_weights import ModelWeights
+from ampstep.weights.parameters import ParameterSet
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +125,7 @@ def build(
     pairs = {} if shared_model is None else hogwild.pair_up(shared_model, model)
     veto = "the optimizer re-evaluates the loss" if reevaluates else None
     expects_fp16 = wrappers.computes_in_fp16 or (isinstance(loss_scale, GradScaler) and loss_scale.is_enabled())
-    under_apex = apex.uses_apex(optimizers, requested)
+    under_apex = apex.uses_apex(optimizers, None if requested is None else requested.value)
     if under_apex:
         veto = "apex runs the optimizer"
     storages = checked_storages(storage, optimizers, "Hogwild's workers write to the same weights" if pairs else veto)
@@ -130,7 +134,7 @@ def build(
         apex.check_options(optimizers, loss_scale, engine, shared=shared_model is not None)
         apex.make_masters(optimizers, reevaluates)
         parameters = ParameterSet(optimizers, model, no_decay, partial(apex.model_weights, optimizers))
-        mode, scale = Precision.APEX, apex.ApexScale(parameters)
+        mode, scale = Precision.APEX, ApexScale(parameters)
     else:
         parameters = ParameterSet(optimizers, model, no_decay, pairs.copy, storages)
         if shared_model is not None:
@@ -155,8 +159,10 @@ def build(
         log,
         accumulator=accumulator if scale.in_gradients else None,
     )
-    owner = apex.ApexWeights if mode is Precision.APEX else ModelWeights
+    owner = ApexWeights if mode is Precision.APEX else ModelWeights
     weights = owner(parameters, engines, mode, log, ranks.before_weights_change)
+    compact = CompactState(parameters, log)
+    compact.fit(parameters.slots)
     backend = _backend(mode, parameters, accumulator, pairs)
     hook_list.attach(HookContext(parameters, weights, ranks, state, weakref.ref(step)))
 
@@ -173,11 +179,11 @@ def build(
         }
         settings = StepSettings(arguments, state, scale, skips, clipper, schedulers, hook_list)
         micro_batches.agreement = Agreement(parameters, ranks, engines.choice, settings.topics, reevaluates)
-    updater = Updater(parameters, engines, weights, backend, decay, skips)
+    updater = Updater(parameters, engines, weights, compact, backend, decay, skips)
     sections = [
         ProgressSection(state, skips, scale),
-        MasterSection(parameters, weights, mode),
-        OptimizerSection(parameters, weights, log),
+        MasterSection(parameters, weights, mode, engines, compact.salt),
+        OptimizerSection(parameters, weights, compact, log),
         WindowSection(parameters, micro_batches, ranks, mode, log),
     ]
     stateful = StatefulSection(parameters, schedulers, clip, hook_list.all, log)
@@ -215,5 +221,5 @@ def _backend(
     mode: Precision, parameters: ParameterSet, accumulator: Accumulator, pairs: dict[Tensor, Tensor]
 ) -> Backend:
     if mode is Precision.APEX:
-        return apex.ApexBackend(parameters, accumulator)
+        return ApexBackend(parameters, accumulator)
     return hogwild.HogwildBackend(parameters, accumulator, pairs) if pairs else NativeBackend(parameters, accumulator)

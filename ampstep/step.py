@@ -11,14 +11,14 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from ampstep._build import Components, build
+from ampstep._moved import upgrade
+from ampstep._validation import Loss, checked_loss, checked_weight
 from ampstep.checkpoint.section import Draft
-from ampstep.core.autocast import autocast
-from ampstep.core.compact import Compact
-from ampstep.core.inference import outside_inference_mode
-from ampstep.core.interrupts import Uninterrupted
-from ampstep.core.profiling import phase
-from ampstep.core.torch_internals import is_any_autocast_enabled
-from ampstep.core.validation import Loss, checked_loss, checked_weight
+from ampstep.compat.autocast import autocast
+from ampstep.compat.inference import outside_inference_mode
+from ampstep.compat.profiling import phase
+from ampstep.compat.signals import Uninterrupted
+from ampstep.compat.torch_internals import is_any_autocast_enabled
 from ampstep.diagnostics.diagnosis import Diagnosis
 from ampstep.errors import AmpStepError, BackwardError, CheckpointError, UnsupportedError
 from ampstep.hooks.base import Hook
@@ -28,6 +28,7 @@ from ampstep.policies.clipping import ClipNorm, ClipValue
 from ampstep.policies.loss_scale import LossScale
 from ampstep.policies.schedulers import Scheduler
 from ampstep.result import StepResult
+from ampstep.storage.compact import Compact
 from ampstep.update.closures import Reevaluation
 from ampstep.update.decision import Decision
 from ampstep.update.scaled_grad import scaled_grad
@@ -445,6 +446,10 @@ class OptimizerStep:
     def __getstate__(self) -> dict[str, Any]:
         self._inner.weights.publish_edits()
         return vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        upgrade(self._inner)
 
     def __del__(self) -> None:
         if hasattr(self, "_inner"):

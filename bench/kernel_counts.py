@@ -20,9 +20,9 @@ from triton.backends.compiler import GPUTarget
 from ampstep.engines.plan import Variant
 from ampstep.engines.rules import adam
 from ampstep.engines.rules.base import Formula
-from ampstep.engines.tables import BF16, FP16, FP32, NONE
 from ampstep.engines.triton import kernels, launches
 from ampstep.engines.triton.memory import BLOCK
+from ampstep.tensors.tables import BF16, FP16, FP32, NONE
 from bench.report import rewrite, table
 
 CAPABILITIES = (80, 90)

@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim import SGD
 
 from ampstep import AdaptiveClip, LossScale, cast_model
-from tests.backends.apex_double import LEVELS, amp_module, as_modules
+from tests.gradients.apex_double import LEVELS, amp_module, as_modules
 from tests.support import assert_same, make_step, snapshot, weight_dtype, weights
 
 ROOT = Path(__file__).parents[1]

@@ -9,9 +9,9 @@ from torch import nn
 from torch.optim import SGD, AdamW
 
 from ampstep import EMA, ClipNorm, Compact, OptimizerStep, cast_model
-from ampstep.core.devices import widest_float
-from ampstep.core.gradients import unshare
-from ampstep.core.transfers import upload
+from ampstep.gradients.closed_window import unshare
+from ampstep.tensors.devices import widest_float
+from ampstep.tensors.transfers import upload
 from tests.simulated_device import simulated
 from tests.support import MASTER_MODES, Looking, make_step, weight_dtype, weights
 

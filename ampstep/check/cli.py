@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from ampstep._validation import usable_device
 from ampstep.check import report
-from ampstep.core.validation import usable_device
 
 
 def main(argv: Sequence[str] | None = None) -> int:

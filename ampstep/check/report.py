@@ -17,9 +17,9 @@ from ampstep import OptimizerStep, UnsupportedError, __version__
 from ampstep.check import timing
 from ampstep.check.scenarios import scenarios_for
 from ampstep.check.trial import Mismatch, Setup
-from ampstep.core.precision import Precision
 from ampstep.engines.base import ENGINE_VARIABLE
 from ampstep.engines.choice import ENGINES
+from ampstep.tensors.precision import Precision
 
 
 @dataclass

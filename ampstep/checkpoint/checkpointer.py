@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
+from ampstep._log import Log, annotate
 from ampstep.checkpoint import VERSION
 from ampstep.checkpoint.optimizer_state import check_optimizers
 from ampstep.checkpoint.outline import damaged, field, mismatch, seal, unseal, without_empty
 from ampstep.checkpoint.section import Draft, Saved, Section
-from ampstep.core.interrupts import Uninterrupted
-from ampstep.core.log import Log, annotate
-from ampstep.core.optimizers import ignores_order
-from ampstep.core.parameters import ParameterSet, Slot
-from ampstep.core.precision import Precision
-from ampstep.core.torch_internals import without_wrappers
+from ampstep.compat.optimizers import ignores_order
+from ampstep.compat.signals import Uninterrupted
+from ampstep.compat.torch_internals import without_wrappers
+from ampstep.tensors.precision import Precision
+from ampstep.weights.parameters import ParameterSet, Slot
 
 
 class Checkpointer:

@@ -5,14 +5,16 @@ from typing import Any
 
 import torch
 
-from ampstep.backends.loaded_masters import SavedMaster
-from ampstep.backends.weights import ModelWeights
 from ampstep.checkpoint import VERSION, salt, tensors
 from ampstep.checkpoint.outline import damaged, mismatch, section, snapshot
 from ampstep.checkpoint.section import Draft, Saved, Section
-from ampstep.core.parameters import ParameterSet, Slot
-from ampstep.core.precision import HALF_DTYPES, Precision
-from ampstep.engines.storage.masters import BITS_WITH, LOW_DTYPES
+from ampstep.engines.selection import Engines
+from ampstep.storage.salt import Salt
+from ampstep.storage.split import BITS_WITH, LOW_DTYPES
+from ampstep.tensors.precision import HALF_DTYPES, Precision
+from ampstep.weights.loaded_masters import SavedMaster
+from ampstep.weights.model_weights import ModelWeights
+from ampstep.weights.parameters import ParameterSet, Slot
 
 _HALF_DTYPES = {str(dtype): dtype for dtype in HALF_DTYPES}
 
@@ -20,7 +22,10 @@ _HALF_DTYPES = {str(dtype): dtype for dtype in HALF_DTYPES}
 class MasterSection(Section):
     """`masters`, and what `run` says about the parameters and their rounding."""
 
-    def __init__(self, parameters: ParameterSet, weights: ModelWeights, precision: Precision) -> None:
+    def __init__(
+        self, parameters: ParameterSet, weights: ModelWeights, precision: Precision, engines: Engines, salt: Salt
+    ) -> None:
+        self._engines, self._salt = engines, salt
         self._parameters, self._weights, self._precision = parameters, weights, precision
 
     def save(self, draft: Draft) -> None:
@@ -31,7 +36,7 @@ class MasterSection(Section):
         described = [_described(slot, masters.get(slot)) for slot in slots]
         if self._parameters.storages:
             draft.version = VERSION
-            salt.save(self._weights.state.salt, draft)
+            salt.save(self._salt, draft)
         draft.run.update(
             precision=self._precision.value, named=self._parameters.model is not None, parameters=described
         )
@@ -60,10 +65,11 @@ class MasterSection(Section):
                 masters[slot] = _checked_master(offered, entry, slot)
             elif entry["dtype"] in _HALF_DTYPES:  # It was frozen. The low bits of an fp32 run come with the model.
                 without_low_bits.append(slot)
-        load_salt = salt.prepare_load(self._weights.state.salt, saved)
+        load_salt = salt.prepare_load(self._salt, saved)
 
         def load() -> None:
             load_salt()
+            self._engines.forget_weights()
             self._weights.load_masters(masters, without_low_bits)
 
         return load

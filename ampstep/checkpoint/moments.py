@@ -8,12 +8,12 @@ from torch import Tensor
 
 from ampstep.checkpoint import tensors
 from ampstep.checkpoint.outline import damaged
-from ampstep.core.parameters import Slot
-from ampstep.core.torch_internals import local
-from ampstep.engines.storage import formats
-from ampstep.engines.storage.moments import DTYPES, Moment
-from ampstep.engines.storage.packs import blocks_in
-from ampstep.engines.tables import BF16, FP32, SIGNED8
+from ampstep.compat.torch_internals import local
+from ampstep.storage import formats
+from ampstep.storage.moments import DTYPES, Moment
+from ampstep.storage.packs import blocks_in
+from ampstep.tensors.tables import BF16, FP32, SIGNED8
+from ampstep.weights.parameters import Slot
 
 _CPU = torch.device("cpu")
 _KINDS = {str(dtype): kind for kind, dtype in DTYPES.items() if kind != FP32}

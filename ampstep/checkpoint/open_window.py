@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 
+from ampstep._log import Log
 from ampstep.checkpoint import VERSION
 from ampstep.checkpoint.outline import check_count, damaged, field, mismatch, seal, section, unseal
 from ampstep.checkpoint.section import Draft, Saved, Section
-from ampstep.core.devices import widest_float
-from ampstep.core.log import Log
-from ampstep.core.parameters import ParameterSet, Slot
-from ampstep.core.precision import Precision, at_least_fp32
-from ampstep.core.torch_internals import local
-from ampstep.core.window import Window
+from ampstep.compat.torch_internals import local
 from ampstep.distributed import reference
 from ampstep.distributed.base import Ranks
+from ampstep.gradients.window import Window
+from ampstep.tensors.devices import widest_float
+from ampstep.tensors.precision import Precision, at_least_fp32
 from ampstep.update.micro_batches import MicroBatches
+from ampstep.weights.parameters import ParameterSet, Slot
 
 _NUMBERS = ("pending", "loss_scale", "scale", "weight", "lightest", "heaviest", "reference", "share", "overflowed")
 

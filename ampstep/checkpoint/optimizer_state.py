@@ -12,20 +12,20 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ampstep.backends.compact_state import CompactState, as_stored
-from ampstep.backends.weights import ModelWeights
+from ampstep._log import Log
 from ampstep.checkpoint import moments, tensors
 from ampstep.checkpoint.outline import damaged, field, mismatch, seal, section, snapshot, unseal, without_empty
 from ampstep.checkpoint.section import Draft, Saved, Section
-from ampstep.core import torch_internals
-from ampstep.core.log import Log
-from ampstep.core.optimizers import needs_closure, state_holders
-from ampstep.core.parameters import Group, ParameterSet, Slot
-from ampstep.core.precision import at_least_fp32
-from ampstep.core.state_probe import StateProbe, has_shape_of
-from ampstep.core.torch_internals import local
-from ampstep.engines.storage.moments import Moment
-from ampstep.engines.tables import FP32
+from ampstep.compat import torch_internals
+from ampstep.compat.optimizers import needs_closure, state_holders
+from ampstep.compat.torch_internals import local
+from ampstep.engines.compact_state import CompactState, as_stored
+from ampstep.storage.moments import Moment
+from ampstep.tensors.precision import at_least_fp32
+from ampstep.tensors.tables import FP32
+from ampstep.weights.model_weights import ModelWeights
+from ampstep.weights.parameters import Group, ParameterSet, Slot
+from ampstep.weights.state_probe import StateProbe, has_shape_of
 
 # How an optimizer runs on this machine, rather than what it computes. The loading run keeps its own.
 _LOCAL_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable")
@@ -35,21 +35,24 @@ _PARAMETER_KEY = "parameter"
 class OptimizerSection(Section):
     """`optimizer_state`, and what `run` says about the optimizers."""
 
-    def __init__(self, parameters: ParameterSet, weights: ModelWeights, log: Log) -> None:
-        self._parameters, self._weights, self._log = parameters, weights, log
+    def __init__(self, parameters: ParameterSet, weights: ModelWeights, compact: CompactState, log: Log) -> None:
+        self._parameters, self._weights, self._compact, self._log = parameters, weights, compact, log
 
     def save(self, draft: Draft) -> None:
         draft.run["optimizers"] = _describe_optimizers(self._parameters)
         if draft.has_optimizer_state:
-            draft.state["optimizer_state"] = _save_states(
-                self._parameters, self._weights.state, draft.is_wide, self._log
-            )
+            draft.state["optimizer_state"] = _save_states(self._parameters, self._compact, draft.is_wide, self._log)
 
     def prepare_load(self, saved: Saved) -> Callable[[], None]:
         if not saved.has_optimizer_state:
             return lambda: None
         return _prepare_load(
-            self._parameters, self._weights, saved.run, section(saved.state, "optimizer_state"), saved.names
+            self._parameters,
+            self._weights,
+            self._compact,
+            saved.run,
+            section(saved.state, "optimizer_state"),
+            saved.names,
         )
 
 
@@ -149,6 +152,7 @@ def _cuts(tensor: Any) -> list[int]:
 def _prepare_load(
     parameters: ParameterSet,
     weights: ModelWeights,
+    compact: CompactState,
     run: Mapping[str, Any],
     states: Mapping[str, Any],
     names: Mapping[Slot, str],
@@ -163,7 +167,7 @@ def _prepare_load(
                 "A ZeroRedundancyOptimizer's state is spread over the ranks: load each rank's own file, or use "
                 "torch.distributed.checkpoint.",
             )
-        entry, has_rule = field(states, key, "optimizer_state"), bool(weights.state.kinds(slot))
+        entry, has_rule = field(states, key, "optimizer_state"), bool(compact.kinds(slot))
         entries.append((slot, holder, group, *_checked_entry(entry, slot, key, has_rule)))
 
     keys = {(_PARAMETER_KEY, name): slot.parameter for slot, name in names.items()}
@@ -177,9 +181,9 @@ def _prepare_load(
                     del holder.state[key]
                 holder.state.update(_rekeyed(copy.deepcopy(shared), keys))
         for slot, holder, group, shaped, rest in entries:
-            kinds = weights.state.kinds(slot) if slot.storage or "scales" in rest else {}
+            kinds = compact.kinds(slot) if slot.storage or "scales" in rest else {}
             _load_entry(slot, holder, group, shaped, rest, dtypes[names[slot]], kinds)
-            weights.state.fit([slot])
+            compact.fit([slot])
         for optimizer, saved in zip(parameters.optimizers, described, strict=True):
             if saved["extras"]:
                 with weights.fp32_weights():  # Or it would round its state to the weights' dtype.

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ampstep.core import torch_internals
-from ampstep.core.log import Log
+from ampstep._log import Log
+from ampstep.compat import torch_internals
 from ampstep.errors import CheckpointError
 
 Sealed = tuple[dict[str, str], Any]

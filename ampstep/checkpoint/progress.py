@@ -6,7 +6,7 @@ from typing import Any
 
 from ampstep.checkpoint.outline import check_count, damaged
 from ampstep.checkpoint.section import Draft, Saved, Section
-from ampstep.core.state import StepState
+from ampstep.gradients.step_state import StepState
 from ampstep.policies.loss_scale import Scale
 from ampstep.policies.skipping import SkipPolicy
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from ampstep.checkpoint.outline import damaged, field
 from ampstep.checkpoint.section import Draft, Saved
-from ampstep.engines.storage.salt import SALTS, Salt
+from ampstep.storage.salt import SALTS, Salt
 
 
 def save(salt: Salt, draft: Draft) -> None:

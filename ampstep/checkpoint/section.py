@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ampstep.core.parameters import Slot
+from ampstep.weights.parameters import Slot
 
 
 @dataclass(slots=True)

@@ -9,16 +9,16 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
+from ampstep._log import Log
 from ampstep.checkpoint import tensors
 from ampstep.checkpoint.outline import damaged, field, is_plain, mismatch, section, snapshot
 from ampstep.checkpoint.section import Draft, Saved, Section
-from ampstep.core.frameworks import bare_scheduler
-from ampstep.core.log import Log
-from ampstep.core.parameters import ParameterSet, Slot
-from ampstep.core.state_probe import has_shape_of
-from ampstep.core.torch_internals import without_wrappers
+from ampstep.compat.frameworks import bare_scheduler
+from ampstep.compat.torch_internals import without_wrappers
 from ampstep.hooks.attached import Attachable
 from ampstep.policies.schedulers import Schedulers
+from ampstep.weights.parameters import ParameterSet, Slot
+from ampstep.weights.state_probe import has_shape_of
 
 
 class StatefulSection(Section):

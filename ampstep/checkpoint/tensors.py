@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ampstep.checkpoint.outline import damaged, describe, mismatch
-from ampstep.core import torch_internals
-from ampstep.core.parameters import Slot
-from ampstep.core.torch_internals import local
-from ampstep.core.transfers import sendable
+from ampstep.compat import torch_internals
+from ampstep.compat.torch_internals import local
+from ampstep.tensors.transfers import sendable
+from ampstep.weights.parameters import Slot
 
 _ADVICE = ". With torch.distributed.checkpoint, load into the state_dict() of a step that has not updated yet"
 _HOLD_EXACTLY = {

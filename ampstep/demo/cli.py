@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from ampstep import AmpStepError, Compact, History, __version__
-from ampstep.core.validation import usable_device
+from ampstep._validation import usable_device
 from ampstep.demo.ranks import is_first_rank, joined, under_torchrun
 from ampstep.demo.text import Text, TextError, read_text
 from ampstep.demo.training import Report, train

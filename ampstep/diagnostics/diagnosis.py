@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ampstep.backends.base import Backend
-from ampstep.core.gradients import measurable, real_values_of
-from ampstep.core.parameters import ParameterSet, Slot
-from ampstep.core.precision import Precision
-from ampstep.core.window import Window
 from ampstep.errors import AmpStepError, list_names
+from ampstep.gradients.backend import Backend
+from ampstep.gradients.closed_window import measurable, real_values_of
+from ampstep.gradients.window import Window
 from ampstep.policies.loss_scale import Scale
+from ampstep.tensors.precision import Precision
+from ampstep.weights.parameters import ParameterSet, Slot
 
 _LARGEST = torch.finfo(torch.float16).max
 _SMALLEST_NORMAL = torch.finfo(torch.float16).smallest_normal

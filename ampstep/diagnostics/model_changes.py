@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ampstep.core import torch_internals
+from ampstep.compat import torch_internals
 
 _requires_grad = attrgetter("requires_grad")
 

@@ -6,14 +6,14 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 import torch
 from torch import Tensor, nn
 
-from ampstep.core import torch_internals
-from ampstep.core.graph import nodes_of
-from ampstep.core.log import Log
-from ampstep.core.optimizers import STEPS_IN_BACKWARD
-from ampstep.core.parameters import ParameterSet, Slot, model_names
-from ampstep.core.precision import Precision
+from ampstep._log import Log
+from ampstep.compat import torch_internals
+from ampstep.compat.graph import nodes_of
+from ampstep.compat.optimizers import STEPS_IN_BACKWARD
 from ampstep.diagnostics.model_changes import ModelChanges
 from ampstep.errors import UnsupportedError, list_names
+from ampstep.tensors.precision import Precision
+from ampstep.weights.parameters import ParameterSet, Slot, model_names
 
 _NOTHING = nullcontext()
 

@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ampstep.core.gradients import Gradients, measurable
-from ampstep.core.norms import Forecast, Measurement, NormMeter, Norms, ScaledNorms
-from ampstep.core.parameters import ParameterSet, Slot
-from ampstep.core.precision import at_least_fp32
-from ampstep.core.transfers import Measured
-from ampstep.core.window import Totals, Window
 from ampstep.engines.choice import Largest
+from ampstep.gradients.closed_window import Gradients, measurable
+from ampstep.gradients.norms import Forecast, Measurement, NormMeter, Norms, ScaledNorms
+from ampstep.gradients.window import Totals, Window
+from ampstep.tensors.precision import at_least_fp32
+from ampstep.tensors.transfers import Measured
+from ampstep.weights.parameters import ParameterSet, Slot
 
 _NOTHING = nullcontext()
 

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ampstep.core import multi_tensor
-from ampstep.core.parameters import ParameterSet, Slot, sparse_weights
-from ampstep.core.precision import at_least_fp32
-from ampstep.core.transfers import moved, upload_into
+from ampstep.tensors import multi_tensor
+from ampstep.tensors.precision import at_least_fp32
+from ampstep.tensors.transfers import moved, upload_into
+from ampstep.weights.parameters import ParameterSet, Slot, sparse_weights
 
 DEFAULT_BUCKET_BYTES = 25 * 2**20
 # As in DDP, the first bucket is small so that communication starts early.

@@ -18,29 +18,29 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ampstep.backends.accumulator import Accumulator
-from ampstep.core.gradients import Gradients
-from ampstep.core.layout import LayoutGuard
-from ampstep.core.log import Log
-from ampstep.core.norms import ANY_NUMBER, Forecast, NormMeter, ScaledNorms
-from ampstep.core.parameters import ParameterSet, Slot
-from ampstep.core.streams import CallersStreams, wait_for_all_streams
-from ampstep.core.transfers import Measured, read
-from ampstep.core.window import Totals, Window
-from ampstep.distributed import torch_internals
+from ampstep._log import Log
+from ampstep.compat import distributed_internals
 from ampstep.distributed.base import BackwardPlan
 from ampstep.distributed.buckets import BucketPlan, Reduction
 from ampstep.distributed.exchanges import adding_nothing, has_exchange
 from ampstep.distributed.multi_rank import MultiRank
 from ampstep.distributed.totals import REFERENCE, SUMMARY_LENGTH, TotalsTable
 from ampstep.errors import AmpStepError, UnsupportedError
+from ampstep.gradients.accumulator import Accumulator
+from ampstep.gradients.closed_window import Gradients
+from ampstep.gradients.norms import ANY_NUMBER, Forecast, NormMeter, ScaledNorms
+from ampstep.gradients.window import Totals, Window
+from ampstep.tensors.layout import LayoutGuard
+from ampstep.tensors.streams import CallersStreams, wait_for_all_streams
+from ampstep.tensors.transfers import Measured, read
+from ampstep.weights.parameters import ParameterSet, Slot
 
 
 def check_ddp(ddp: DistributedDataParallel) -> None:
-    if mode := torch_internals.ddp_special_mode(ddp):
+    if mode := distributed_internals.ddp_special_mode(ddp):
         fix = "A rank that runs out of data passes any batch with weight=0." if mode == "Join" else "Turn it off."
         raise UnsupportedError(f"DDP's {mode} cannot work with the step, which reduces gradients itself. {fix}")
-    if hook := torch_internals.ddp_comm_hook_name(ddp):
+    if hook := distributed_internals.ddp_comm_hook_name(ddp):
         raise UnsupportedError(
             f"DDP has the communication hook {hook}, which would never run: the step reduces gradients itself, in "
             "fp32. Do not call register_comm_hook."
@@ -58,7 +58,7 @@ class _Takeover:
 def _stop_reducing(ddp: DistributedDataParallel) -> None:
     # Without the last, the next forward pass would overwrite this rank's buffers of a resumed window.
     ddp.static_graph = ddp.require_backward_grad_sync = ddp.require_forward_param_sync = False
-    torch_internals.ddp_forget_forward(ddp)
+    distributed_internals.ddp_forget_forward(ddp)
 
 
 def _give_back(reference: "weakref.ref[DistributedDataParallel]", static_graph: bool) -> None:
@@ -70,7 +70,7 @@ def _give_back(reference: "weakref.ref[DistributedDataParallel]", static_graph: 
     def restart(ddp: DistributedDataParallel, _: object) -> None:
         handle.remove()
         if ddp.static_graph:  # Unless another step has taken over since.
-            torch_internals.ddp_restart_static_graph(ddp)
+            distributed_internals.ddp_restart_static_graph(ddp)
 
     if static_graph:
         # Not now: a step is mostly dropped when the run is over, and the process group may be gone.
@@ -137,7 +137,7 @@ class DataParallel(MultiRank):
     def settings(self) -> dict[str, object]:
         return {
             "DDP's bucket_cap_mb": self._bucket_bytes / 2**20,
-            "DDP's broadcast_buffers": list(map(torch_internals.ddp_broadcasts_buffers, self._wrappers)),
+            "DDP's broadcast_buffers": list(map(distributed_internals.ddp_broadcasts_buffers, self._wrappers)),
             "the use of SyncBatchNorm, or of a loss that gathers from all ranks": self._mixes,
         }
 
@@ -147,7 +147,7 @@ class DataParallel(MultiRank):
     def plan_backward(self, window: Window, loss: Tensor | None, weight: float) -> BackwardPlan:
         if not self._mixes and loss is not None and loss.requires_grad:
             # Walking the graph is slow, so that waits for a new number of collectives between two calls.
-            between = torch_internals.collectives_so_far(self._group) - self._collectives_at_last_call
+            between = distributed_internals.collectives_so_far(self._group) - self._collectives_at_last_call
             if between not in self._harmless_counts:
                 self._mixes = has_exchange(loss)
                 self._harmless_counts.add(between)
@@ -166,9 +166,9 @@ class DataParallel(MultiRank):
                 if closes and one_pass and self._overlaps and not self._mixes:
                     for handle in self._watch_gradients(window, self._begin(window)):
                         stack.enter_context(handle)
-                before = torch_internals.collectives_so_far(self._group)
+                before = distributed_internals.collectives_so_far(self._group)
                 yield
-                self._collectives_at_last_call = torch_internals.collectives_so_far(self._group)
+                self._collectives_at_last_call = distributed_internals.collectives_so_far(self._group)
                 own = self._round.reduction.started if self._round else 0
                 # User code may have collectives that have nothing to do with gradients.
                 self._backward_communicated |= one_pass and self._collectives_at_last_call - before > own
@@ -302,8 +302,8 @@ class DataParallel(MultiRank):
     def after_window(self) -> None:
         self._trainable = set()
         for ddp in self._wrappers:
-            torch_internals.ddp_broadcast_buffers(ddp)
-        self._collectives_at_last_call = torch_internals.collectives_so_far(self._group)
+            distributed_internals.ddp_broadcast_buffers(ddp)
+        self._collectives_at_last_call = distributed_internals.collectives_so_far(self._group)
 
     def forget_window(self) -> None:
         super().forget_window()

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ampstep.core import multi_tensor
-from ampstep.core.precision import HALF_DTYPES, at_least_fp32
-from ampstep.core.torch_internals import local
-from ampstep.distributed import torch_internals
+from ampstep.compat import distributed_internals
+from ampstep.compat.torch_internals import local
+from ampstep.tensors import multi_tensor
+from ampstep.tensors.precision import HALF_DTYPES, at_least_fp32
 
 
 class DeferredSums:
@@ -35,15 +35,15 @@ class DeferredSums:
     @contextmanager
     def lent(self, reference: float, *, may_defer: bool, counts: bool = True) -> Iterator[None]:
         """Around backward passes whose weight is relative to `reference`. `counts`: it is above 0 on some rank."""
-        defers = may_defer and torch_internals.fsdp_defers(self._modules)
-        with torch_internals.fsdp_finishing(self._modules, may_defer), ExitStack() as stack:
+        defers = may_defer and distributed_internals.fsdp_defers(self._modules)
+        with distributed_internals.fsdp_finishing(self._modules, may_defer), ExitStack() as stack:
             if not (defers or self._sums):
                 yield
                 return
             if self._sums and reference != self._reference:
                 multi_tensor.mul_(list(map(local, self._sums.values())), self._reference / reference)
             self._reference, earlier = reference, set(self._sums)
-            for member in torch_internals.fsdp_members(self._modules):
+            for member in distributed_internals.fsdp_members(self._modules):
                 leaf = member.unsharded_param
                 leaf.grad, member.unsharded_accumulated_grad = None, self._sums.pop(member, None)
                 if leaf.requires_grad and leaf.dtype in HALF_DTYPES:
@@ -57,7 +57,7 @@ class DeferredSums:
                 self._sums = {member: total for member, total in self._sums.items() if member in earlier}
 
     def _take_back(self) -> None:
-        for member in torch_internals.fsdp_members(self._modules):
+        for member in distributed_internals.fsdp_members(self._modules):
             _fold(member, member.unsharded_param)
             if (total := member.unsharded_accumulated_grad) is not None:
                 self._sums[member], member.unsharded_accumulated_grad = total.to(at_least_fp32(total.dtype)), None
@@ -65,7 +65,7 @@ class DeferredSums:
     def reduce(self, reference: float) -> None:
         """Onto `.grad` of the sharded parameters, with no backward pass."""
         with self.lent(reference, may_defer=False):
-            torch_internals.fsdp_reduce_now(self._modules)
+            distributed_internals.fsdp_reduce_now(self._modules)
 
     def clear(self) -> None:
         self._sums = {}

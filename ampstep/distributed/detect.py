@@ -7,16 +7,16 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ampstep.backends.accumulator import Accumulator
-from ampstep.core.data_parallel import keep_autocast_dtype
-from ampstep.core.log import Log
-from ampstep.core.norms import NormMeter
-from ampstep.core.parameters import ParameterSet
-from ampstep.distributed import torch_internals
+from ampstep._log import Log
+from ampstep.compat import distributed_internals
+from ampstep.compat.data_parallel import keep_autocast_dtype
 from ampstep.distributed.base import Ranks
 from ampstep.distributed.single import SingleProcess
 from ampstep.distributed.totals import TotalsTable
 from ampstep.errors import UnsupportedError
+from ampstep.gradients.accumulator import Accumulator
+from ampstep.gradients.norms import NormMeter
+from ampstep.weights.parameters import ParameterSet
 
 
 class Wrappers:
@@ -27,21 +27,21 @@ class Wrappers:
 
     def __init__(self, model: nn.Module | None) -> None:
         modules = [] if model is None else list(model.modules())
-        if any(map(torch_internals.is_fsdp1, modules)):
+        if any(map(distributed_internals.is_fsdp1, modules)):
             raise UnsupportedError(
                 "model uses FullyShardedDataParallel (FSDP1), which is not supported. Use FSDP2: "
                 "torch.distributed.fsdp.fully_shard."
             )
-        if any(map(torch_internals.is_composable_ddp, modules)):
+        if any(map(distributed_internals.is_composable_ddp, modules)):
             raise UnsupportedError("model uses replicate(), which is not supported. Use DistributedDataParallel.")
         self._has_model = model is not None
         self._ddp = [module for module in modules if isinstance(module, DistributedDataParallel)]
-        self._fsdp: list[Any] = [module for module in modules if torch_internals.is_fsdp2(module)]
+        self._fsdp: list[Any] = [module for module in modules if distributed_internals.is_fsdp2(module)]
         self._threaded = [module for module in modules if isinstance(module, nn.DataParallel)]
         self.any = bool(self._ddp or self._fsdp)
-        self.computes_in_fp16 = torch.float16 in torch_internals.fsdp_compute_dtypes(self._fsdp)
+        self.computes_in_fp16 = torch.float16 in distributed_internals.fsdp_compute_dtypes(self._fsdp)
         # After a forward pass, the model shows other tensors than the optimizer has.
-        torch_internals.fsdp_reshard(self._fsdp)
+        distributed_internals.fsdp_reshard(self._fsdp)
 
     def check(self, parameters: ParameterSet) -> None:
         if parameters.any_sharded and not self._has_model:

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ampstep.core import torch_internals
-from ampstep.core.gradients import values_of
-from ampstep.core.graph import nodes_of
+from ampstep.compat import torch_internals
+from ampstep.compat.graph import nodes_of
+from ampstep.gradients.closed_window import values_of
 
 _COLLECTIVE = re.compile(r"all_?gather|all_?reduce|reduce_?scatter|all_?to_?all", re.IGNORECASE)
 # These keep each rank's loss to itself: they exchange only what belongs to one batch, or finished gradients.

@@ -9,14 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ampstep.backends.accumulator import Accumulator
-from ampstep.core.gradients import Gradients
-from ampstep.core.log import Log
-from ampstep.core.norms import Forecast, NormMeter, ScaledNorms
-from ampstep.core.parameters import ParameterSet, Slot, model_names
-from ampstep.core.transfers import Measured, upload
-from ampstep.core.window import Totals, Window
-from ampstep.distributed import torch_internals
+from ampstep._log import Log
+from ampstep.compat import distributed_internals
 from ampstep.distributed.base import BackwardPlan
 from ampstep.distributed.buckets import DEFAULT_BUCKET_BYTES, BucketPlan, Reduction
 from ampstep.distributed.deferred import DeferredSums
@@ -25,10 +19,16 @@ from ampstep.distributed.multi_rank import MultiRank
 from ampstep.distributed.replicas import shard_of
 from ampstep.distributed.totals import COLUMNS, SUMMARY_LENGTH, TotalsTable
 from ampstep.errors import UnsupportedError
+from ampstep.gradients.accumulator import Accumulator
+from ampstep.gradients.closed_window import Gradients
+from ampstep.gradients.norms import Forecast, NormMeter, ScaledNorms
+from ampstep.gradients.window import Totals, Window
+from ampstep.tensors.transfers import Measured, upload
+from ampstep.weights.parameters import ParameterSet, Slot, model_names
 
 
 def check_fsdp(modules: Sequence[nn.Module]) -> None:
-    if torch_internals.fsdp_divides_by_another_factor(modules):
+    if distributed_internals.fsdp_divides_by_another_factor(modules):
         raise UnsupportedError(
             "FSDP's set_gradient_divide_factor cannot work with the step, which needs FSDP to average gradients, as it "
             "does by default. Remove that call, and weight the losses with step(loss, weight=...)."
@@ -37,7 +37,7 @@ def check_fsdp(modules: Sequence[nn.Module]) -> None:
 
 def check_dtypes(modules: Sequence[nn.Module], parameters: ParameterSet) -> None:
     """FSDP would fail an assertion in the first forward pass, which names neither a parameter nor a fix."""
-    for group in torch_internals.fsdp_parameters_by_group(modules):
+    for group in distributed_internals.fsdp_parameters_by_group(modules):
         by_dtype = {each.dtype: each for each in reversed(group) if each.requires_grad}
         if len(by_dtype) > 1:
             names = model_names(parameters.model)
@@ -52,14 +52,14 @@ def check_dtypes(modules: Sequence[nn.Module], parameters: ParameterSet) -> None
 
 def check_averaging(modules: Sequence[nn.Module], parameters: ParameterSet) -> None:
     """The step undoes one mean over the ranks, so every sharded gradient must be that mean."""
-    sizes = torch_internals.fsdp_data_ranks(modules)
+    sizes = distributed_internals.fsdp_data_ranks(modules)
     if len(sizes) > 1:
         raise UnsupportedError(
             f"fully_shard was applied with meshes of {sorted(sizes)} ranks, so gradients are means over different "
             "batches. Give every call the same mesh."
         )
     if max(sizes, default=1) > 1:
-        averaged = torch_internals.fsdp_parameters(modules)
+        averaged = distributed_internals.fsdp_parameters(modules)
         for slot in parameters.slots:
             if slot.sharded and slot.source.requires_grad and slot.source not in averaged:
                 raise UnsupportedError(
@@ -104,7 +104,7 @@ class Sharded(MultiRank):
         super().__init__(parameters, meter, table, log, group=group, device=device)
         self._modules, self._accumulator, self._deferred = modules, accumulator, DeferredSums(modules)
         # Tensor-parallel ranks see the same batch, whose weight counts once.
-        self._data_ranks = max(torch_internals.fsdp_data_ranks(modules), default=1)
+        self._data_ranks = max(distributed_internals.fsdp_data_ranks(modules), default=1)
         self._plain: set[Slot] = set()
         self._used: list[bool] = []
         """From `reduce` on: for each slot, whether this rank gave it a gradient."""
@@ -118,11 +118,11 @@ class Sharded(MultiRank):
             )
 
     def settings(self) -> dict[str, object]:
-        dtypes = torch_internals.fsdp_reduce_dtypes(self._modules)
+        dtypes = distributed_internals.fsdp_reduce_dtypes(self._modules)
         return {
             "the number of fully_shard calls that took parameters": len(dtypes),
             **{f"FSDP's reduce_dtype in group {index}": dtype for index, dtype in enumerate(dtypes)},
-            "FSDP's set_requires_gradient_sync": not torch_internals.fsdp_defers(self._modules),
+            "FSDP's set_requires_gradient_sync": not distributed_internals.fsdp_defers(self._modules),
         }
 
     def _inside(self) -> set[Tensor]:
@@ -145,13 +145,13 @@ class Sharded(MultiRank):
             if plan.runs:
                 stack.enter_context(self._deferred.lent(window.reference, may_defer=not closes, counts=plan.counts))
             else:
-                torch_internals.fsdp_forget_pass(self._modules)
+                distributed_internals.fsdp_forget_pass(self._modules)
             if plan.runs and plan.weight == 0:
-                leaves = torch_internals.fsdp_unsharded_parameters(self._modules) + self._parameters.sources
+                leaves = distributed_internals.fsdp_unsharded_parameters(self._modules) + self._parameters.sources
                 add_leaves = stack.enter_context(adding_nothing(plan.loss, leaves))
 
                 def hook_new_leaves(module: nn.Module, _: object) -> None:
-                    add_leaves(torch_internals.fsdp_unsharded_parameters([module]))
+                    add_leaves(distributed_internals.fsdp_unsharded_parameters([module]))
 
                 # FSDP makes the leaves in a module's first forward pass, which `custom_backward` has yet to run.
                 for module in self._modules if plan.loss is None else ():
@@ -227,7 +227,7 @@ class Sharded(MultiRank):
 
     def before_weights_change(self) -> None:
         # A forward pass with no backward pass leaves unsharded copies, which would go stale.
-        torch_internals.fsdp_reshard(self._modules)
+        distributed_internals.fsdp_reshard(self._modules)
 
     def after_window(self) -> None:
         self._plain = set()
@@ -236,4 +236,4 @@ class Sharded(MultiRank):
         super().forget_window()
         self._plain = set()
         self._deferred.clear()
-        torch_internals.fsdp_forget_pass(self._modules)
+        distributed_internals.fsdp_forget_pass(self._modules)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ampstep.core.devices import widest_float
-from ampstep.distributed import torch_internals
+from ampstep.compat import distributed_internals
+from ampstep.tensors.devices import widest_float
 
 _gloo_twins: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
@@ -30,7 +30,7 @@ def largest(values: Sequence[float], group: Any, device: torch.device, may_make_
 
 def all_arrive(group: Any, name: str, patience: timedelta) -> bool:
     """Whether all ranks make this call in time. It is no collective, so those that do not make it are not disturbed."""
-    store, key = torch_internals.store_of(group), f"ampstep/{name}"
+    store, key = distributed_internals.store_of(group), f"ampstep/{name}"
     meeting, place = divmod(store.add(key, 1) - 1, dist.get_world_size(group))
     if place == dist.get_world_size(group) - 1:
         store.set(f"{key}/{meeting}", "")
@@ -49,6 +49,6 @@ def _host_group(group: Any, device: torch.device, may_make: bool) -> Any:
     if may_make and group not in _gloo_twins and dist.is_gloo_available():
         ranks = dist.get_process_group_ranks(group)
         is_part = len(ranks) < dist.get_world_size()
-        timeout = torch_internals.timeout_of(group, device)
+        timeout = distributed_internals.timeout_of(group, device)
         _gloo_twins[group] = dist.new_group(ranks, timeout, backend="gloo", use_local_synchronization=is_part)
     return _gloo_twins.get(group)

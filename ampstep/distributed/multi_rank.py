@@ -11,12 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ampstep.core.gradients import Gradients
-from ampstep.core.log import Log
-from ampstep.core.norms import Bounds, NormMeter, ScaledNorms, as_tensor
-from ampstep.core.parameters import ParameterSet, Slot
-from ampstep.core.transfers import Measured, upload
-from ampstep.core.window import Totals, Window
+from ampstep._log import Log
 from ampstep.distributed import host
 from ampstep.distributed.base import Ranks
 from ampstep.distributed.comparison import is_same_everywhere
@@ -24,6 +19,11 @@ from ampstep.distributed.reference import SharedReference
 from ampstep.distributed.totals import TotalsTable, Weights
 from ampstep.engines.choice import Largest
 from ampstep.errors import UnsupportedError, list_names
+from ampstep.gradients.closed_window import Gradients
+from ampstep.gradients.norms import Bounds, NormMeter, ScaledNorms, as_tensor
+from ampstep.gradients.window import Totals, Window
+from ampstep.tensors.transfers import Measured, upload
+from ampstep.weights.parameters import ParameterSet, Slot
 
 
 class MultiRank(Ranks):

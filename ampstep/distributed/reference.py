@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ampstep.core.window import Window
 from ampstep.distributed import host
 from ampstep.distributed.base import BackwardPlan
 from ampstep.errors import UnsupportedError
+from ampstep.gradients.window import Window
 
 PATIENCE = timedelta(minutes=1)
 """How long a rank whose loss is a constant waits to hear that the others' are too."""

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ampstep.core.parameters import Slot
-from ampstep.core.torch_internals import local
-from ampstep.core.transfers import read
+from ampstep.compat.torch_internals import local
 from ampstep.distributed.comparison import digest
 from ampstep.engines.choice import Largest
+from ampstep.tensors.transfers import read
+from ampstep.weights.parameters import Slot
 
 _SAMPLE = 64
 

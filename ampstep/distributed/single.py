@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ampstep.core.gradients import Gradients
-from ampstep.core.norms import ANY_NUMBER, FINITE, Forecast, ScaledNorms
-from ampstep.core.transfers import Measured, read
-from ampstep.core.window import Totals, Window
 from ampstep.distributed.base import Ranks
+from ampstep.gradients.closed_window import Gradients
+from ampstep.gradients.norms import ANY_NUMBER, FINITE, Forecast, ScaledNorms
+from ampstep.gradients.window import Totals, Window
+from ampstep.tensors.transfers import Measured, read
 
 
 class SingleProcess(Ranks):

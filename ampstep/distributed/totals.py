@@ -11,15 +11,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ampstep.core.devices import widest_float
-from ampstep.core.norms import ANY_NUMBER, FINITE, Bounds
-from ampstep.core.parameters import ParameterSet
-from ampstep.core.transfers import moved, upload_into
-from ampstep.core.window import Totals, Window
 from ampstep.engines.selection import Engines
 from ampstep.errors import AmpStepError
+from ampstep.gradients.norms import ANY_NUMBER, FINITE, Bounds
+from ampstep.gradients.window import Totals, Window
 from ampstep.policies.loss_scale import Scale, to_fp32
 from ampstep.policies.skipping import SkipPolicy
+from ampstep.tensors.devices import widest_float
+from ampstep.tensors.transfers import moved, upload_into
+from ampstep.weights.parameters import ParameterSet
 
 # The columns. The host knows all but the last two.
 REFERENCE, WEIGHT, LIGHTEST, HEAVIEST, UNEVEN, SCALE, UPDATES, RATES, DRIFT, DRIFT_COUNT = range(10)

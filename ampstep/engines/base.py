@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from enum import IntEnum
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ampstep.core.gradients import Gradients
-from ampstep.core.parameters import Group, ParameterSet
-from ampstep.core.transfers import unread
+from ampstep.gradients.closed_window import Gradients
+from ampstep.tensors.transfers import unread
+from ampstep.weights.parameters import Group, ParameterSet
 
 ENGINE_VARIABLE = "AMPSTEP_ENGINE"
 """The environment variable that `engine="auto"` obeys."""
@@ -52,12 +51,3 @@ class Update:
 def kept_share(group: Group, rate: float) -> float | Tensor:
     """What decoupled decay multiplies a weight by."""
     return 1 - unread(group["lr"]) * rate if rate else 1.0
-
-
-class Merge(IntEnum):
-    """Ways to bring a 16-bit tensor into an fp32 one of the same shape."""
-
-    COPY = 0
-    ADD = 1
-    EDITS = 2
-    """Copy the elements that differ from the rounded fp32 value, and so were edited."""

@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ampstep.core.gradients import dtypes_of
-from ampstep.core.log import Log
-from ampstep.core.parameters import ParameterSet
-from ampstep.core.torch_internals import local
-from ampstep.core.validation import one_of
+from ampstep._log import Log
+from ampstep._validation import one_of
+from ampstep.compat.torch_internals import local
 from ampstep.engines.base import ENGINE_VARIABLE, TrialFailed
 from ampstep.engines.fused import FusedEngine
 from ampstep.engines.torch_fused.engine import TorchFusedEngine
 from ampstep.errors import UnsupportedError
+from ampstep.tensors.precision import dtypes_of
+from ampstep.weights.parameters import ParameterSet
 
 ENGINES = ("auto", "torch", "torch-fused", "numba", "triton")
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ampstep.core.norms import ANY_NUMBER, NORM_EPSILON, Forecast, NormLimit
-from ampstep.core.transfers import Download, joined, upload
+from ampstep.gradients.norms import ANY_NUMBER, NORM_EPSILON, Forecast, NormLimit
+from ampstep.tensors.transfers import Download, joined, upload
 
 # Within these, no true gradient comes near HUGE_NORM, and no factor is below TINY_FACTOR.
 _SQUARES, _GRAD_SCALES = (0.0, 2.0**90), (2.0**-14, 2.0**99)

@@ -9,18 +9,20 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ampstep.core import layout, torch_internals
-from ampstep.core.gradients import Gradients
-from ampstep.core.layout import LayoutGuard
-from ampstep.core.norms import Forecast, NormLimit
-from ampstep.core.parameters import ParameterSet, Slot
-from ampstep.core.torch_internals import local
-from ampstep.core.transfers import Measured
+from ampstep.compat import torch_internals
+from ampstep.compat.torch_internals import local
 from ampstep.engines import optimizer_state
-from ampstep.engines.base import Merge, Update
+from ampstep.engines.base import Update
 from ampstep.engines.plan import FRESH, Plan, Proof, Variant, formulas_of
 from ampstep.engines.rules.base import Rule
-from ampstep.engines.tables import KINDS
+from ampstep.gradients.closed_window import Gradients
+from ampstep.gradients.norms import Forecast, NormLimit
+from ampstep.tensors import layout
+from ampstep.tensors.layout import LayoutGuard
+from ampstep.tensors.merging import Merge
+from ampstep.tensors.tables import KINDS
+from ampstep.tensors.transfers import Measured
+from ampstep.weights.parameters import ParameterSet, Slot
 
 
 @dataclass(eq=False, slots=True)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 from numpy.typing import NDArray
 
-from ampstep.engines.tables import Table
+from ampstep.tensors.tables import Table
 
 
 class HostSteps:

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampstep.core import multi_tensor
-from ampstep.core.layout import same_order
-from ampstep.core.parameters import ParameterSet, Slot
-from ampstep.core.torch_internals import local
+from ampstep.compat.torch_internals import local
 from ampstep.engines.rules.base import Formula
-from ampstep.engines.storage.moments import Moment, names_of, state_bits_of
+from ampstep.storage.moments import Moment, names_of, state_bits_of
+from ampstep.tensors import multi_tensor
+from ampstep.tensors.layout import same_order
+from ampstep.weights.parameters import ParameterSet, Slot
 
 
 def stored_names(formula: Formula, state_bits: int) -> list[str]:

@@ -4,9 +4,9 @@ import math
 
 from torch import Tensor
 
-from ampstep.core.transfers import unread
 from ampstep.engines.base import Update, kept_share
 from ampstep.engines.rules.base import MAX_OPTIONS, Rule
+from ampstep.tensors.transfers import unread
 
 # The columns. A kernel computes `g = clamp(FACTOR · grad, ±LIMIT)`, `p *= KEEP` and `g += L2 · p`, and then runs the
 # rule, whose own options begin at OWN.

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from torch import Tensor
 
-from ampstep.core import layout
-from ampstep.core.layout import LayoutGuard
-from ampstep.core.parameters import Slot, states_of
-from ampstep.core.torch_internals import local
-from ampstep.engines import optimizer_state, tables
+from ampstep.compat.torch_internals import local
+from ampstep.engines import optimizer_state
 from ampstep.engines.base import Update
 from ampstep.engines.rules import RULE_OF
 from ampstep.engines.rules.base import MAX_STATE, Formula
-from ampstep.engines.storage.keys import keys_for
-from ampstep.engines.storage.moments import names_of, state_bits_of
-from ampstep.engines.tables import KINDS, NONE, Table
+from ampstep.storage.keys import keys_for
+from ampstep.storage.moments import names_of, state_bits_of
+from ampstep.tensors import layout, tables
+from ampstep.tensors.layout import LayoutGuard
+from ampstep.tensors.tables import KINDS, NONE, Table
+from ampstep.weights.parameters import Slot, states_of
 
 # Rows of `Plan.table`, which has a column per tensor. KEY is for the noise of compact storage. From GRAD on they are
 # addresses, 0 where there is no such tensor. TARGET is the low bits of a split master. STATE is the first of a row for

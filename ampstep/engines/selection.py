@@ -10,14 +10,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ampstep.core import torch_internals
-from ampstep.core.compact import Compact
-from ampstep.core.gradients import Gradients
-from ampstep.core.log import Log, add_note
-from ampstep.core.norms import as_tensor
-from ampstep.core.parameters import ParameterSet, Slot, sparse_weights
-from ampstep.core.transfers import Measured
-from ampstep.engines.base import ENGINE_VARIABLE, Merge, TrialFailed, Update
+from ampstep._log import Log, add_note
+from ampstep.compat import torch_internals
+from ampstep.engines.base import ENGINE_VARIABLE, TrialFailed, Update
 from ampstep.engines.choice import EngineChoice, Largest
 from ampstep.engines.fused import FusedEngine
 from ampstep.engines.plan import formulas_of
@@ -25,6 +20,12 @@ from ampstep.engines.rules import RULE_OF
 from ampstep.engines.torch import compact as torch_compact
 from ampstep.engines.torch import engine as torch_engine
 from ampstep.errors import UnsupportedError
+from ampstep.gradients.closed_window import Gradients
+from ampstep.gradients.norms import as_tensor
+from ampstep.storage.compact import Compact
+from ampstep.tensors.merging import Merge
+from ampstep.tensors.transfers import Measured
+from ampstep.weights.parameters import ParameterSet, Slot, sparse_weights
 
 # How torch and Triton begin the message of an error from the device.
 _CUDA_ERROR = re.compile(r"CUDA error|Triton Error")

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ampstep.backends.split_masters import exact_values
-from ampstep.core.torch_internals import local
-from ampstep.core.validation import nonnegative_number, positive_number, whole_number
+from ampstep._validation import nonnegative_number, positive_number, whole_number
+from ampstep.compat.torch_internals import local
 from ampstep.errors import TrainingCheckError, list_names
 from ampstep.hooks.attached import Attachable, HookContext
 from ampstep.hooks.base import NORM_KEY_PREFIX, TOTAL_NORM_KEY, Hook
+from ampstep.weights.split_masters import exact_values
 
 if TYPE_CHECKING:
     from ampstep.result import StepResult

@@ -4,11 +4,11 @@ import weakref
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from ampstep.backends.weights import ModelWeights
-from ampstep.core.parameters import ParameterSet
-from ampstep.core.state import StepState
 from ampstep.distributed.base import Ranks
 from ampstep.errors import AmpStepError
+from ampstep.gradients.step_state import StepState
+from ampstep.weights.model_weights import ModelWeights
+from ampstep.weights.parameters import ParameterSet
 
 Method = TypeVar("Method")
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from ampstep.core.parameters import Slot
 from ampstep.result import StepResult
+from ampstep.weights.parameters import Slot
 
 if TYPE_CHECKING:
     from ampstep.step import OptimizerStep

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ampstep.core.parameters import ParameterSet, Slot
 from ampstep.errors import BackwardError
 from ampstep.hooks.attached import Attachable, HookContext
 from ampstep.hooks.base import Hook
 from ampstep.result import StepResult
+from ampstep.weights.parameters import ParameterSet, Slot
 
 
 class HookList:

@@ -7,21 +7,21 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ampstep.backends.split_masters import exact_values
-from ampstep.core import multi_tensor
-from ampstep.core.buffers import named_buffers, preserved
-from ampstep.core.inference import outside_inference_mode
-from ampstep.core.interrupts import Uninterrupted
-from ampstep.core.layout import same_order
-from ampstep.core.parameters import ParameterSet, Slot
-from ampstep.core.precision import at_least_fp32
-from ampstep.core.torch_internals import local
-from ampstep.core.validation import nonnegative_number, whole_number
-from ampstep.engines.storage.masters import alike
-from ampstep.engines.storage.packs import packs_of
+from ampstep._validation import nonnegative_number, whole_number
+from ampstep.compat.inference import outside_inference_mode
+from ampstep.compat.signals import Uninterrupted
+from ampstep.compat.torch_internals import local
 from ampstep.errors import AmpStepError
 from ampstep.hooks.attached import Attachable, HookContext, edits_no_weights
 from ampstep.hooks.base import Hook
+from ampstep.storage.packs import packs_of
+from ampstep.storage.split import alike
+from ampstep.tensors import multi_tensor
+from ampstep.tensors.layout import same_order
+from ampstep.tensors.precision import at_least_fp32
+from ampstep.weights.buffers import named_buffers, preserved
+from ampstep.weights.parameters import ParameterSet, Slot
+from ampstep.weights.split_masters import exact_values
 
 if TYPE_CHECKING:
     from ampstep.result import StepResult

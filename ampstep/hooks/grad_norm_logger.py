@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ampstep.core.validation import whole_number
+from ampstep._validation import whole_number
 from ampstep.hooks.base import Hook
 
 if TYPE_CHECKING:

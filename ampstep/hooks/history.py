@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
-from ampstep.core.validation import whole_number
+from ampstep._validation import whole_number
 from ampstep.hooks.attached import Attachable, HookContext, edits_no_weights
 from ampstep.hooks.base import Hook
 

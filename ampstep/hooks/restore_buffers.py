@@ -6,13 +6,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import UninitializedBuffer
 
-from ampstep.core import multi_tensor, torch_internals
-from ampstep.core.interrupts import Uninterrupted
-from ampstep.core.parameters import ParameterSet
-from ampstep.core.torch_internals import local
-from ampstep.core.weak_hook import Registration
+from ampstep.compat import torch_internals
+from ampstep.compat.signals import Uninterrupted
+from ampstep.compat.torch_internals import local
+from ampstep.compat.weak_hook import Registration
 from ampstep.hooks.attached import Attachable, HookContext, edits_no_weights
 from ampstep.hooks.base import Hook
+from ampstep.tensors import multi_tensor
+from ampstep.weights.parameters import ParameterSet
 
 if TYPE_CHECKING:
     from ampstep.result import StepResult

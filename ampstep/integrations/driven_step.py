@@ -7,14 +7,14 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from ampstep._validation import Loss
 from ampstep.checkpoint.section import Draft
-from ampstep.core import torch_internals
-from ampstep.core.inference import outside_inference_mode
-from ampstep.core.transfers import sendable
-from ampstep.core.validation import Loss
+from ampstep.compat import torch_internals
+from ampstep.compat.inference import outside_inference_mode
 from ampstep.hooks.base import Hook
 from ampstep.result import StepResult
 from ampstep.step import OptimizerStep
+from ampstep.tensors.transfers import sendable
 
 
 def checked_options(options: object, owned: Mapping[str, str]) -> dict[str, Any]:

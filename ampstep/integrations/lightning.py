@@ -15,15 +15,15 @@ from lightning.pytorch.trainer.call import _call_lightning_module_hook as call_m
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ampstep.casting.cast import cast_model
-from ampstep.core import frameworks, torch_internals
-from ampstep.core.precision import HALF_DTYPES, parse_precision
-from ampstep.core.precision import Precision as Mode
+from ampstep.compat import frameworks, torch_internals
 from ampstep.errors import UnsupportedError
 from ampstep.integrations.driven_step import BeforeUpdate, DrivenStep, checked_options, has_own_clipping, overrides
 from ampstep.integrations.patching import intercepted
 from ampstep.policies.clipping import ClipNorm, ClipValue
 from ampstep.step import OptimizerStep
+from ampstep.tensors.precision import HALF_DTYPES, parse_precision
+from ampstep.tensors.precision import Precision as Mode
+from ampstep.weights.casting import cast_model
 
 __all__ = ["AmpStepPrecision"]
 

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 from transformers import Trainer, TrainerCallback
 
-from ampstep.core import frameworks, torch_internals
-from ampstep.core.precision import HALF_DTYPES
+from ampstep.compat import frameworks, torch_internals, trainer_internals
 from ampstep.errors import CheckpointError, UnsupportedError
-from ampstep.integrations import trainer_internals
 from ampstep.integrations.driven_step import BeforeUpdate, DrivenStep, checked_options, has_own_clipping, overrides
 from ampstep.integrations.patching import intercepted
 from ampstep.result import StepResult
 from ampstep.step import OptimizerStep
+from ampstep.tensors.precision import HALF_DTYPES
 
 __all__ = ["AmpStepMixin", "AmpStepTrainer"]
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-from ampstep.core.norms import Norms
-from ampstep.core.parameters import Slot
-from ampstep.core.validation import one_of, positive_number, whole_number
+from ampstep._validation import one_of, positive_number, whole_number
+from ampstep.gradients.norms import Norms
 from ampstep.policies.clipper import NO_CLIPPING, Clipper, Clipping, ClipSettings, norm_factor
+from ampstep.weights.parameters import Slot
 
 # A norm within a few tens of percent of the usual one is no spike, however steady the run has been.
 _LEAST_DEVIATION = 0.1

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ampstep.core.norms import NORM_EPSILON, NormLimit, Norms
-from ampstep.core.parameters import Slot
+from ampstep.gradients.norms import NORM_EPSILON, NormLimit, Norms
+from ampstep.weights.parameters import Slot
 
 ClipFunction = Callable[[list[Tensor]], object]
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ampstep.core.norms import NormLimit, Norms
-from ampstep.core.parameters import Slot
-from ampstep.core.validation import positive_number
+from ampstep._validation import positive_number
+from ampstep.gradients.norms import NormLimit, Norms
 from ampstep.policies.clipper import NO_CLIPPING, ClipFunction, Clipper, Clipping, ClipSettings, norm_factor
+from ampstep.weights.parameters import Slot
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ampstep.core.parameters import Group
-from ampstep.core.validation import nonnegative_number
+from ampstep._validation import nonnegative_number
+from ampstep.weights.parameters import Group
 
 _BIAS_OR_NORM = re.compile(r"(^|[._])bias$|(^|[._])(ln|[a-z]*norm)(_?\d+|_f)?\.\w+$", re.IGNORECASE)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.amp.grad_scaler import GradScaler
 
-from ampstep.core import torch_internals
-from ampstep.core.validation import positive_number, whole_number
+from ampstep._validation import positive_number, whole_number
+from ampstep.compat import torch_internals
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from ampstep.core import frameworks
-from ampstep.core.log import Log
+from ampstep._log import Log
+from ampstep.compat import frameworks
 
 _MOST_IN_A_LIST = 64  # A longer one is data.
 

@@ -2,10 +2,10 @@
 
 import math
 
-from ampstep.core.log import Log
-from ampstep.core.norms import Measurement
-from ampstep.core.validation import one_of, whole_number
+from ampstep._log import Log
+from ampstep._validation import one_of, whole_number
 from ampstep.errors import AmpStepError, NonFiniteError, StalledError, list_names
+from ampstep.gradients.norms import Measurement
 from ampstep.policies.loss_scale import Scale
 from ampstep.result import SkipReason, StepResult
 

@@ -3,12 +3,12 @@
 from itertools import repeat
 from operator import attrgetter, is_not
 
-from ampstep.core.gradients import values_of
-from ampstep.core.log import Log
-from ampstep.core.parameters import ParameterSet
-from ampstep.core.torch_internals import local
-from ampstep.core.validation import one_of
+from ampstep._log import Log
+from ampstep._validation import one_of
+from ampstep.compat.torch_internals import local
 from ampstep.errors import BackwardError, list_names
+from ampstep.gradients.closed_window import values_of
+from ampstep.weights.parameters import ParameterSet
 
 _grad = attrgetter("grad")
 

@@ -7,14 +7,14 @@ from numbers import Real
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ampstep.core import torch_internals
-from ampstep.core.optimizers import is_torchs
-from ampstep.core.parameters import Group, ParameterSet, Slot
+from ampstep.compat import torch_internals
+from ampstep.compat.optimizers import is_torchs
 from ampstep.distributed import replicas
 from ampstep.distributed.base import Ranks
 from ampstep.distributed.comparison import Topic, compare
 from ampstep.engines.choice import EngineChoice
 from ampstep.errors import UnsupportedError
+from ampstep.weights.parameters import Group, ParameterSet, Slot
 
 # Of an optimizer that is not torch's, only these are known to mean the same on every rank.
 _COMMON_OPTIONS = ("lr", "betas", "eps", "weight_decay", "momentum", "nesterov", "amsgrad", "maximize")

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from ampstep.backends.weights import ModelWeights
-from ampstep.core.interrupts import Uninterrupted
-from ampstep.core.optimizers import needs_closure, state_holders
-from ampstep.core.parameters import ParameterSet
-from ampstep.core.torch_internals import local, version
+from ampstep.compat.optimizers import needs_closure, state_holders
+from ampstep.compat.signals import Uninterrupted
+from ampstep.compat.torch_internals import local, version
 from ampstep.distributed.base import Ranks
 from ampstep.engines.torch import engine as torch_engine
 from ampstep.update.decision import Decision
+from ampstep.weights.model_weights import ModelWeights
+from ampstep.weights.parameters import ParameterSet
 
 
 def checked_reevaluation(optimizers: list[Optimizer], asked: bool | None, *, clips: bool, shared: bool) -> bool:

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ampstep.core.norms import Measurement
-from ampstep.core.parameters import Slot
-from ampstep.core.window import Window
 from ampstep.engines.base import Update
+from ampstep.gradients.norms import Measurement
+from ampstep.gradients.window import Window
 from ampstep.result import SkipReason, StepResult
+from ampstep.weights.parameters import Slot
 
 
 @dataclass(slots=True)

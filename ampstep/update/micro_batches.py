@@ -6,18 +6,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ampstep.backends.base import Backend
-from ampstep.core.interrupts import Uninterrupted
-from ampstep.core.parameters import ParameterSet
-from ampstep.core.state import StepState
-from ampstep.core.validation import checked_loss
-from ampstep.core.window import Window
+from ampstep._validation import checked_loss
+from ampstep.compat.signals import Uninterrupted
 from ampstep.diagnostics.watchdog import Watchdog
 from ampstep.distributed.base import BackwardPlan, Ranks
+from ampstep.gradients.backend import Backend
+from ampstep.gradients.step_state import StepState
+from ampstep.gradients.window import Window
 from ampstep.hooks.calling import HookList
 from ampstep.policies.loss_scale import Scale
 from ampstep.policies.stray_gradients import StrayGradients
 from ampstep.update.agreement import Agreement
+from ampstep.weights.parameters import ParameterSet
 
 
 @dataclass(eq=False)

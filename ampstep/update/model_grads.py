@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from ampstep.core.log import add_note
-from ampstep.core.parameters import ParameterSet, Slot
+from ampstep._log import add_note
+from ampstep.weights.parameters import ParameterSet, Slot
 
 
 @contextmanager

@@ -8,21 +8,21 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from ampstep.core.frameworks import NO_FRAMEWORK, Framework
-from ampstep.core.gradients import Gradients
-from ampstep.core.interrupts import Uninterrupted
-from ampstep.core.log import add_note, annotate
-from ampstep.core.norms import Measurement
-from ampstep.core.profiling import phase
-from ampstep.core.transfers import Measured, read
-from ampstep.core.window import Window
+from ampstep._log import add_note, annotate
+from ampstep.compat.frameworks import NO_FRAMEWORK, Framework
+from ampstep.compat.profiling import phase
+from ampstep.compat.signals import Uninterrupted
 from ampstep.distributed.base import Ranks
+from ampstep.gradients.closed_window import Gradients
+from ampstep.gradients.norms import Measurement
+from ampstep.gradients.window import Window
 from ampstep.hooks.base import named_norms
 from ampstep.hooks.calling import HookList
 from ampstep.policies.clipper import Clipper
 from ampstep.policies.schedulers import Schedulers
 from ampstep.policies.skipping import SkipPolicy
 from ampstep.result import StepResult
+from ampstep.tensors.transfers import Measured, read
 from ampstep.update.decision import Decision
 from ampstep.update.micro_batches import MicroBatches
 from ampstep.update.updater import Updater

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampstep.core.gradients import values_of
-from ampstep.core.precision import at_least_fp32
-from ampstep.core.torch_internals import local
-from ampstep.core.window import Window
+from ampstep.compat.torch_internals import local
+from ampstep.gradients.closed_window import values_of
+from ampstep.gradients.window import Window
+from ampstep.tensors.precision import at_least_fp32
 
 
 def scaled_grad(

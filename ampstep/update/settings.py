@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from ampstep.core import frameworks
-from ampstep.core.state import StepState
+from ampstep.compat import frameworks
 from ampstep.distributed.comparison import Topic
+from ampstep.gradients.step_state import StepState
 from ampstep.hooks.assert_trained import AssertTrained
 from ampstep.hooks.calling import HookList
 from ampstep.policies.clipper import Clipper

@@ -4,40 +4,40 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from ampstep.backends.base import Backend
-from ampstep.backends.weights import ModelWeights
-from ampstep.core.gradients import Gradients
-from ampstep.core.norms import Forecast, NormLimit
-from ampstep.core.parameters import ParameterSet, Slot
-from ampstep.core.streams import wait_for_all_streams
-from ampstep.core.window import Totals
 from ampstep.engines.base import HUGE_NORM, TINY_FACTOR, Update
 from ampstep.engines.choice import Largest
+from ampstep.engines.compact_state import CompactState
 from ampstep.engines.selection import Engines
 from ampstep.engines.torch import compact as torch_compact
 from ampstep.engines.torch import engine as torch_engine
+from ampstep.gradients.backend import Backend
+from ampstep.gradients.closed_window import Gradients
+from ampstep.gradients.norms import Forecast, NormLimit
+from ampstep.gradients.window import Totals
 from ampstep.policies.clipper import NO_CLIPPING, Clipping
 from ampstep.policies.decay import Decay
 from ampstep.policies.skipping import SkipPolicy
+from ampstep.tensors.streams import wait_for_all_streams
 from ampstep.update.model_grads import gradients_on_model
+from ampstep.weights.model_weights import ModelWeights
+from ampstep.weights.parameters import ParameterSet, Slot
 
 
 class Updater:
     """Unscales, clips, decays, runs the optimizers and copies masters back, on whichever engines serve."""
-
-    _skips: SkipPolicy | None = None  # An earlier release's pickle has none.
 
     def __init__(
         self,
         parameters: ParameterSet,
         engines: Engines,
         weights: ModelWeights,
+        compact: CompactState,
         backend: Backend,
         decay: Decay,
         skips: SkipPolicy,
     ) -> None:
         self._parameters, self._engines, self._weights = parameters, engines, weights
-        self._backend, self._decay, self._skips = backend, decay, skips
+        self._compact, self._backend, self._decay, self._skips = compact, backend, decay, skips
 
     @property
     def decides_on_device(self) -> bool:
@@ -93,14 +93,14 @@ class Updater:
 
     @property
     def _seed(self) -> int:
-        return self._weights.state.salt.seed_after(0 if self._skips is None else self._skips.updates)
+        return self._compact.salt.seed_after(self._skips.updates)
 
     def prepare(self, update: Update, largest: Largest | None) -> Callable[[], None]:
         """Raises whatever can be raised before a weight changes, and returns the action that changes them."""
         self._weights.begin_update()
         if self._weights.can_shrink:
             self._weights.shrink()
-        if (salt := self._weights.state.salt).is_due:
+        if (salt := self._compact.salt).is_due:
             self._refresh(update.gradients.slots)
             salt.settle(update.gradients.slots, largest)
             update.seed = self._seed
@@ -116,7 +116,7 @@ class Updater:
         self._parameters.refuse_resized(slots)
         self._parameters.review_decay(slots)
         is_new = self._weights.refresh(slots)
-        self._weights.state.fit(slots)
+        self._compact.fit(slots)
         return is_new
 
     def _apply(self, parts: list[Update], compact: list[Update], rest: Update | None) -> None:
@@ -128,7 +128,7 @@ class Updater:
         for part in compact:
             torch_compact.apply(part)
         if rest is not None:
-            with self._weights.state.in_fp32(rest.gradients.slots, rest.seed):
+            with self._compact.in_fp32(rest.gradients.slots, rest.seed):
                 self._run_optimizers(rest)
 
     def _run_optimizers(self, update: Update) -> None:
@@ -162,7 +162,7 @@ class Updater:
         if (
             self._weights.is_loading
             or self._weights.can_shrink
-            or self._weights.state.salt.is_due
+            or self._compact.salt.is_due
             or not (parts := self._engines.ready_parts(self.update_for(gradients, NO_CLIPPING)))
         ):
             return None

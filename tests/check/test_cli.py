@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 
-from ampstep.backends.accumulator import Accumulator
-from ampstep.backends.weights import ModelWeights
 from ampstep.check import cli, report, timing
 from ampstep.engines.torch_fused import blocks, counts, edits, kernels
+from ampstep.gradients.accumulator import Accumulator
+from ampstep.weights.model_weights import ModelWeights
 from tests import ptx_standin
 
 

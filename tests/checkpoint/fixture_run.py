@@ -42,6 +42,10 @@ def gradients(micro_batch):
     return [size * eighths(shape, 4 * micro_batch + index) for index, shape in enumerate(SHAPES)]
 
 
+def rate_after(updates):
+    return 1 / (1 + updates)
+
+
 class FixtureRun:
     def __init__(self, mode, engine, bits=None):
         self.model = cast_model(nn.Sequential(nn.Linear(3, 2), nn.LayerNorm(2)), weight_dtype(mode))
@@ -55,7 +59,7 @@ class FixtureRun:
             loss_scale=LossScale(init_scale=64.0, growth_interval=3) if mode.startswith("fp16") else None,
             accumulation_steps=3,
             clip=AdaptiveClip(warmup=3, z_threshold=3.0),
-            scheduler=LambdaLR(optimizer, lambda updates: 1 / (1 + updates)),
+            scheduler=LambdaLR(optimizer, rate_after),
             hooks=[self.ema],
             storage=bits and Compact(*bits),
         )

@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch.optim import SGD, Adagrad, AdamW
 
-from ampstep.engines.storage import formats
-from ampstep.engines.storage.keys import keys_for
-from ampstep.engines.tables import BF16, SIGNED8, UNSIGNED8
+from ampstep.storage import formats
+from ampstep.storage.keys import keys_for
+from ampstep.tensors.tables import BF16, SIGNED8, UNSIGNED8
 from tests.compact.support import STEP, Run
 from tests.oracle import storage as reference
 from tests.support import assert_same

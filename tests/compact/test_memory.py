@@ -8,9 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ampstep import EMA, Compact, OptimizerStep
-from ampstep.engines.storage import packs
 from ampstep.engines.torch import engine as torch_engine
 from ampstep.engines.torch_fused import blocks
+from ampstep.storage import packs
 from tests.compact.support import name_of
 from tests.support import assert_same, gradient, parameter
 

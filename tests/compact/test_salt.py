@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import SGD, AdamW
 
 from ampstep import Compact, OptimizerStep
-from ampstep.engines.storage import packs
+from ampstep.storage import packs
 from tests.compact.support import STEP, Run, name_of, random_values
 from tests.compact.test_checkpoints import each_order, loaded, saved
 from tests.support import assert_same, parameter, poisoned
@@ -125,7 +125,7 @@ def test_it_is_settled_once_by_the_first_update_that_is_applied(engine):
 
 
 def test_the_default_storage_has_none(monkeypatch):
-    monkeypatch.setattr("ampstep.engines.storage.salt.checksum_terms", None)
+    monkeypatch.setattr("ampstep.storage.salt.checksum_terms", None)
     state = Run(random_values(), None).train(0, 2).step.state_dict()
     assert state["version"] == 1 and "salt" not in state["run"][1]
 

@@ -10,7 +10,7 @@ from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop
 
 from ampstep import ClipValue, Compact, OptimizerStep
 from ampstep.check.trial import Setup, Trial
-from ampstep.engines.storage import packs
+from ampstep.storage import packs
 from tests.compact.support import FORMATS, Run, name_of, random_values
 from tests.engines.formulas import FORMULAS, optimizer_for
 from tests.engines.twin import skip_unless_served

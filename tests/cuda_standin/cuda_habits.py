@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from ampstep.core.layout import is_dense, same_order
+from ampstep.tensors.layout import is_dense, same_order
 
 
 def takes_fast_path(*lists, dtypes_may_differ=False):

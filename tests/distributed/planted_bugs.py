@@ -4,7 +4,8 @@ import contextlib
 
 import torch
 
-from ampstep.distributed import fsdp, torch_internals
+from ampstep.compat import distributed_internals
+from ampstep.distributed import fsdp
 from ampstep.distributed.buckets import Reduction
 from ampstep.distributed.ddp import DataParallel
 from ampstep.distributed.fsdp import Sharded
@@ -42,7 +43,7 @@ def ddp_sums_over_ranks_in_16_bits(patch):
 
 @planted("test_ddp.py")
 def ddp_buffers_drift_apart(patch):
-    patch.setattr(torch_internals, "ddp_broadcast_buffers", lambda ddp: None)
+    patch.setattr(distributed_internals, "ddp_broadcast_buffers", lambda ddp: None)
 
 
 @planted("test_fsdp.py")
@@ -64,7 +65,9 @@ def fsdp_lets_a_nan_of_weight_0_through(patch):
 
 @planted("test_fsdp_groups.py")
 def fsdp_sees_a_shared_group_once_for_each_module(patch):
-    patch.setattr(torch_internals, "_fsdp_states", lambda modules: [module._get_fsdp_state() for module in modules])
+    patch.setattr(
+        distributed_internals, "_fsdp_states", lambda modules: [module._get_fsdp_state() for module in modules]
+    )
 
 
 @planted("test_decisions.py")

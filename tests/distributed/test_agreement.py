@@ -26,7 +26,7 @@ from ampstep import (
     UnsupportedError,
     biases_and_norms,
 )
-from ampstep.core.torch_internals import local
+from ampstep.compat.torch_internals import local
 from tests.distributed.support import Run, as_lists, batch, both_wrappers, net, on, sgd, whole_weights, wrap
 from tests.support import Looking, assert_same
 

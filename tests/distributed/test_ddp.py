@@ -13,7 +13,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_norm_
 
 from ampstep import OptimizerStep, RestoreBuffers, UnsupportedError
-from tests.backends.apex_double import amp_module
 from tests.distributed.support import (
     Collectives,
     Run,
@@ -27,6 +26,7 @@ from tests.distributed.support import (
     whole_weights,
     wrap,
 )
+from tests.gradients.apex_double import amp_module
 from tests.support import assert_same, make_step, weight_dtype
 
 pytestmark = pytest.mark.ranks(2)

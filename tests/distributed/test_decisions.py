@@ -15,7 +15,7 @@ from ampstep import (
     OptimizerStep,
     StalledError,
 )
-from ampstep.core.torch_internals import local
+from ampstep.compat.torch_internals import local
 from tests.distributed.support import Run, all_wrappers, batch, both_wrappers, vector_step, whole_weights
 from tests.support import assert_same
 

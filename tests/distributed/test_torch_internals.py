@@ -13,8 +13,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel.distributed import _MixedPrecision
 
-from ampstep.core import torch_internals as core
-from ampstep.distributed import torch_internals as internals
+from ampstep.compat import distributed_internals as internals
+from ampstep.compat import torch_internals as core
 from tests.distributed.support import Collectives, as_lists, batch, net, wrap
 
 pytestmark = pytest.mark.ranks(2)

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 import ampstep
-from ampstep.core import layout, torch_internals
+from ampstep.compat import torch_internals
+from ampstep.tensors import layout
 
 pytest.importorskip("numba")
 from ampstep.engines.numba import fingerprints

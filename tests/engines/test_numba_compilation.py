@@ -98,8 +98,8 @@ def test_the_inner_loops_vectorise(tmp_path):
         import json, re
         from itertools import product
         from ampstep.engines.numba import kernels
-        from ampstep.engines.base import Merge
-        from ampstep.engines.tables import BF16, FP16, FP32, NONE
+        from ampstep.tensors.merging import Merge
+        from ampstep.tensors.tables import BF16, FP16, FP32, NONE
         from ampstep.engines.plan import Variant
         from tests.engines.formulas import FORMULAS
 

@@ -6,9 +6,9 @@ from itertools import product
 
 import pytest
 
-from ampstep.engines.base import Merge
 from ampstep.engines.rules import RULES
-from ampstep.engines.tables import BF16, FP16, FP32, NONE, SIGNED8, UNSIGNED8
+from ampstep.tensors.merging import Merge
+from ampstep.tensors.tables import BF16, FP16, FP32, NONE, SIGNED8, UNSIGNED8
 from tests.engines.formulas import FORMULAS
 from tests.engines.processes import python
 

@@ -10,7 +10,7 @@ from torch.optim import AdamW
 from torch.overrides import TorchFunctionMode
 
 from ampstep import ClipNorm, ClipValue
-from ampstep.engines.tables import BF16, FP32
+from ampstep.tensors.tables import BF16, FP32
 from tests.engines.twin import random_parameters
 from tests.support import gradient, make_step, parameter, poisoned
 

@@ -6,7 +6,7 @@ transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
 
 from ampstep import UnsupportedError
-from ampstep.integrations import trainer_internals
+from ampstep.compat import trainer_internals
 from ampstep.integrations.transformers import AmpStepTrainer
 from tests.integrations.trainer_runs import build, trained
 

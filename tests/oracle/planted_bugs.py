@@ -8,22 +8,23 @@ import contextlib
 import torch
 
 from ampstep import OptimizerStep
-from ampstep.backends import fp32_state, masters, peers, split_masters
-from ampstep.backends.native import NativeBackend
-from ampstep.backends.weights import ModelWeights
-from ampstep.core.window import Window
-from ampstep.engines.base import Merge, kept_share
+from ampstep.engines.base import kept_share
 from ampstep.engines.options import FACTOR, OPTION_COLUMNS, OWN
 from ampstep.engines.plan import Plan
 from ampstep.engines.selection import Engines
-from ampstep.engines.storage.packs import Pack
 from ampstep.engines.torch import engine as torch_engine
+from ampstep.gradients.native import NativeBackend
+from ampstep.gradients.window import Window
 from ampstep.policies.loss_scale import DynamicScale
 from ampstep.policies.skipping import SkipPolicy
 from ampstep.policies.stray_gradients import StrayGradients
+from ampstep.storage.packs import Pack
+from ampstep.tensors.merging import Merge
 from ampstep.update.micro_batches import MicroBatches
 from ampstep.update.pipeline import Pipeline
 from ampstep.update.updater import Updater
+from ampstep.weights import fp32_state, masters, peers, split_masters
+from ampstep.weights.model_weights import ModelWeights
 
 BUGS = {}
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import LBFGS, SGD
 
 from ampstep import BackwardError, Hook, OptimizerStep, UnsupportedError
-from tests.backends.apex_double import amp_module
+from tests.gradients.apex_double import amp_module
 from tests.support import gradient, make_step, mlp, parameter, poisoned, weights
 
 

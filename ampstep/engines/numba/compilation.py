@@ -10,12 +10,13 @@ from typing import Any
 import numba
 from numpy import float32
 
-from ampstep.engines import options, plan, tables
+from ampstep.engines import options, plan
 from ampstep.engines.numba import inner_loops, memory, vectors
 from ampstep.engines.numba.cache import CachedFiles
 from ampstep.engines.rules import binding
 from ampstep.engines.rules.binding import Compiler, source_stamp
-from ampstep.engines.storage import formats
+from ampstep.storage import formats
+from ampstep.tensors import tables
 
 # numpy's error model divides by zero as torch does, where Python's would raise.
 _jit = numba.njit(error_model="numpy", forceinline=True)

@@ -11,16 +11,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ampstep.core.gradients import Gradients
-from ampstep.core.layout import pointers
-from ampstep.engines import tables
-from ampstep.engines.base import Merge, Update
+from ampstep.engines.base import Update
 from ampstep.engines.fused import FusedEngine, Shapes
 from ampstep.engines.numba import fingerprints, kernels
 from ampstep.engines.numba.threads import Threads
 from ampstep.engines.options import option_table
 from ampstep.engines.plan import Plan, Variant
-from ampstep.engines.tables import Table, chunks_of
+from ampstep.gradients.closed_window import Gradients
+from ampstep.tensors import tables
+from ampstep.tensors.layout import pointers
+from ampstep.tensors.merging import Merge
+from ampstep.tensors.tables import Table, chunks_of
 
 _CHUNK = 2**17
 

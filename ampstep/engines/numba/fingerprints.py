@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ampstep.core import torch_internals
-from ampstep.engines import tables
+from ampstep.compat import torch_internals
 from ampstep.engines.numba.compilation import compile_kernel
 from ampstep.engines.numba.memory import load_i64, store_i64
+from ampstep.tensors import tables
 
 # Fields of a task, all int64. OBJECTS is the address of a tuple's items. From PLACES on, a `_Places`.
 _OBJECTS, _RECORDS, _IS_SAME, _COUNT, _PLACES = range(5)

@@ -13,14 +13,14 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ampstep.engines.base import Merge
 from ampstep.engines.numba.vectors import F32, I8, I16, I32, I64, OPERATIONS, Array, Variable, Vector, where
 from ampstep.engines.plan import GRAD, KEY, SCALES, STATE, TARGET, WEIGHT, Variant
 from ampstep.engines.rules.base import MAX_STATE
 from ampstep.engines.rules.binding import Compiler
-from ampstep.engines.storage import formats
-from ampstep.engines.storage.formats import BLOCK
-from ampstep.engines.tables import BF16, FP16, FP32, NONE, SIGNED8, UNSIGNED8
+from ampstep.storage import formats
+from ampstep.storage.formats import BLOCK
+from ampstep.tensors.merging import Merge
+from ampstep.tensors.tables import BF16, FP16, FP32, NONE, SIGNED8, UNSIGNED8
 
 # Several of the hardware's vectors at once, since each waits long for its square root and its division.
 _LANES = 32

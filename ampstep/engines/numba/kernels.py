@@ -10,7 +10,6 @@ from typing import Any
 
 from numpy import float32, float64, int32
 
-from ampstep.engines.base import Merge
 from ampstep.engines.numba.compilation import RULE_COMPILER, compile_kernel
 from ampstep.engines.numba.inner_loops import merge_loop, update_loop
 from ampstep.engines.numba.memory import (
@@ -26,7 +25,9 @@ from ampstep.engines.numba.memory import (
 )
 from ampstep.engines.options import FACTOR, KEEP, L2, LIMIT, OPTION_COLUMNS, OWN
 from ampstep.engines.plan import DECAYS, FRESH, GROUP, STEP, Variant
-from ampstep.engines.rules.binding import source_stamp, with_globals
+from ampstep.engines.rules.binding import source_stamp
+from ampstep.tensors.elementwise import with_globals
+from ampstep.tensors.merging import Merge
 
 # Fields of a task, all int64. CHUNKS: rows as from `chunks_of`. TABLE: addresses, one column for each of TENSORS.
 NEXT, COUNT, CHUNKS, TABLE, TENSORS, DATA = range(6)

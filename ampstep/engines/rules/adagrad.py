@@ -2,7 +2,8 @@
 
 from torch.optim import Adagrad
 
-from ampstep.engines.rules.base import Number, Rule, divide, sqrt
+from ampstep.engines.rules.base import Rule, divide, sqrt
+from ampstep.tensors.elementwise import Number
 
 
 def coefficients(step: Number, lr: Number, lr_decay: Number, eps: Number) -> tuple[Number, ...]:

@@ -2,7 +2,8 @@
 
 from torch.optim import Adam, AdamW
 
-from ampstep.engines.rules.base import Number, Rule, divide, power, sqrt, where
+from ampstep.engines.rules.base import Rule, divide, power, sqrt
+from ampstep.tensors.elementwise import Number, where
 
 
 def coefficients(step: Number, lr: Number, beta1: Number, beta2: Number, eps: Number) -> tuple[Number, ...]:

@@ -6,16 +6,14 @@ with its own when it compiles the rule.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 from torch.optim import Optimizer
 
-from ampstep.core.parameters import Group
-from ampstep.engines.tables import BF16, FP32, NONE, SIGNED8, UNSIGNED8
-
-Number: TypeAlias = Any
-"""One number under numba, a block of them under triton, and a tensor under torch."""
+from ampstep.tensors.elementwise import Number
+from ampstep.tensors.tables import BF16, FP32, NONE, SIGNED8, UNSIGNED8
+from ampstep.weights.parameters import Group
 
 # The room that any rule has. The kernels spell out this many arguments, so raising one means adding to them.
 MAX_STATE, MAX_OPTIONS, MAX_COEFFICIENTS = 3, 4, 6
@@ -38,10 +36,6 @@ def power(base: Number, exponent: Number) -> Number:
 def relu(x: Number) -> Number:
     """`x` where it is above 0, and else 0, also for NaN."""
     return torch.where(x > 0, x, 0)
-
-
-def where(condition: Number, if_true: Number, if_false: Number) -> Number:
-    return torch.where(condition, if_true, if_false)
 
 
 @dataclass(frozen=True, eq=False)

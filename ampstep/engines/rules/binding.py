@@ -6,10 +6,10 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from types import FunctionType
 from typing import Any
 
 from ampstep.engines.rules.base import MAX_COEFFICIENTS, MAX_OPTIONS, MAX_STATE, Formula, Rule
+from ampstep.tensors.elementwise import with_globals
 
 _OPTIONS = [f"option{index}" for index in range(MAX_OPTIONS)]
 _STATE = [f"state{index}" for index in range(MAX_STATE)]
@@ -59,11 +59,6 @@ class _Signature:
 
     arguments: list[str]
     results: list[str]
-
-
-def with_globals(function: Any, replacements: Mapping[str, Any]) -> FunctionType:
-    """A copy of `function` for which some global names mean something else."""
-    return FunctionType(function.__code__, {**function.__globals__, **replacements}, closure=function.__closure__)
 
 
 def source_stamp(paths: Iterable[str]) -> str:

@@ -2,7 +2,8 @@
 
 from torch.optim import RMSprop
 
-from ampstep.engines.rules.base import Number, Rule, divide, relu, sqrt
+from ampstep.engines.rules.base import Rule, divide, relu, sqrt
+from ampstep.tensors.elementwise import Number
 
 
 def coefficients(step: Number, lr: Number, alpha: Number, eps: Number, momentum: Number) -> tuple[Number, ...]:

@@ -2,7 +2,8 @@
 
 from torch.optim import SGD
 
-from ampstep.engines.rules.base import Number, Rule, where
+from ampstep.engines.rules.base import Rule
+from ampstep.tensors.elementwise import Number, where
 
 
 def coefficients(step: Number, lr: Number, momentum: Number, dampening: Number, nesterov: Number) -> tuple[Number, ...]:

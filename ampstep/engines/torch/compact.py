@@ -6,21 +6,21 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from ampstep.core import layout, multi_tensor
-from ampstep.core.devices import widest_float
-from ampstep.core.parameters import Slot
-from ampstep.core.torch_internals import local, mark_stepped
-from ampstep.core.transfers import moved, upload
+from ampstep.compat.torch_internals import local, mark_stepped
 from ampstep.engines import optimizer_state
 from ampstep.engines.base import Update
 from ampstep.engines.options import FACTOR, KEEP, L2, OPTION_COLUMNS, OWN, option_table
 from ampstep.engines.plan import Variant, formulas_of
 from ampstep.engines.rules import RULE_OF
-from ampstep.engines.storage.keys import keys_for
-from ampstep.engines.storage.masters import SplitMasters, in_order_of
-from ampstep.engines.storage.moments import Moment, Moments
-from ampstep.engines.storage.packs import Pack, packs_of
-from ampstep.engines.tables import KINDS, NONE
+from ampstep.storage.keys import keys_for
+from ampstep.storage.moments import Moment, Moments
+from ampstep.storage.packs import Pack, packs_of
+from ampstep.storage.split import SplitMasters, in_order_of
+from ampstep.tensors import layout, multi_tensor
+from ampstep.tensors.devices import widest_float
+from ampstep.tensors.tables import KINDS, NONE
+from ampstep.tensors.transfers import moved, upload
+from ampstep.weights.parameters import Slot
 
 _CPU = torch.device("cpu")
 

@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ampstep.core import multi_tensor, torch_internals
-from ampstep.core.devices import widest_float
-from ampstep.core.gradients import Gradients, any_sparse, dtypes_of, real_values_of
-from ampstep.core.parameters import Group
-from ampstep.core.precision import HALF_DTYPES
-from ampstep.core.transfers import moved
-from ampstep.engines.base import Merge, Update, kept_share
+from ampstep.compat import torch_internals
+from ampstep.engines.base import Update, kept_share
 from ampstep.engines.torch import fused_option
+from ampstep.gradients.closed_window import Gradients, any_sparse, real_values_of
+from ampstep.tensors import multi_tensor
+from ampstep.tensors.devices import widest_float
+from ampstep.tensors.merging import Merge
+from ampstep.tensors.precision import HALF_DTYPES, dtypes_of
+from ampstep.tensors.transfers import moved
+from ampstep.weights.parameters import Group
 
 # torch's CPU norm sums in fp32 from end to end, which is 0.4% off on 50M elements. Longer tensors go in blocks.
 _SHORT = 2**15

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from ampstep.core import torch_internals
-from ampstep.core.gradients import Gradients, any_sparse, dtypes_of
-from ampstep.core.layout import is_dense, same_order
-from ampstep.core.parameters import states_of
-from ampstep.core.torch_internals import local
+from ampstep.compat import torch_internals
+from ampstep.compat.torch_internals import local
 from ampstep.engines.base import Update
+from ampstep.gradients.closed_window import Gradients, any_sparse
+from ampstep.tensors.layout import is_dense, same_order
+from ampstep.tensors.precision import dtypes_of
+from ampstep.weights.parameters import states_of
 
 
 def make_safe(update: Update) -> set[int]:

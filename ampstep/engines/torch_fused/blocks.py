@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from ampstep.core.inference import outside_inference_mode
-from ampstep.core.layout import stretch_of
+from ampstep.compat.inference import outside_inference_mode
+from ampstep.tensors.layout import stretch_of
 
 # Elements. On a CPU a block stays in the cache between its passes. On a GPU it outlasts the host's launches for it.
 CAPACITY = {"cpu": 2**20, "cuda": 2**24}

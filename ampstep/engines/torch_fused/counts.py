@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ampstep.core import multi_tensor
-from ampstep.core.parameters import states_of
-from ampstep.core.transfers import upload_into
 from ampstep.engines.host_steps import HostSteps
 from ampstep.engines.plan import STEP, Plan
+from ampstep.tensors import multi_tensor
+from ampstep.tensors.transfers import upload_into
+from ampstep.weights.parameters import states_of
 
 
 class Counts:

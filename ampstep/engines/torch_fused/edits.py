@@ -6,9 +6,9 @@ Each function takes a block, and its part of the masters and of the weights.
 import torch
 from torch import Tensor
 
-from ampstep.core import multi_tensor
-from ampstep.core.layout import flattened
 from ampstep.engines.torch_fused.blocks import Block
+from ampstep.tensors import multi_tensor
+from ampstep.tensors.layout import flattened
 
 
 def any_edited(block: Block, masters: list[Tensor], weights: list[Tensor]) -> Tensor:

@@ -5,10 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ampstep.core import multi_tensor
-from ampstep.core.gradients import Gradients
-from ampstep.core.norms import Forecast, NormLimit
-from ampstep.engines.base import Merge, Update
+from ampstep.engines.base import Update
 from ampstep.engines.decision import DeviceDecision
 from ampstep.engines.fused import FusedEngine, Shapes
 from ampstep.engines.plan import Plan
@@ -20,6 +17,10 @@ from ampstep.engines.torch_fused.blocks import CAPACITY, Scratch, blocks_of
 from ampstep.engines.torch_fused.infinite_weights import InfiniteWeights
 from ampstep.engines.torch_fused.kernels import Lists, Settings
 from ampstep.engines.torch_fused.passes import SecondPass
+from ampstep.gradients.closed_window import Gradients
+from ampstep.gradients.norms import Forecast, NormLimit
+from ampstep.tensors import multi_tensor
+from ampstep.tensors.merging import Merge
 
 # Looking for edits on a GPU moves a third of the bytes that adopting them does, but one that is found costs the update
 # that was queued. Whoever edits weights tends to do so again, so this many updates then adopt without looking.

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 import torch
 
-from ampstep.core import multi_tensor
-from ampstep.core.parameters import Slot
-from ampstep.core.torch_internals import local
-from ampstep.core.transfers import Download
-from ampstep.engines.tables import KINDS
+from ampstep.compat.torch_internals import local
+from ampstep.tensors import multi_tensor
+from ampstep.tensors.tables import KINDS
+from ampstep.tensors.transfers import Download
+from ampstep.weights.parameters import Slot
 
 
 class InfiniteWeights:

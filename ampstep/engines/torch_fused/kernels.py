@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ampstep.core import multi_tensor, torch_internals
+from ampstep.compat import torch_internals
 from ampstep.engines.base import Update
 from ampstep.engines.rules import adagrad, adam, sgd
 from ampstep.engines.rules.base import Formula, Rule
+from ampstep.tensors import multi_tensor
 
 # The kernels' names for a rule's options after `lr`.
 _OPTIONS = {

@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ampstep.core import multi_tensor
-from ampstep.core.parameters import Slot, states_of
-from ampstep.core.torch_internals import local
+from ampstep.compat.torch_internals import local
 from ampstep.engines.base import Update
 from ampstep.engines.plan import FRESH, Plan
-from ampstep.engines.tables import NONE
 from ampstep.engines.torch_fused import edits
 from ampstep.engines.torch_fused.blocks import Block, Scratch, blocks_of
 from ampstep.engines.torch_fused.counts import Counts
 from ampstep.engines.torch_fused.kernels import Kind, Lists, Settings
+from ampstep.tensors import multi_tensor
+from ampstep.tensors.tables import NONE
+from ampstep.weights.parameters import Slot, states_of
 
 Launch = Callable[[Settings, Lists], None]
 _Members = dict[Kind, list[int]]

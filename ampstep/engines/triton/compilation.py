@@ -10,7 +10,7 @@ import triton.language as tl
 from ampstep.engines.plan import Variant
 from ampstep.engines.rules.base import Rule
 from ampstep.engines.rules.binding import Compiler
-from ampstep.engines.storage import formats
+from ampstep.storage import formats
 
 
 @triton.jit

@@ -9,20 +9,21 @@ import torch
 import triton
 from torch import Tensor
 
-from ampstep.core.gradients import Gradients
-from ampstep.core.layout import pointers
-from ampstep.core.norms import NORM_EPSILON, Forecast, NormLimit
-from ampstep.core.transfers import Download, moved
-from ampstep.engines.base import Merge, Update
+from ampstep.engines.base import Update
 from ampstep.engines.decision import DeviceDecision
 from ampstep.engines.fused import FusedEngine, Shapes
 from ampstep.engines.host_steps import HostSteps
 from ampstep.engines.options import OPTION_COLUMNS, option_table
 from ampstep.engines.plan import GROUP, STEP, Plan, Variant
-from ampstep.engines.tables import Table, chunks_of
 from ampstep.engines.triton import kernels, launches, trial
 from ampstep.engines.triton.compilation import IS_INTERPRETED
 from ampstep.engines.triton.launches import launching_on, upload
+from ampstep.gradients.closed_window import Gradients
+from ampstep.gradients.norms import NORM_EPSILON, Forecast, NormLimit
+from ampstep.tensors.layout import pointers
+from ampstep.tensors.merging import Merge
+from ampstep.tensors.tables import Table, chunks_of
+from ampstep.tensors.transfers import Download, moved
 
 # Elements. It is a multiple of the kernels' block, so that each chunk of an aligned tensor is aligned.
 CHUNK = 2**13

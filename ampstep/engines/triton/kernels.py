@@ -13,7 +13,6 @@ import triton
 import triton.language as tl
 
 from ampstep.engines import base, options, plan
-from ampstep.engines.base import Merge
 from ampstep.engines.rules.base import MAX_COEFFICIENTS
 from ampstep.engines.triton.memory import (
     BLOCK,
@@ -34,6 +33,7 @@ from ampstep.engines.triton.memory import (
     store_master,
     store_state,
 )
+from ampstep.tensors.merging import Merge
 
 # A kernel can read only those globals that are `constexpr`.
 COPY, ADD = map(tl.constexpr, (int(Merge.COPY), int(Merge.ADD)))

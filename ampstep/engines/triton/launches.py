@@ -10,12 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ampstep.core.transfers import moved
-from ampstep.engines.base import Merge
 from ampstep.engines.plan import Variant
 from ampstep.engines.rules.base import Rule
 from ampstep.engines.triton import kernels
 from ampstep.engines.triton.compilation import IS_INTERPRETED, coefficients_of, constants_of
+from ampstep.tensors.merging import Merge
+from ampstep.tensors.transfers import moved
 
 
 class Build(NamedTuple):

@@ -9,9 +9,9 @@ lets it move in vectors and without masks.
 import triton
 import triton.language as tl
 
-from ampstep.engines import tables
-from ampstep.engines.storage import formats
 from ampstep.engines.triton.compilation import FORMATS
+from ampstep.storage import formats
+from ampstep.tensors import tables
 
 # A kernel can read only those globals that are `constexpr`.
 NONE, FP32, FP16, BF16 = map(tl.constexpr, (tables.NONE, tables.FP32, tables.FP16, tables.BF16))

@@ -8,15 +8,16 @@ from functools import cache
 
 import torch
 
-from ampstep.core.interrupts import keeping_signal_handlers
-from ampstep.core.log import logger
-from ampstep.engines.base import ENGINE_VARIABLE, Merge, TrialFailed
+from ampstep._log import logger
+from ampstep.compat.signals import keeping_signal_handlers
+from ampstep.engines.base import ENGINE_VARIABLE, TrialFailed
 from ampstep.engines.plan import Variant
 from ampstep.engines.triton.compilation import IS_INTERPRETED
 from ampstep.engines.triton.launches import launching_on
 from ampstep.engines.triton.trial import decision, sums, update
 from ampstep.engines.triton.trial.scratch import WrongResult
 from ampstep.errors import AmpStepError
+from ampstep.tensors.merging import Merge
 
 
 def require_measure(device: torch.device, kinds: Iterable[int], peaks: bool) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ampstep.engines.tables import Table, chunks_of
+from ampstep.tensors.tables import Table, chunks_of
 
 CHUNK = 2048
 """Elements. It is shorter than the engine's, so that a small tensor has several chunks."""

@@ -5,10 +5,10 @@ import math
 import numpy as np
 import torch
 
-from ampstep.engines.base import Merge
-from ampstep.engines.storage.moments import DTYPES
 from ampstep.engines.triton import launches
 from ampstep.engines.triton.trial.scratch import CHUNK, Scratch, WrongResult, chunks_for, compare, doubles, uniform
+from ampstep.storage.moments import DTYPES
+from ampstep.tensors.merging import Merge
 
 # Two chunks with whole blocks and a rest, two tensors long enough for a whole block if they were aligned, and scraps.
 _SIZES = [CHUNK + 1024 + 131, 1029, 1025, 1, 0]

@@ -11,14 +11,14 @@ from ampstep.engines import plan
 from ampstep.engines.options import FACTOR, KEEP, L2, LIMIT, OWN
 from ampstep.engines.plan import GRAD, SCALES, STATE, TARGET, WEIGHT, Variant
 from ampstep.engines.rules.base import MAX_COEFFICIENTS
-from ampstep.engines.storage.keys import keys_for
-from ampstep.engines.storage.masters import LOW_DTYPES, SplitMasters
-from ampstep.engines.storage.moments import DTYPES, Moment, Moments
-from ampstep.engines.storage.packs import Pack, Piece
-from ampstep.engines.tables import BF16, FP16, FP32, NONE, SIGNED8, UNSIGNED8
 from ampstep.engines.triton import kernels, launches
 from ampstep.engines.triton.trial.decision import coefficients_for
 from ampstep.engines.triton.trial.scratch import CHUNK, Scratch, chunks_for, compare, doubles, uniform
+from ampstep.storage.keys import keys_for
+from ampstep.storage.moments import DTYPES, Moment, Moments
+from ampstep.storage.packs import Pack, Piece
+from ampstep.storage.split import LOW_DTYPES, SplitMasters
+from ampstep.tensors.tables import BF16, FP16, FP32, NONE, SIGNED8, UNSIGNED8
 
 # The largest relative spacing of each format, and of split masters by their bits.
 _STEPS = {FP32: 0.0, FP16: 2.0**-10, BF16: 2.0**-7, SIGNED8: 2.0**-3, UNSIGNED8: 2.0**-3}

@@ -1,1 +1,0 @@
-"""How gradients reach the optimizer, and how weights come back."""

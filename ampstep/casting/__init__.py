@@ -1,1 +1,0 @@
-"""Casting a model to 16 bits, for the master modes."""

@@ -1,0 +1,207 @@
+"""Every private attribute of DDP and FSDP that the package touches. tests/distributed checks each one."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ampstep.compat.torch_internals import loaded
+
+# DistributedDataParallel.
+
+
+def ddp_comm_hook_name(ddp: DistributedDataParallel) -> str | None:
+    """Covers Python and built-in hooks, and the options that DDP implements with one."""
+    return cast(str | None, ddp._get_ddp_logging_data().get("comm_hook"))
+
+
+def ddp_special_mode(ddp: DistributedDataParallel) -> str | None:
+    modes = {
+        "Join": ddp._join_config.enable,
+        "mixed_precision": ddp.mixed_precision is not None,
+        "delay_all_reduce_named_params": ddp._delay_all_reduce_params,
+        'optimize_ddp="python_reducer"': ddp._use_python_reducer,
+    }
+    return next((name for name, active in modes.items() if active), None)
+
+
+def ddp_broadcasts_buffers(ddp: DistributedDataParallel) -> bool:
+    wanted = ddp.forward_sync_buffers if hasattr(ddp, "forward_sync_buffers") else ddp.broadcast_buffers
+    return bool(wanted and ddp.modules_buffers)
+
+
+def ddp_broadcast_buffers(ddp: DistributedDataParallel) -> None:
+    if ddp_broadcasts_buffers(ddp):
+        ddp._sync_buffers()
+
+
+def ddp_forget_forward(ddp: DistributedDataParallel) -> None:
+    """A forward pass with no backward pass leaves DDP waiting, and it would reduce in whichever comes next."""
+    ddp.reducer._reset_state()
+
+
+def ddp_restart_static_graph(ddp: Any) -> None:
+    """A new reducer. The old one has counted many backward passes as its first, and would wait for as many again."""
+    build = getattr(ddp, "_build_params_for_reducer", None) or ddp._build_parameters_for_reducer
+    parameters, sparse = build()
+    ddp._remove_autograd_hooks()
+    ddp._ddp_init_helper(parameters, sparse, ddp._build_debug_param_to_name_mapping(parameters), True)
+    ddp.static_graph = False
+    ddp._set_static_graph()
+
+
+def collectives_so_far(group: Any) -> int:
+    """Always 0 on a backend that does not count them."""
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:
+        return 0
+
+
+def timeout_of(group: Any, device: torch.device) -> timedelta | None:
+    """After which a collective on `device` fails. `None` on a backend that does not tell."""
+    options = getattr(group._get_backend(device), "options", None)
+    return cast(timedelta | None, getattr(options, "_timeout", None))
+
+
+def store_of(group: Any) -> Any:
+    """The key-value store through which the group's ranks found each other."""
+    return torch.distributed.distributed_c10d._get_process_group_store(group)
+
+
+def is_composable_ddp(module: nn.Module) -> bool:
+    return isinstance(module, loaded("torch.distributed._composable.replicate", "DDP"))
+
+
+# FSDP.
+
+
+def is_fsdp1(module: nn.Module) -> bool:
+    return isinstance(module, loaded("torch.distributed.fsdp", "FullyShardedDataParallel"))
+
+
+def is_fsdp2(module: nn.Module) -> bool:
+    return isinstance(module, loaded("torch.distributed.fsdp", "FSDPModule"))
+
+
+def _fsdp_states(modules: Sequence[Any]) -> list[Any]:
+    """Each one once: the modules of `fully_shard([a, b])` share a state, and with it their groups of parameters."""
+    return list(dict.fromkeys(module._get_fsdp_state() for module in modules))
+
+
+def _fsdp_groups(modules: Sequence[Any]) -> Iterator[Any]:
+    for state in _fsdp_states(modules):
+        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+        yield from (group for group in groups if group is not None)
+
+
+def fsdp_compute_dtypes(modules: Sequence[nn.Module]) -> set[torch.dtype | None]:
+    return {parameter.mp_policy.param_dtype for group in _fsdp_groups(modules) for parameter in group.fsdp_params}
+
+
+def fsdp_reduce_dtypes(modules: Sequence[nn.Module]) -> list[torch.dtype | None]:
+    """For each group, the dtype in which its gradients are sent. `None` stands for the parameters' own."""
+    return [group.mp_policy.reduce_dtype or group.mp_policy.param_dtype for group in _fsdp_groups(modules)]
+
+
+def fsdp_data_ranks(modules: Sequence[nn.Module]) -> set[int]:
+    """How many ranks each group of parameters is averaged over."""
+    return {group.mesh_info.mesh.size() for group in _fsdp_groups(modules)}
+
+
+def fsdp_parameters_by_group(modules: Sequence[nn.Module]) -> list[list[Tensor]]:
+    """A group is what one call of `fully_shard` took, and is gathered and reduced as one tensor."""
+    return [[parameter.sharded_param for parameter in group.fsdp_params] for group in _fsdp_groups(modules)]
+
+
+def fsdp_parameters(modules: Sequence[nn.Module]) -> set[Tensor]:
+    return {parameter for group in fsdp_parameters_by_group(modules) for parameter in group}
+
+
+def fsdp_divides_by_another_factor(modules: Sequence[Any]) -> bool:
+    names = "gradient_divide_factor", "reduce_scatter_reduce_op"
+    return any(getattr(group, name, None) for group in _fsdp_groups(modules) for name in names)
+
+
+def fsdp_defers(modules: Sequence[Any]) -> bool:
+    """After `set_requires_gradient_sync(False)` on any of them."""
+    return not all(group.reduce_grads for group in _fsdp_groups(modules))
+
+
+@contextmanager
+def fsdp_finishing(modules: Sequence[Any], may_defer: bool) -> Iterator[None]:
+    """Inside, a backward pass leaves nothing half done: each group either defers all of its reduction, or none."""
+    contexts = {id(state._state_ctx): state._state_ctx for state in _fsdp_states(modules)}.values()
+    wanted = [(context, "is_last_backward") for context in contexts]
+    for group in _fsdp_groups(modules):
+        if group.reduce_grads or not may_defer:
+            wanted += (group, "reduce_grads"), (group, "all_reduce_grads")
+    changed = [(owner, name) for owner, name in wanted if not getattr(owner, name)]
+    try:
+        for owner, name in changed:
+            setattr(owner, name, True)
+        yield
+    finally:
+        for owner, name in changed:
+            setattr(owner, name, False)
+
+
+def fsdp_members(modules: Sequence[nn.Module]) -> list[Any]:
+    """FSDP's record of each parameter that has been gathered, with its `unsharded_accumulated_grad`."""
+    return [each for group in _fsdp_groups(modules) for each in group.fsdp_params if hasattr(each, "_unsharded_param")]
+
+
+def fsdp_reduce_now(modules: Sequence[Any]) -> None:
+    """What FSDP does at the end of a backward pass, for the gradients that it holds."""
+    _fsdp_end_pass(modules)
+    # Older releases pass over the groups that have been sharded again.
+    groups = _fsdp_groups(modules)
+    if left := [g for g in groups if any(each.unsharded_accumulated_grad is not None for each in g.fsdp_params)]:
+        for group in left:
+            group.post_backward()
+        _fsdp_end_pass(modules)
+
+
+def _fsdp_end_pass(modules: Sequence[Any]) -> None:
+    for state in _fsdp_states(modules):
+        if state._is_root:
+            state._root_post_backward_final_callback()
+
+
+def fsdp_unsharded_parameters(modules: Sequence[nn.Module]) -> list[Tensor]:
+    """The leaves that autograd reaches; FSDP reduces their gradients into those of the sharded parameters."""
+    return [each._unsharded_param for each in fsdp_members(modules)]
+
+
+def fsdp_reshard(modules: Sequence[Any]) -> None:
+    """`reshard()`, also for a group of which only some modules have run. FSDP would keep that one gathered."""
+    for group in _fsdp_groups(modules):
+        phase = group._training_state
+        group._training_state = type(phase).IDLE
+        try:
+            group.reshard()
+        finally:
+            group._training_state = phase
+
+
+def fsdp_forget_pass(modules: Sequence[Any]) -> None:
+    """Drops what a forward or backward pass that raised has left inside FSDP."""
+    states = [module._get_fsdp_state() for module in modules]
+    if not any(s._state_ctx.iter_forward_root or s._state_ctx.post_backward_final_callback_queued for s in states):
+        return
+    for module, state in zip(modules, states, strict=True):
+        if not hasattr(module, "reset_iter_state"):
+            # Older releases have no method for it, and would never again finish a backward pass.
+            state._state_ctx.iter_forward_root = None
+            state._state_ctx.post_backward_final_callback_queued = False
+            for each in (state, *_fsdp_groups([module])):
+                each._training_state = type(state._training_state).IDLE
+            module.reshard()
+        elif state._is_root:
+            module.reset_iter_state()
+    for parameter in fsdp_unsharded_parameters(modules):
+        parameter.grad = None

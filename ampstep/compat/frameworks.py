@@ -1,0 +1,131 @@
+"""What Accelerate and Fabric wrap optimizers, schedulers and models in. tests/integrations checks each private name.
+
+The step works on what is inside, which keeps the fast engines and decides by itself when to update. Neither framework
+is imported here: one that is not loaded has made no wrappers.
+"""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+from torch import nn
+
+from ampstep._log import Log
+from ampstep.compat import torch_internals
+from ampstep.errors import UnsupportedError
+
+_FABRIC_MODULES = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
+_NOTHING = nullcontext()
+
+
+def _is(value: object, name: str, *modules: str) -> bool:
+    return any(isinstance(value, getattr(sys.modules.get(module), name, ())) for module in modules)
+
+
+def _is_accelerated(optimizer: Any) -> bool:
+    """A subclass with a `step` of its own is not looked into."""
+    wrapper = getattr(sys.modules.get("accelerate.optimizer"), "AcceleratedOptimizer", None)
+    return wrapper is not None and isinstance(optimizer, wrapper) and type(optimizer).step is wrapper.step
+
+
+def _is_fabrics(optimizer: object) -> bool:
+    return _is(optimizer, "_FabricOptimizer", *_FABRIC_MODULES)
+
+
+def bare_optimizer(optimizer: Any) -> Any:
+    while _is_accelerated(optimizer) or _is_fabrics(optimizer):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def bare_scheduler(scheduler: Any) -> Any:
+    return scheduler.scheduler if _is(scheduler, "AcceleratedScheduler", "accelerate.scheduler") else scheduler
+
+
+def bare_model(model: Any) -> Any:
+    """Still wrapped for DDP or compiled."""
+    return model._forward_module if _is(model, "_FabricModule", *_FABRIC_MODULES) else model
+
+
+def advance(scheduler: Any) -> None:
+    """By one update. Accelerate's moves once for each process, but only when its own window closes."""
+    if bare_scheduler(scheduler) is scheduler:
+        scheduler.step()
+        return
+    state = scheduler.gradient_state
+    before, state.sync_gradients = state.sync_gradients, True
+    try:
+        scheduler.step()
+    finally:
+        state.sync_gradients = before
+
+
+def refuse_unsupported(optimizers: Sequence[Any], model: object) -> None:
+    for each in (*optimizers, model):
+        strategy = vars(each).get("_strategy") if hasattr(each, "__dict__") else None
+        for kind in (type(each), type(strategy)):
+            for name in ("DeepSpeed", "MegatronLM", "XLA"):
+                if kind.__name__.startswith(name) or kind.__module__.startswith(f"{name.lower()}.runtime"):
+                    raise unsupported(name)
+        if _has_own_scaler(each, strategy):
+            raise ValueError(
+                "Accelerate, Fabric or Lightning runs fp16 here with a GradScaler of its own, so the loss would be "
+                "scaled twice. Turn mixed precision off there, and pass precision='fp16' here. Its bf16 can stay on."
+            )
+
+
+def unsupported(name: str) -> UnsupportedError:
+    instead = "FSDP2" if name == "FSDP1" else "DDP or FSDP2"
+    return UnsupportedError(f"{name} cannot work with the step, since it handles the gradients itself. Use {instead}.")
+
+
+def _has_own_scaler(wrapper: object, strategy: object) -> bool:
+    owners = [getattr(strategy, "precision", None), getattr(strategy, "precision_plugin", None)]
+    scalers: list[Any] = [getattr(owner, "scaler", None) for owner in owners]
+    if not isinstance(wrapper, nn.Module):
+        scalers.append(getattr(wrapper, "scaler", None))
+    return any(hasattr(scaler, "is_enabled") and scaler.is_enabled() for scaler in scalers)
+
+
+class Framework:
+    """What the wrappers that a step was given still expect of it."""
+
+    def __init__(self, optimizers: Sequence[Any] = (), model: object = None) -> None:
+        self._optimizers = [each for each in optimizers if bare_optimizer(each) is not each]
+        self._has_fabric = bare_model(model) is not model or any(map(_is_fabrics, self._optimizers))
+
+    def warn_of_other_window(self, accumulation_steps: int | None, log: Log) -> None:
+        for theirs in {each.gradient_state.num_steps for each in self._optimizers if _is_accelerated(each)}:
+            if theirs > 1 and accumulation_steps not in (None, theirs):
+                log.warn_once(
+                    "other window",
+                    f"The Accelerator has gradient_accumulation_steps={theirs}, which the step does not go by: it "
+                    f"updates after every {accumulation_steps} micro-batch(es). Pass accumulation_steps={theirs}.",
+                )
+
+    def allowing_backward(self) -> AbstractContextManager[None]:
+        """Under its mixed precision, Fabric refuses any backward pass but its own, which does no more than ours."""
+        return self._as_fabrics_backward() if self._has_fabric else _NOTHING
+
+    @contextmanager
+    def _as_fabrics_backward(self) -> Iterator[None]:
+        modules: list[Any] = [sys.modules[name] for name in _FABRIC_MODULES if name in sys.modules]
+        before = [module._in_fabric_backward for module in modules]
+        try:
+            for module in modules:
+                module._in_fabric_backward = True
+            yield
+        finally:
+            for module, flag in zip(modules, before, strict=True):
+                module._in_fabric_backward = flag
+
+    def after_update(self) -> None:
+        for each in self._optimizers:
+            torch_internals.mark_stepped(each)
+            for callback in each._callbacks if _is_fabrics(each) else ():
+                if callable(hook := getattr(callback, "on_after_optimizer_step", None)):
+                    hook(strategy=each._strategy, optimizer=each.optimizer)
+
+
+NO_FRAMEWORK = Framework()

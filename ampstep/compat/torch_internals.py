@@ -1,0 +1,262 @@
+"""Every private attribute of torch that the package touches. tests/compat/test_torch_internals.py checks each one."""
+
+import ctypes
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Multi-tensor operations.
+
+
+@cache
+def foreach(name: str) -> Callable[..., Any]:
+    """Use `multi_tensor`, which knows what lists they can take."""
+    return cast(Callable[..., Any], getattr(torch, f"_foreach_{name}"))
+
+
+@cache
+def fused_optimizer(name: str) -> Callable[..., None]:
+    return cast(Callable[..., None], getattr(torch, f"_fused_{name}_"))
+
+
+def has_fused_optimizer(name: str, device_type: str) -> bool:
+    operator, key = f"aten::_fused_{name}_", device_type.upper()
+    return hasattr(torch, f"_fused_{name}_") and torch._C._dispatch_has_kernel_for_dispatch_key(operator, key)
+
+
+# Tensors and autograd.
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test of whether as many other tensors have the same classes, dtypes, devices, shapes and strides.
+
+    It is the guard of torch.compile: four times faster than asking each tensor, and it keeps none of them alive.
+    """
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    return cast(Callable[..., bool], guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check)
+
+
+def records_of(tensor: Tensor) -> tuple[int, int, int]:
+    """The addresses of a dense tensor's `TensorImpl` and `StorageImpl`, and the dispatch keys that end the first."""
+    keys: Any = torch._C._dispatch_keys(tensor)
+    return tensor._cdata, tensor.untyped_storage()._cdata, keys.raw_repr()
+
+
+def memory_users(tensor: Tensor) -> tuple[int, int]:
+    """Which piece of memory a dense tensor lies in, and how many tensors and arrays hold that."""
+    storage = tensor.untyped_storage()
+    # One is `storage` itself. Memory that cannot be resized is on loan, as from numpy.
+    return storage._cdata, _use_count()(storage._cdata) - 1 + (not storage.resizable())
+
+
+@cache
+def _use_count() -> Callable[[int], int]:
+    if hasattr(torch._C, "_storage_Use_Count") or torch.__version__ >= "2.9":
+        return torch._C._storage_Use_Count
+    # Older releases have it only if built for CUDA. Their count comes right after the table of virtual functions.
+    return lambda storage: ctypes.c_uint32.from_address(storage + ctypes.sizeof(ctypes.c_void_p)).value
+
+
+def is_view(tensor: Tensor) -> bool:
+    """Whether it keeps alive the tensor that it was made from."""
+    return tensor._base is not None
+
+
+def compiles_cuda_graphs(device: torch.device) -> bool:
+    """After `torch.compile(mode="reduce-overhead")`, whose outputs are overwritten although nothing else holds them."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    if trees is None or device.type != "cuda":
+        return False
+    try:
+        return trees.get_manager(device.index, create_if_none_exists=False) is not None
+    except AssertionError:  # Older releases, in another thread than the one that imported the module.
+        return False
+
+
+def never_traced(function: F) -> F:
+    """`torch.compiler.disable`, but it imports the compiler only when `function` is called."""
+    return cast(F, cast(Any, torch)._disable_dynamo(function))
+
+
+def is_any_autocast_enabled() -> bool:
+    """On a CPU, CUDA, and most other types of device."""
+    return torch._C._is_any_autocast_enabled()
+
+
+def copy_to(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy of the same class. A subclass that wraps other tensors may share those even with `copy=True`."""
+    wrapper: Any = tensor
+    if not hasattr(local(tensor), "__tensor_flatten__"):
+        return tensor.to(device, copy=True)
+    names, context = wrapper.__tensor_flatten__()
+    parts = {name: getattr(wrapper, name) for name in names}
+    parts |= {name: copy_to(part, device) for name, part in parts.items() if isinstance(part, Tensor)}
+    return cast(Tensor, type(wrapper).__tensor_unflatten__(parts, context, tensor.size(), tensor.stride()))
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """The values of a sparse tensor, to edit in place; `values()` refuses an uncoalesced one."""
+    return tensor._values()
+
+
+def sparse_indices(tensor: Tensor) -> Tensor:
+    return tensor._indices()
+
+
+def function_of(node_class: type) -> Any:
+    """The `autograd.Function` behind a class of nodes, or `None` for one of torch's operators."""
+    return getattr(node_class, "_forward_cls", None)
+
+
+def output_dtypes(node: object) -> list[torch.dtype]:
+    """The dtypes of what the forward operation behind an autograd node returned."""
+    return [entry.dtype for entry in getattr(node, "_input_metadata", ())]
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+# Optimizers.
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    module = sys.modules[Optimizer.__module__]
+    return bool(
+        getattr(optimizer, "_optimizer_step_pre_hooks", None)
+        or getattr(optimizer, "_optimizer_step_post_hooks", None)
+        or module._global_optimizer_pre_hooks
+        or module._global_optimizer_post_hooks
+    )
+
+
+def takes_hooks(optimizer: Optimizer) -> bool:
+    """A wrapper that never calls `Optimizer.__init__` has nowhere to keep them."""
+    kinds = "step_pre", "load_state_dict_pre", "load_state_dict_post"
+    return all(f"_optimizer_{kind}_hooks" in vars(optimizer) for kind in kinds)
+
+
+def has_optimizer_in_backward(parameter: Tensor) -> bool:
+    """After `torch.distributed.optim._apply_optimizer_in_backward`."""
+    return hasattr(parameter, "_in_backward_optimizers")
+
+
+def step_is_replaced(optimizer: Optimizer) -> bool:
+    """Whether something other than a scheduler's call tracker was assigned to `optimizer.step`."""
+    step = vars(optimizer).get("step")
+    if step is None:
+        return False
+    return not (hasattr(step, "_wrapped_by_lr_sched") and getattr(step, "__wrapped__", None) is type(optimizer).step)
+
+
+def step_without_hooks(optimizer: Optimizer) -> None:
+    step: Any = type(optimizer).step
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
+
+
+def mark_stepped(optimizer: Optimizer) -> None:
+    """Keeps schedulers from warning about the order of calls when a kernel stood in for `optimizer.step()`."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def is_zero_redundancy(optimizer: Optimizer) -> bool:
+    return isinstance(optimizer, loaded("torch.distributed.optim", "ZeroRedundancyOptimizer"))
+
+
+def overlaps_with_ddp(optimizer: Optimizer) -> bool:
+    return bool(getattr(optimizer, "_overlap_with_ddp", False))
+
+
+def scaler_fingerprint(scaler: Any) -> tuple[object, ...]:
+    """Changes whenever a GradScaler's state does, and never waits for a device."""
+    settings = (scaler.get_growth_factor(), scaler.get_backoff_factor(), scaler.get_growth_interval())
+    if scaler._scale is None:
+        return (*settings, scaler._init_scale, scaler._init_growth_tracker)
+    return (*settings, id(scaler._scale), scaler._scale._version, scaler._growth_tracker._version)
+
+
+# Module wrappers and DTensor. A class whose module was never imported has no instances, so none is imported here.
+
+
+def loaded(module: str, name: str) -> Any:
+    return getattr(sys.modules.get(module), name, ())
+
+
+def without_wrappers(name: str) -> str:
+    """A parameter's name without the parts that torch.compile, activation checkpointing and Fabric add."""
+    wrappers = "_orig_mod", "_checkpoint_wrapped_module", "_forward_module"
+    return ".".join(part for part in name.split(".") if part not in wrappers)
+
+
+def persistent_buffers(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Where the buffers of `model.state_dict()` live. Calling that would be a collective under some wrappers."""
+    return [
+        (module, name)
+        for module in model.modules()
+        for name, _ in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    ]
+
+
+REPLICATE = "_replicate_for_data_parallel"
+"""The method with which `nn.DataParallel` copies a module."""
+
+
+def copies_to_replicas(node: object) -> bool:
+    """Whether it is the autograd node with which `nn.DataParallel` gives each replica the parameters."""
+    return function_of(type(node)) is loaded("torch.nn.parallel._functions", "Broadcast")
+
+
+def member_views(module: nn.Module) -> list[Any]:
+    """Live views of a module's own children and parameters."""
+    return [members.values() for members in (module._modules, module._parameters) if isinstance(members, dict)]
+
+
+def is_dtensor(tensor: object) -> bool:
+    return isinstance(tensor, loaded("torch.distributed.tensor", "DTensor"))
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's shard of a DTensor, sharing its memory; any other tensor as it is."""
+    return cast(Tensor, getattr(tensor, "_local_tensor", tensor))
+
+
+def spread_like(shard: Tensor, like: Any) -> Tensor:
+    """A DTensor on the memory of `shard`. `from_local` would copy a shard that FSDP keeps on the CPU to the GPU."""
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    spec = DTensorSpec(like.device_mesh, like.placements, TensorMeta(like.shape, like.stride(), shard.dtype))
+    return DTensor(shard.detach(), spec, requires_grad=False)
+
+
+def gathered(tensor: Tensor) -> Tensor:
+    """The whole of a DTensor, which is a collective; any other tensor as it is."""
+    return cast(Tensor, cast(Any, tensor).full_tensor()) if is_dtensor(tensor) else tensor
+
+
+def set_data(parameter: Tensor, value: Tensor) -> None:
+    """`parameter.data = value`, which by itself leaves a DTensor on its old shard."""
+    parameter.data = value
+    if is_dtensor(value):
+        target, source = cast(Any, parameter), cast(Any, value)
+        target._local_tensor, target._spec = source._local_tensor, source._spec
+
+
+def get_data(parameter: Tensor) -> Tensor:
+    """What `set_data` takes to put `parameter` back as it is now."""
+    data = parameter.detach()
+    if is_dtensor(parameter):
+        cast(Any, data)._local_tensor = local(parameter)
+    return data

@@ -1,0 +1,192 @@
+"""Keeping an optimizer's state in the format that the step's storage asks for, while torch's methods speak fp32."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ampstep._log import Log
+from ampstep.compat import torch_internals
+from ampstep.compat.inference import outside_inference_mode
+from ampstep.compat.torch_internals import local
+from ampstep.compat.weak_hook import Registration
+from ampstep.engines.rules import RULE_OF
+from ampstep.errors import list_names
+from ampstep.storage.keys import keys_for
+from ampstep.storage.moments import Moment, names_of, state_bits_of
+from ampstep.storage.salt import Salt
+from ampstep.tensors.precision import at_least_fp32
+from ampstep.tensors.tables import BF16, FP32, KINDS, SIGNED8, Table
+from ampstep.weights.parameters import ParameterSet, Slot
+
+_ATTRIBUTE = "_ampstep_fp32_form"
+
+
+class CompactState:
+    """Converts whatever state it is shown, so it also serves a step that takes over from one with another storage."""
+
+    def __init__(self, parameters: ParameterSet, log: Log) -> None:
+        self._parameters, self._log = parameters, log
+        self.salt = Salt(parameters)
+        for optimizer in parameters.optimizers:
+            form = vars(optimizer).get(_ATTRIBUTE)
+            if form is None and (optimizer in parameters.storages or _has_codes(optimizer)):
+                form = vars(optimizer)[_ATTRIBUTE] = _Fp32Form()
+                optimizer.register_state_dict_post_hook(form, prepend=True)
+            if form is not None:
+                # The newest step's storage counts, even if an older step is still alive.
+                form.loading = [
+                    Registration(optimizer.register_load_state_dict_pre_hook, self._before_load),
+                    Registration(optimizer.register_load_state_dict_post_hook, self._after_load, prepend=True),
+                ]
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...], dict[str, object]]:
+        # A copy of an optimizer has lost its hooks.
+        return CompactState, (self._parameters, self._log), {"salt": self.salt}
+
+    def kinds(self, slot: Slot) -> dict[str, int]:
+        """The format of each moment that the slot can have. Empty without a rule, and for fp64 or complex weights."""
+        rule = RULE_OF.get(type(self._parameters.owners[slot.group]))
+        if rule is None or slot.parameter.dtype not in KINDS:
+            return {}
+        formula = rule.formula(self._parameters.groups[slot.group])
+        return {key: formula.kind_of(key, state_bits_of(slot)) for key in rule.state}
+
+    @outside_inference_mode
+    def fit(self, slots: Sequence[Slot], seed: int | None = None) -> None:
+        """Converts one tensor at a time. It rounds with the noise of an update's `seed`, or else to nearest."""
+        if not (converted := {each for each in self._parameters.optimizers if _ATTRIBUTE in vars(each)}):
+            return
+        for slot in slots:
+            if self._parameters.owners[slot.group] in converted and not slot.is_placeholder:
+                noise = None if seed is None else keys_for(seed, [slot.position])
+                for key, kind in self.kinds(slot).items():
+                    self._convert(slot, key, kind, noise)
+
+    def _convert(self, slot: Slot, key: str, kind: int, noise: Table | None = None) -> None:
+        state, like = self._parameters.state_of(slot), local(slot.parameter)
+        moment = Moment.find(state, key)
+        if moment is None:
+            return
+        moment.check(key, slot)
+        if moment.values.shape == like.shape and (moment.kind, moment.values.device) != (kind, like.device):
+            moment.converted(like, kind, key=noise).put(state, key, slot)
+        elif moment.scales is None and names_of(key, SIGNED8)[0] in state:
+            moment.put(state, key, slot)
+
+    @contextmanager
+    def in_fp32(self, slots: Sequence[Slot], seed: int) -> Iterator[None]:
+        """Around `optimizer.step()`, where no rule can stand in for it."""
+        slots = [slot for slot in slots if slot.storage is not None]
+        if names := [
+            slot.name for slot in slots if slot.master_bits or (state_bits_of(slot) < 32 and self.kinds(slot))
+        ]:
+            self._log.warn_once(
+                "unpacked",
+                f"The masters and state of {list_names(names)} are widened to fp32 during each update, since they need "
+                "optimizer.step(). That takes time and memory. The causes are hooks on optimizer.step, sparse "
+                "gradients, and weights that share memory or have gaps.",
+            )
+        try:
+            for slot in slots:
+                for key in self.kinds(slot):
+                    self._convert(slot, key, FP32)
+            yield
+        finally:
+            self.fit(slots, seed)
+
+    def _before_load(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+        """torch would copy all of the state to the device at once, rounded to the weights' dtype."""
+        keys, states = RULE_OF[type(optimizer)].state, {}
+        for index, state in state_dict["state"].items():
+            states[index] = dict(state) if isinstance(state, dict) else state
+            for key in keys if isinstance(state, dict) else ():
+                if _is_real(state.get(key)):
+                    states[index][key] = _Held(state[key])
+                elif (coded := Moment.find(state, key)) is not None and coded.is_intact:
+                    # From a copy of a compact optimizer, which has no hook to widen it.
+                    states[index] = {k: v for k, v in states[index].items() if k not in names_of(key, SIGNED8)}
+                    states[index][key] = _Held(coded.converted(coded.values, BF16).values)
+        state_dict["state"] = states
+
+    @outside_inference_mode
+    def _after_load(self, optimizer: Optimizer) -> None:
+        loaded = []
+        for parameter, state in optimizer.state.items():
+            for key, each in state.items() if isinstance(state, dict) else ():
+                if isinstance(each, _Held):
+                    state[key] = each.value
+                    loaded.append((parameter, state, key))
+        self._parameters.refresh()
+        slots = {slot.parameter: slot for slot in self._parameters.slots if not slot.is_placeholder}
+        for parameter, state, key in loaded:
+            if (slot := slots.get(parameter)) is not None:
+                moment, kind, like = Moment.find(state, key), self.kinds(slot).get(key), local(parameter)
+                if moment is not None and kind is not None and moment.values.shape == like.shape:
+                    moment.converted(like, kind).put(state, key, slot)
+                    continue
+            if isinstance(parameter, Tensor):
+                state[key] = state[key].to(parameter.device, at_least_fp32(parameter.dtype), copy=True)
+
+
+@dataclass
+class _Held:
+    """torch's loading leaves alone what is no tensor."""
+
+    value: Tensor
+
+
+class _Fp32Form:
+    """The hook that widens `optimizer.state_dict()`. It outlives the step, so that a run can leave at any time."""
+
+    is_on = True
+    loading: Sequence[Registration] = ()
+
+    def __call__(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+        if not self.is_on:
+            return
+        keys = RULE_OF[type(optimizer)].state
+        indices = (index for group in state_dict["param_groups"] for index in group["params"])
+        parameters = (each for group in optimizer.param_groups for each in group["params"])
+        for index, parameter in zip(indices, parameters, strict=True):
+            if index in state_dict["state"]:
+                slot = Slot("", parameter, parameter, torch_internals.is_dtensor(parameter))
+                state_dict["state"][index] = _in_torchs_form(state_dict["state"][index], keys, slot)
+
+
+def _in_torchs_form(state: dict[str, Any], keys: Sequence[str], slot: Slot) -> dict[str, Any]:
+    """A copy of `state`. What it widens goes to the CPU, but for shards, which frameworks gather."""
+    state = dict(state)
+    for key in keys:
+        if (moment := Moment.find(state, key)) is not None:
+            if moment.kind != FP32:
+                moment = moment.converted(moment.values, FP32, None if slot.sharded else torch.device("cpu"))
+            moment.put(state, key, slot)
+    return state
+
+
+@contextmanager
+def as_stored(optimizer: Optimizer) -> Iterator[None]:
+    """Inside, `optimizer.state_dict()` widens nothing."""
+    hook = vars(optimizer).get(_ATTRIBUTE) or _Fp32Form()
+    try:
+        hook.is_on = False
+        yield
+    finally:
+        hook.is_on = True
+
+
+def _has_codes(optimizer: Optimizer) -> bool:
+    """As after unpickling."""
+    if type(optimizer) not in RULE_OF:
+        return False
+    names = [names_of(key, SIGNED8)[0] for key in RULE_OF[type(optimizer)].state]
+    return any(name in state for state in optimizer.state.values() if isinstance(state, dict) for name in names)
+
+
+def _is_real(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()

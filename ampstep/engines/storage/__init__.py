@@ -1,1 +1,0 @@
-"""Compact masters and optimizer state: the formats, and converting tensors to and from them."""

@@ -1,0 +1,77 @@
+"""`Σ |x|^power` of each tensor in fp64, with no full-size copy. On a GPU, small tensors share their launches."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ampstep.gradients.closed_window import values_of
+from ampstep.tensors import multi_tensor
+from ampstep.tensors.devices import has_fp64
+from ampstep.tensors.layout import flattened
+from ampstep.tensors.transfers import joined
+
+_CPU_BLOCK, _GPU_BLOCK = 2**20, 2**23
+# The range of a divisor: it and its inverse are normal fp32 numbers, also for a block of zeros or with an infinity.
+_UNITS = 2.0**-126, 2.0**126
+
+
+def power_sums(tensors: Sequence[Tensor], power: float) -> Tensor:
+    """A 1-D tensor, which is on the host only if they all are, or if their device has no fp64."""
+    tensors = list(map(values_of, tensors))
+    device = next((each.device for each in tensors if not each.is_cpu), tensors[0].device)
+    if not has_fp64(device) and all(each.device == device for each in tensors):
+        return _without_fp64(tensors, power)
+    if device.type != "cuda" or any(each.device != device or each.is_complex() for each in tensors):
+        return joined([power_sum(tensor, power) for tensor in tensors])
+    if power in (1, 2):  # The orders that CUDA has a multi-tensor kernel for.
+        norms = torch.stack(list(multi_tensor.norms(tensors, power, torch.float64)))
+        return norms if power == 1 else norms.square_()
+    sums: list[Tensor] = []
+    for pack in _packs(tensors):
+        sums += _packed_sums(pack, power) if len(pack) > 1 else [power_sum(pack[0], power)[0]]
+    return torch.stack(sums)
+
+
+def power_sum(tensor: Tensor, power: float, factor: float = 1.0) -> Tensor:
+    """That of `factor · tensor`, as a one-element tensor."""
+    if not has_fp64(tensor.device):
+        return _without_fp64([values_of(tensor)], power).mul_(factor**power)
+    total = torch.zeros(1, dtype=torch.float64, device=tensor.device)
+    for block in values_of(tensor).reshape(-1).split(_GPU_BLOCK if tensor.is_cuda else _CPU_BLOCK):
+        total += block.abs().double().mul_(factor).pow_(power).sum()
+    return total
+
+
+def _without_fp64(tensors: Sequence[Tensor], power: float) -> Tensor:
+    """The device divides each block by its largest magnitude, so that the powers fit fp32. The host multiplies back."""
+    blocks = [(index, block) for index, each in enumerate(tensors) for block in each.reshape(-1).split(_GPU_BLOCK)]
+    numbers: list[Tensor] = []
+    for _, block in blocks:
+        sizes = block.abs().float()
+        unit = (sizes.max() if len(sizes) else sizes.sum()).clamp_(*_UNITS)
+        numbers += unit, sizes.div_(unit).pow_(power).sum()
+    units, sums = torch.stack(numbers).cpu().double().view(-1, 2).unbind(1)
+    owners = torch.tensor([index for index, _ in blocks], device="cpu")
+    return sums.new_zeros(len(tensors)).index_add_(0, owners, units**power * sums)
+
+
+def _packs(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    packs: list[list[Tensor]] = []
+    room = -1
+    for tensor in tensors:
+        if tensor.numel() > room:
+            packs.append([])
+            room = _GPU_BLOCK
+        packs[-1].append(tensor)
+        room -= tensor.numel()
+    return packs
+
+
+def _packed_sums(tensors: list[Tensor], power: float) -> Sequence[Tensor]:
+    sizes = [tensor.numel() for tensor in tensors]
+    packed = torch.empty(sum(sizes), dtype=torch.float64, device=tensors[0].device)
+    pieces = packed.split_with_sizes(sizes)
+    multi_tensor.copy_(pieces, list(map(flattened, tensors)))
+    packed.abs_().pow_(power)
+    return multi_tensor.norms(pieces, 1, None)

@@ -1,0 +1,41 @@
+"""What a step is in the middle of."""
+
+from ampstep._validation import whole_number
+from ampstep.errors import AmpStepError
+from ampstep.gradients.window import Window
+
+
+class StepState:
+    """The open window, how long it may become, and whether a call is under way. The step is not re-entrant."""
+
+    def __init__(self, accumulation_steps: int | None, reevaluates: bool) -> None:
+        self.reevaluates = reevaluates
+        """The optimizer calls the closure itself, so a window is one micro-batch."""
+        self.accumulation_steps = self.checked_length(accumulation_steps)
+        self.window = Window()
+        self.busy = False
+        """A micro-batch or an update is under way."""
+
+    def checked_length(self, steps: int | None) -> int | None:
+        steps = None if steps is None else whole_number("accumulation_steps", steps)
+        if self.reevaluates and steps != 1:
+            raise ValueError(
+                f"accumulation_steps={steps} cannot work with an optimizer that re-evaluates the loss. Use "
+                "accumulation_steps=1, and sum the micro-batches inside the closure."
+            )
+        return steps
+
+    @property
+    def next_closes(self) -> bool:
+        return self.accumulation_steps is not None and self.window.pending + 1 >= self.accumulation_steps
+
+    def __getstate__(self) -> dict[str, object]:
+        # The call that is under way never ends in a copy.
+        return vars(self) | {"busy": False, "window": Window()} if self.busy else vars(self)
+
+    def check_not_busy(self, action: str, error: type[AmpStepError] = AmpStepError) -> None:
+        if self.busy:
+            raise error(
+                f"{action} was called in the middle of a micro-batch or an update. Call it from after_update or "
+                "on_skip, or set a flag and call it from the loop."
+            )

@@ -1,0 +1,128 @@
+"""The micro-batches of one update: their weights, their losses and the sums of their gradients."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ampstep.compat.torch_internals import local
+from ampstep.gradients.closed_window import Gradients, any_sparse, measurable, values_of
+from ampstep.tensors import multi_tensor
+from ampstep.tensors.devices import widest_float
+from ampstep.tensors.transfers import moved
+from ampstep.weights.parameters import Slot
+
+
+@dataclass(slots=True)
+class Totals:
+    """A closed window's numbers, over all ranks."""
+
+    share: float
+    """The weight that the reduced sums carry, as `Window.share` is for one rank's."""
+    weight: float
+    loss: float
+    overflowed: bool = False
+    """apex said so."""
+    penalty_overflowed: bool = False
+    engine_failed: bool = False
+    """Some rank has a kernel that failed its trial, and the others have yet to leave that engine."""
+    has_code_around_step: bool = False
+    """Some rank must call `optimizer.step()`, as for a hook on it, and so all must."""
+
+
+class Window:
+    """Holds `Σ scale · (wᵢ / reference) · ∇lossᵢ`.
+
+    The reference is the largest weight so far, or one that the ranks have agreed on. So the size of the weights costs
+    no overflow, and equal weights cost no arithmetic.
+    """
+
+    expects_more = False
+    """It is known to get another micro-batch after the one that is running."""
+
+    def __init__(self) -> None:
+        self.pending = 0
+        self.loss_scale = 1.0
+        self.scale = 1.0
+        """The scale that the sums carry: `loss_scale`, except that apex hands gradients over unscaled."""
+        self.sums: dict[Slot, Tensor] = {}
+        self.editable: set[Slot] = set()
+        """Slots whose sums are known to be fp32 or wider and to own their memory."""
+        self.weightless: set[Slot] = set()
+        """Slots that only micro-batches of weight 0 reached, where those cannot skip their backward pass."""
+        self.weight = 0.0
+        self.lightest = math.inf
+        self.heaviest = 0.0
+        self.reference = 0.0
+        self.share = 0.0
+        """`Σ wᵢ / reference`."""
+        self.loss_sum: Tensor | None = None
+        """`Σ (wᵢ / reference) · lossᵢ`, left on the device until the window closes."""
+        self.penalty_overflow: Tensor | None = None
+        """Whether the loss scale made a result of `step.grad` overflow, and so is to blame for a non-finite loss."""
+        self.overflowed = False
+        """apex's decision, which comes with each micro-batch."""
+
+    def open(self, loss_scale: float, in_gradients: bool) -> None:
+        self.loss_scale, self.scale = loss_scale, loss_scale if in_gradients else 1.0
+
+    def unscale(self, share: float) -> float:
+        """The one number that makes sums true, if they carry the weight `share`."""
+        return 1 / (self.scale * share) if share else 1.0
+
+    def add(self, weight: float, reference: float) -> float:
+        """Counts a micro-batch, and returns `weight / reference`. Sums that exist must be editable."""
+        self.pending += 1
+        if reference != self.reference:
+            self.rescale(self.reference / reference)
+            self.share *= self.reference / reference
+            if self.loss_sum is not None:
+                self.loss_sum.mul_(self.reference / reference)
+            self.reference = reference
+        if weight == 0:
+            return 0.0
+        share = weight / reference
+        self.weight += weight
+        self.lightest, self.heaviest = min(self.lightest, weight), max(self.heaviest, weight)
+        self.share += share
+        return share
+
+    def add_loss(self, loss: Tensor, share: float) -> None:
+        term = loss.detach()
+        if self.loss_sum is None:
+            self.loss_sum = term.to(widest_float(term.device), copy=True).unsqueeze_(0)
+            if share != 1:
+                self.loss_sum.mul_(share)
+        elif self.loss_sum.is_cpu and term.is_cpu:
+            self.loss_sum.add_(term, alpha=share)
+        else:
+            if self.loss_sum.is_cpu and term.is_cuda:
+                self.loss_sum = moved(self.loss_sum, term.device)
+            self.loss_sum.add_(moved(term, self.loss_sum.device), alpha=share)
+
+    def rescale(self, factor: float) -> None:
+        multi_tensor.mul_([values_of(total) for total in self.sums.values()], factor)
+
+    def note_penalty(self, overflowed: Tensor) -> None:
+        earlier = self.penalty_overflow
+        self.penalty_overflow = overflowed if earlier is None else overflowed | earlier.to(overflowed.device)
+
+    def follow_parameters(self, device: torch.device) -> None:
+        """They have moved. Each sum goes where its parameter is, and the other numbers go to `device`."""
+        self.sums = {slot: total.to(local(slot.source).device) for slot, total in self.sums.items()}
+        if self.loss_sum is not None:
+            self.loss_sum = moved(self.loss_sum, device)
+        if self.penalty_overflow is not None:
+            self.penalty_overflow = moved(self.penalty_overflow, device)
+
+    def take(self, slots: list[Slot], may_be_borrowed: bool = False) -> Gradients:
+        """Moves the sums out, in the order of `slots`."""
+        sums, self.sums = self.sums, {}
+        used, tensors = list(sums), list(sums.values())
+        if used != slots:
+            used = [slot for slot in slots if slot in sums]
+            tensors = [sums[slot] for slot in used]
+        sums.clear()
+        tensors = list(map(measurable, tensors)) if any_sparse(tensors) else tensors
+        return Gradients(used, tensors, may_be_borrowed=may_be_borrowed)

@@ -1,0 +1,136 @@
+"""The compact formats, each a load and a store for one element. Every engine compiles these same functions.
+
+Values are fp32, and all else is int32: what is read from memory is widened to that, and what is written is cut down to
+its low bits. Every engine and device gives the same bits.
+
+A store adds `noise`, 20 random bits, below the last bit that it keeps, and then drops the rest. So a value rounds up
+with the chance of the fraction that is dropped, and one that fits stays as it is.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import torch
+
+from ampstep.tensors.elementwise import Number, where, with_globals
+from ampstep.tensors.tables import BF16, SIGNED8
+
+Constant: TypeAlias = int
+"""Known when a kernel is compiled."""
+
+BLOCK = 128
+"""Elements that are next to each other in memory, and share the scale of an 8-bit format."""
+NEAREST = 0x80000
+"""The noise that rounds to nearest."""
+
+MAGNITUDE, SIGN = 0x7FFFFFFF, -0x80000000
+
+
+def as_bits(value: Number) -> Number:
+    return value.view(torch.int32)
+
+
+def as_value(bits: Number) -> Number:
+    return bits.view(torch.float32)
+
+
+def at_least(number: Number, bound: Number) -> Number:
+    return number.clamp(min=bound)
+
+
+def at_most(number: Number, bound: Number) -> Number:
+    return number.clamp(max=bound)
+
+
+def random_bits(key: Number, element: Number) -> Number:
+    """The noise for an element. It is uniform, and new at each update, because `key` is."""
+    mixed = key + element * -0x61C8864F
+    mixed = (mixed ^ ((mixed >> 16) & 0xFFFF)) * 0x7FEB352D
+    return (mixed >> 12) & 0xFFFFF
+
+
+def _with_room(value: Number) -> Number:
+    """Its bits. A GPU's NaN is all ones, which a carry would turn into -0."""
+    return at_most(as_bits(value), 0x7FC00000)
+
+
+def load_master(weight: Number, low: Number, master_bits: Constant) -> Number:
+    """`(weight << 16) + low`, with `low` signed."""
+    bits = weight << 16
+    if master_bits != 16:
+        joined = bits + (low << (32 - master_bits))
+        # A weight that was edited keeps its old low bits. They must not make a NaN of 0, nor move an infinity.
+        bits = where((joined & MAGNITUDE) < 0x7F7F8000, joined, bits)
+    return as_value(bits)
+
+
+def store_master(value: Number, noise: Number, master_bits: Constant) -> tuple[Number, Number]:
+    """The weight and the low bits. Above 16 bits the weight is the nearest, with ties away from zero.
+
+    With ties to even, an even weight would have 65,537 masters.
+    """
+    bits = _with_room(value)
+    if master_bits == 16:
+        weight = (bits + (noise >> 4)) >> 16
+    else:
+        if master_bits == 24:
+            bits = bits + (noise >> 12)
+        weight = (bits + 0x8000) >> 16
+    return weight, bits >> (32 - master_bits)
+
+
+def scale_of(largest: Number) -> Number:
+    """From the bits of a block's largest magnitude: that number, rounded up to 3 bits of mantissa but not to inf."""
+    return where(largest < 0x7F700000, largest + 0xFFFFF, at_most(largest, 0x7FC00000)) >> 20
+
+
+def _below_signed_codes(scale: Number) -> Number:
+    """The bits of half the smallest normal value, 15 powers of two below the block's largest."""
+    return (at_least(scale | 7, 135) - 127) << 20
+
+
+def load_state(code: Number, scale: Number, kind: Constant) -> Number:
+    """An 8-bit code is a float with 3 bits of mantissa, counted down from the block's scale. Code 0 is 0.
+
+    SIGNED8 has 4 bits of exponent, and subnormals. UNSIGNED8, which is for squares, has 5 and none.
+    """
+    if kind == BF16:
+        bits = code << 16
+    elif kind == SIGNED8:
+        base = _below_signed_codes(scale)
+        normal = base + ((code & 127) << 20)
+        subnormal = as_value(normal) + as_value(normal) - as_value(base + 0x800000)
+        bits = at_most(normal, as_bits(subnormal)) | (code & SIGN)
+    else:
+        steps = (code & 255) << 20
+        bits = where(steps == 0, 0, steps + ((scale - 255) << 20))
+    return as_value(bits)
+
+
+def store_state(value: Number, scale: Number, noise: Number, kind: Constant) -> Number:
+    """A square that is out of reach gets the smallest code, never 0: that would make an update huge."""
+    if kind == BF16:
+        code = (_with_room(value) + (noise >> 4)) >> 16
+    else:
+        magnitude = at_most(as_bits(value) & MAGNITUDE, scale << 20)
+        if kind == SIGNED8:
+            base = _below_signed_codes(scale)
+            subnormal = as_bits(as_value(magnitude) + as_value(base + 0x800000)) - 0x800000
+            code = ((at_least(magnitude, subnormal) - base + noise) >> 20) | ((as_bits(value) >> 24) & -128)
+        else:
+            code = at_least(((magnitude + noise) >> 20) - (scale - 255), at_most(magnitude, 1))
+    return code
+
+
+def with_plain_nans(values: torch.Tensor) -> torch.Tensor:
+    """For values that no update has computed. A NaN of other bits than arithmetic gives could be stored as a number."""
+    return torch.where(values == values, values, torch.nan)
+
+
+def bound(jit: Callable[[Any], Any], names: Mapping[str, Any]) -> dict[str, Any]:
+    """These functions by name, for an engine that has its own `where`, and `as_bits` to `at_most`, among `names`."""
+    found: dict[str, Any] = {}
+    helpers = _with_room, _below_signed_codes
+    for function in (*helpers, random_bits, load_master, store_master, scale_of, load_state, store_state):
+        found[function.__name__] = jit(with_globals(function, {**names, **found}))
+    return found

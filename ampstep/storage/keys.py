@@ -1,0 +1,16 @@
+"""What makes the noise of one parameter in one update differ from all others."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ampstep.tensors.tables import Table
+
+
+def keys_for(seed: int, positions: Sequence[int] | Table) -> Table:
+    """A signed 32-bit hash for each parameter: the output of SplitMix64 (Steele, Lea and Flood, OOPSLA 2014)."""
+    mixed = np.asarray(positions, dtype=np.uint64) + np.uint64(((seed + 1) << 32) % 2**64)
+    mixed *= np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
+    return mixed.view(np.int64) >> 32

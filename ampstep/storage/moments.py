@@ -1,0 +1,137 @@
+"""Optimizer state of a parameter's shape in any of its formats, in plain torch operations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ampstep.compat.torch_internals import local
+from ampstep.errors import AmpStepError
+from ampstep.storage import formats
+from ampstep.storage.packs import Pack, blocks_in, packs_of
+from ampstep.storage.split import in_order_of
+from ampstep.tensors.layout import is_dense, same_order
+from ampstep.tensors.tables import BF16, FP16, FP32, SIGNED8, UNSIGNED8, Table
+
+if TYPE_CHECKING:
+    from ampstep.weights.parameters import Slot
+
+DTYPES = {FP32: torch.float32, FP16: torch.float16, BF16: torch.bfloat16, SIGNED8: torch.int8, UNSIGNED8: torch.uint8}
+_KINDS = {dtype: kind for kind, dtype in DTYPES.items()}
+
+
+def state_bits_of(slot: Slot) -> int:
+    return 32 if slot.storage is None else slot.storage.state_bits
+
+
+def names_of(key: str, kind: int) -> tuple[str, ...]:
+    """Where it is in `optimizer.state`. Codes have a key of their own, so that nobody takes them for values."""
+    return (f"{key}_codes", f"{key}_scales") if kind >= SIGNED8 else (key,)
+
+
+class Moment(NamedTuple):
+    """This rank's part of one moment. 8-bit codes are dense, and have a scale per block, in the order of memory."""
+
+    values: Tensor
+    scales: Tensor | None = None
+
+    @staticmethod
+    def empty(like: Tensor, kind: int, device: torch.device | None = None) -> Moment:
+        values = torch.empty_like(like, dtype=DTYPES[kind], device=device or like.device, requires_grad=False)
+        return Moment(values, values.new_empty(blocks_in(like.numel()), dtype=torch.int16) if kind >= SIGNED8 else None)
+
+    @staticmethod
+    def find(state: dict[str, Any], key: str) -> Moment | None:
+        """`None` if there is none in a known format. What the user has put under the plain key comes first."""
+        if state.get(key) is None:
+            codes, scales = map(state.get, names_of(key, SIGNED8))
+            return Moment(codes, scales) if isinstance(codes, Tensor) and isinstance(scales, Tensor) else None
+        values = local(state[key])
+        is_plain = type(values) in (Tensor, torch.nn.Parameter) and values.layout is torch.strided
+        return Moment(values) if is_plain and _KINDS.get(values.dtype, SIGNED8) < SIGNED8 else None
+
+    @property
+    def kind(self) -> int:
+        return _KINDS[self.values.dtype]
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (self.values,) if self.scales is None else (self.values, self.scales)
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether the scales can be those of the codes."""
+        if self.scales is None:
+            return True
+        expected = torch.int16, (blocks_in(self.values.numel()),), True
+        found = self.scales.dtype, self.scales.shape, self.scales.is_contiguous()
+        return found == expected and self.values.dtype in (torch.int8, torch.uint8) and is_dense(self.values)
+
+    def check(self, key: str, slot: Slot) -> None:
+        """Refuses codes that can no longer be read."""
+        if not self.is_intact or (self.scales is not None and self.values.shape != local(slot.parameter).shape):
+            raise AmpStepError(
+                f"The optimizer's 8-bit {key} for {slot.name} no longer fits its scales or its parameter. Edit compact "
+                "state by way of optimizer.state_dict() and load_state_dict(), or let it start anew: del "
+                "optimizer.state[parameter]."
+            )
+
+    def put(self, state: dict[str, Any], key: str, slot: Slot) -> None:
+        """In place of whatever form `state` had."""
+        if self.scales is None:
+            new = {key: slot.distributed(self.values)}
+        else:
+            new = dict(zip(names_of(key, self.kind), self.tensors, strict=True))
+        for name in {key, *names_of(key, SIGNED8)} - new.keys():
+            state.pop(name, None)
+        state.update(new)
+
+    def converted(
+        self, like: Tensor, kind: int, device: torch.device | None = None, key: Table | None = None
+    ) -> Moment:
+        """A copy in that format, laid out like `like`. Without a `key` for the noise, it rounds to nearest."""
+        new, source = Moment.empty(like, kind, device), self
+        if self.scales is not None and not same_order(self.values, new.values):
+            source = self.converted(self.values, BF16)  # Which holds every code's value exactly.
+        if source.scales is None and kind in (FP32, source.kind):
+            new.values.copy_(source.values.detach())
+        elif source.scales is not None and new.scales is not None and kind == source.kind:
+            new.values.copy_(source.values)
+            new.scales.copy_(source.scales)
+        else:
+            reader = Moments([source._replace(values=in_order_of(new.values, source.values.detach()))])
+            for pack in packs_of([new.values], (new if source.values.is_cpu else source).values.device):
+                if kind == FP32:
+                    Moments([new]).store(pack, reader.load(pack), None)
+                else:
+                    Moments([new]).store(pack, formats.with_plain_nans(reader.load(pack)), pack.noise(key))
+        return new
+
+
+class Moments:
+    """One moment of several parameters, all in the same format."""
+
+    def __init__(self, moments: Sequence[Moment]) -> None:
+        self.kind = moments[0].kind
+        self._stored = [moment.values for moment in moments]
+        self._scales = [moment.scales for moment in moments if moment.scales is not None]
+
+    def load(self, pack: Pack) -> Tensor:
+        if not self._scales:
+            return pack.read(self._stored).float()
+        values: Tensor = formats.load_state(pack.read_bits(self._stored), pack.read_scales(self._scales), self.kind)
+        return values
+
+    def store(self, pack: Pack, values: Tensor, noise: Tensor | None) -> None:
+        if self.kind == FP32:
+            pack.write(self._stored, values)
+            return
+        scales = None
+        if self._scales:
+            magnitudes = pack.without_filling(formats.as_bits(values) & formats.MAGNITUDE)
+            scales = formats.scale_of(magnitudes.amax(1, keepdim=True))
+            pack.write_scales(self._scales, scales)
+        pack.write_bits(self._stored, formats.store_state(values, scales, noise, self.kind))

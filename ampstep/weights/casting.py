@@ -1,0 +1,118 @@
+"""`cast_model`."""
+
+import re
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
+
+from ampstep.compat.torch_internals import is_dtensor
+from ampstep.errors import UnsupportedError
+from ampstep.tensors.layout import Place, place_of, span_of
+from ampstep.tensors.precision import HALF_DTYPES
+from ampstep.weights.autocast_forward import CastForward, InAutocast, InFp32, unwrap
+
+# torch's normalisation layers and most hand-written ones: LayerNorm, BatchNorm2d, LlamaRMSNorm.
+_NORM_CLASS = re.compile(r"Norm(\dd)?$")
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+def cast_model(
+    model: ModuleT, dtype: torch.dtype, *, keep_fp32: Callable[[str, nn.Module], bool] | None = None
+) -> ModuleT:
+    """Casts a model's parameters in place to `torch.float16` or `torch.bfloat16`, for the master modes, and returns it.
+
+    Normalisation layers (classes named `...Norm` or `...Norm2d`, and their subclasses) stay fp32, and so does all of
+    each module for which `keep_fp32(name, module)` is true. No buffer loses precision. Called outside autocast, the
+    model enters it by itself.
+
+    Parameters keep their identity, so tied weights and an existing optimizer stay valid. Call it before wrapping the
+    model in DDP or FSDP; under FSDP2, shard each module that stays fp32 by itself. `torch.float32` casts a model back.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"cast_model needs a torch.nn.Module, got {type(model).__name__}.")
+    if dtype not in (torch.float16, torch.bfloat16, torch.float32):
+        raise ValueError(f"cast_model's dtype must be torch.float16, torch.bfloat16 or torch.float32, got {dtype!r}.")
+    if keep_fp32 is not None and not callable(keep_fp32):
+        raise TypeError(f"keep_fp32 must be a function of (name, module), got {keep_fp32!r}.")
+    kept = {module for module in model.modules() if _is_norm(module) or _has_spectral_norm(module)}
+    for name, module in model.named_modules() if keep_fp32 else ():
+        if keep_fp32 and keep_fp32(name, module):
+            kept.update(module.modules())
+
+    in_fp32 = {each for module in kept for each in module.parameters(recurse=False)}
+    _refuse_sharded(model, dtype, in_fp32)
+    _cast_parameters(model, dtype, in_fp32)
+    for module in model.modules():
+        _widen_buffers(module, torch.float32 if module in kept else dtype)
+        unwrap(module)
+    if dtype in HALF_DTYPES:
+        _wrap(model, is_outermost=True)
+    return model
+
+
+def _is_norm(module: nn.Module) -> bool:
+    return any(_NORM_CLASS.search(base.__name__) for base in type(module).__mro__)
+
+
+def _has_spectral_norm(module: nn.Module) -> bool:
+    """It multiplies the weight by buffers, with operations that autocast leaves alone."""
+    if isinstance(module, ParametrizationList):
+        return any(_is_norm(each) and next(each.buffers(), None) is not None for each in module)
+    buffers = dict(module.named_buffers(recurse=False))
+    return any(name.removesuffix("orig") + "u" in buffers for name, _ in module.named_parameters(recurse=False))
+
+
+def _refuse_sharded(model: nn.Module, dtype: torch.dtype, in_fp32: set[nn.Parameter]) -> None:
+    """Assigning to a DTensor's `.data` changes the dtype that it shows, and leaves its shard as it was."""
+    for name, each in model.named_parameters():
+        if (
+            is_dtensor(each)
+            and each.is_floating_point()
+            and each.dtype != (torch.float32 if each in in_fp32 else dtype)
+        ):
+            raise UnsupportedError(f"{name} is sharded already, and cannot be cast. Call cast_model before sharding.")
+
+
+def _cast_parameters(model: nn.Module, dtype: torch.dtype, in_fp32: set[nn.Parameter]) -> None:
+    parameters = [each for each in model.parameters() if each.is_floating_point()]
+    # Parameters that are one piece of memory stay so. The places are taken first, since casting frees memory.
+    places = [place_of(each) if span_of(each) else None for each in parameters]
+    cast: dict[tuple[Place, torch.dtype], Tensor] = {}
+    for parameter, place in zip(parameters, places, strict=True):
+        target = torch.float32 if parameter in in_fp32 else dtype
+        parameter.grad = None
+        data = parameter.data.to(target)
+        parameter.data = data if place is None else cast.setdefault((place, target), data)
+
+
+def _widen_buffers(module: nn.Module, dtype: torch.dtype) -> None:
+    """A buffer holds what training cannot make up for, such as the frequencies of a rotary embedding."""
+    for name, buffer in list(module.named_buffers(recurse=False)):
+        # A norm's statistics must have its parameters' dtype.
+        if (buffer.dtype in HALF_DTYPES and buffer.dtype != dtype) or (
+            buffer.dtype is torch.float64 and _is_norm(module)
+        ):
+            setattr(module, name, buffer.float())
+
+
+def _wrap(module: nn.Module, is_outermost: bool) -> None:
+    """Wraps what may be called from outside: the model, and parts such as an encoder, but not the layers of a stack.
+
+    `torch.compile` would take each wrapped layer for another kind, and soon give up compiling them one by one.
+    """
+    has_forward = type(module).forward is not nn.Module.forward
+    if isinstance(module, torch.jit.ScriptModule) or isinstance(vars(module).get("forward"), CastForward):
+        return
+    floats = {name: each.dtype for name, each in module.named_parameters() if each.is_floating_point()}
+    half = next((name for name, dtype in floats.items() if dtype in HALF_DTYPES), None)
+    if has_forward and half is not None:
+        InAutocast(module, half, is_outermost).install()
+    elif has_forward and floats:
+        InFp32(module, next(iter(floats)), is_outermost).install()
+    if not isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict) or (is_outermost and not has_forward):
+        for child in module.children():
+            _wrap(child, is_outermost and not has_forward)

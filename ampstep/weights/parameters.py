@@ -1,0 +1,384 @@
+"""The parameters that a step updates, kept in line with optimizers that the user may change at any time."""
+
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter, is_, itemgetter
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from ampstep.compat import torch_internals
+from ampstep.compat.optimizers import state_holders
+from ampstep.errors import AmpStepError, list_names
+from ampstep.storage.compact import Compact
+from ampstep.tensors.layout import KnownShapes, Place
+
+Group = dict[str, Any]
+
+_members_of, _place = itemgetter("params"), attrgetter("place")
+_is_cpu, _is_cuda = attrgetter("is_cpu"), attrgetter("is_cuda")
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """One parameter of an optimizer, and what the step keeps for it."""
+
+    name: str
+    parameter: Tensor
+    """The optimizer's tensor, and the key of its state."""
+    source: Tensor
+    """The model's tensor, which autograd reaches. Another than `parameter` only with shared_model and apex."""
+    sharded: bool
+    decays: bool = True
+    decided_for: object = field(default=None, repr=False)
+    """The shape and dtype that `no_decay` was asked about."""
+    group: int = 0
+    """Index into `ParameterSet.groups`."""
+    master: Tensor | None = field(default=None, repr=False)
+    place: Place | None = field(default=None, repr=False)
+    """Where the weight was when it was given its master."""
+    shares_master: bool = False
+    """Another slot, of this step or another, has trained some of the same memory."""
+    buffer: Tensor | None = field(default=None, repr=False)
+    """Where 16-bit gradients are summed in fp32. Kept between windows, since fresh memory costs page faults."""
+    position: int = 0
+    """Index into `ParameterSet.in_model_order`."""
+    storage: Compact | None = None
+    """What was asked for, if the slot's optimizer can be compact."""
+    master_bits: int = 0
+    """Above 0 if the master is split into the bf16 weight and `low`. Then `master` exists only while it stands in."""
+    low: Tensor | None = field(default=None, repr=False)
+    """The master's bits beyond the weight's, unless `master_bits` is 16."""
+    alias: Tensor | None = field(default=None, repr=False)
+    """With a split master: another tensor on the weight's memory, which takes an fp32 `.grad`."""
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        # An earlier release's pickle lacks these.
+        added = {"position": 0, "storage": None, "master_bits": 0, "low": None, "alias": None}
+        for name, value in (added | state[1]).items():
+            setattr(self, name, value)
+
+    @property
+    def split_bits(self) -> int:
+        """`master_bits`, while there is no whole master to work on in place of the weight and `low`."""
+        is_split = self.master_bits and self.master is None and self.parameter.dtype is torch.bfloat16
+        return self.master_bits if is_split else 0
+
+    @property
+    def exact_dtype(self) -> torch.dtype:
+        """That of the optimizer's arithmetic."""
+        return torch.float32 if self.master_bits else self.target.dtype
+
+    @property
+    def is_placeholder(self) -> bool:
+        """It has no values yet: it is a lazy module's, or is on the meta device."""
+        return self.parameter.is_meta or is_lazy(self.parameter)
+
+    @property
+    def target(self) -> Tensor:
+        """What the optimizer's arithmetic is done on. Of a split master, the weight."""
+        return self.parameter if self.master is None else self.master
+
+    @property
+    def shown(self) -> Tensor:
+        """What hooks get, and find the true gradient on."""
+        return self.alias if self.alias is not None and self.split_bits else self.target
+
+    def empty(self, dtype: torch.dtype, device: torch.device | str | None = None) -> Tensor:
+        """A new tensor that is laid out and sharded like the parameter."""
+        shard = torch_internals.local(self.parameter)
+        return self.distributed(
+            torch.empty_like(shard, dtype=dtype, device=device or shard.device, requires_grad=False)
+        )
+
+    def distributed(self, shard: Tensor) -> Tensor:
+        """A local tensor as the kind of tensor that the parameter is, on the same memory."""
+        return torch_internals.spread_like(shard, self.parameter) if self.sharded else shard
+
+
+def model_names(model: nn.Module | None) -> dict[Tensor, str]:
+    return {} if model is None else stable_names(model, model.named_parameters())
+
+
+def stable_names(model: nn.Module, named: Iterable[tuple[str, Tensor]]) -> dict[Tensor, str]:
+    """Names that are the same with and without DDP and torch.compile, so that checkpoints move between them."""
+    wrappers = [name for name, module in model.named_modules() if isinstance(module, DistributedDataParallel)]
+    prefixes = [f"{name}." if name else "" for name in wrappers]
+    names: dict[Tensor, str] = {}
+    for name, tensor in named:
+        for prefix in prefixes:
+            if name.startswith(f"{prefix}module."):
+                name = prefix + name.removeprefix(f"{prefix}module.")
+        names[tensor] = torch_internals.without_wrappers(name)
+    return names
+
+
+def sparse_weights(model: nn.Module | None) -> set[Tensor]:
+    modules = () if model is None else model.modules()
+    return {m.weight for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
+
+
+class ParameterSet:
+    """The slots of all optimizers, in order.
+
+    `find_sources` maps an optimizer's parameters to the model's, where those differ.
+    """
+
+    storages: Mapping[Optimizer, Compact] = {}
+    """For the optimizers that are compact."""
+    layouts = 0
+    """Rises when `refuse_resized` finds another shape, dtype, device or `requires_grad`, and with `generation`."""
+
+    def __init__(
+        self,
+        optimizers: Sequence[Optimizer],
+        model: nn.Module | None,
+        no_decay: Callable[[str, Tensor], bool] | None,
+        find_sources: Callable[[], dict[Tensor, Tensor]] = dict,
+        storages: Mapping[Optimizer, Compact] | None = None,
+    ) -> None:
+        self.optimizers, self.storages = optimizers, storages or {}
+        self.model = model
+        self.slots: list[Slot] = []
+        self.in_model_order: list[Slot] = []
+        """The slots group by group, in an order that is the same however a rank has listed them."""
+        self.sources: list[Tensor] = []
+        self.tensors: list[Tensor] = []
+        """The sources, and the optimizer's parameters where those are others."""
+        self.groups: list[Group] = []
+        self.owners: list[Optimizer] = []
+        """The optimizer of each group."""
+        self.group_indices: dict[Optimizer, range] = {}
+        self.any_sharded = False
+        self.generation = 0
+        """Rises whenever slots or groups change, so that what is derived from them can be cached."""
+        self._no_decay = no_decay
+        self._find_sources = find_sources
+        self._members: list[list[Tensor]] = []
+        self._sharded_by_name: dict[str, Tensor] = {}
+        self._grad_dtypes: dict[Tensor, torch.dtype] = {}
+        self.refresh()
+        if not self.slots:
+            raise ValueError("optimizer has no parameters.")
+
+    def refresh(self) -> None:
+        """Follows `add_param_group`, `load_state_dict` and edits of `param_groups`."""
+        groups: list[Group] = []
+        for optimizer in self.optimizers:
+            groups += optimizer.param_groups
+        if not _same(groups, self.groups) or not all(map(_same, map(_members_of, groups), self._members)):
+            self._rebuild(groups)
+
+    def _rebuild(self, groups: list[Group]) -> None:
+        known = {slot.parameter: slot for slot in self.slots}
+        names, sources = self._names(), self._find_sources()
+        placed: dict[Tensor, tuple[Slot, int]] = {}
+        taken: set[str] = set()
+        for index, group in enumerate(groups):
+            given = group.get("param_names", ())
+            for position, parameter in enumerate(group["params"]):
+                if parameter in placed:
+                    raise ValueError(
+                        f"Parameter {placed[parameter][0].name} is in the step's optimizers twice, and would be "
+                        "updated twice. Give it to one group of one optimizer."
+                    )
+                slot = known.get(parameter)
+                if slot is None:
+                    source = sources.get(parameter, parameter)
+                    name = names.get(source) or (given[position] if position < len(given) else "")
+                    if not name or name in taken:
+                        name = f"group{index}.param{position}"
+                    slot = Slot(name, parameter, source, torch_internals.is_dtensor(parameter))
+                    self.review_decay([slot])
+                placed[parameter] = slot, index
+                taken.add(slot.name)
+        self.owners = [optimizer for optimizer in self.optimizers for _ in optimizer.param_groups]
+        for slot, index in placed.values():
+            slot.group, slot.storage = index, self.storages.get(self.owners[index])
+        self.slots = [slot for slot, _ in placed.values()]
+        self.in_model_order = _in_model_order(self.slots, self.model)
+        for position, slot in enumerate(self.in_model_order):
+            slot.position = position
+        self.sources = [slot.source for slot in self.slots]
+        self.tensors = self.sources + [slot.parameter for slot in self.slots if slot.parameter is not slot.source]
+        self.groups = groups
+        first = 0
+        for optimizer in self.optimizers:
+            self.group_indices[optimizer] = range(first, first := first + len(optimizer.param_groups))
+        self.any_sharded = any(slot.sharded for slot in self.slots)
+        self._members = [list(group["params"]) for group in groups]
+        self._placeholders = [slot for slot in self.slots if slot.is_placeholder]
+        self._remember_shapes()
+        self.generation += 1
+
+    def refuse_resized(self, with_gradients: Container[Slot]) -> None:
+        """A new shape is fine once nothing of the old one is left. torch's fused kernels would write out of bounds."""
+        if (resized := self._shapes.changed()) is None:
+            return
+        for index, old in resized.items():
+            slot = self.slots[index]
+            what = f"{slot.name} was resized from {tuple(old)} to {tuple(slot.parameter.shape)}"
+            if slot in with_gradients:
+                raise AmpStepError(f"{what} while a window was open. Call discard(), and next time flush() first.")
+            states = [holder.state.get(slot.parameter, {}) for holder in state_holders(self.owners[slot.group])]
+            if any(getattr(value, "shape", None) == old != () for state in states for value in state.values()):
+                raise AmpStepError(
+                    f"{what}, and the optimizer's state for it still has the old shape. Resize that too, or let it "
+                    "start anew: del optimizer.state[parameter]."
+                )
+        self._remember_shapes()
+
+    def _remember_shapes(self) -> None:
+        self._shapes = KnownShapes([slot.parameter for slot in self.slots])
+        self.layouts += 1
+
+    def _names(self) -> dict[Tensor, str]:
+        names = model_names(self.model)
+        # Between forward and backward, FSDP shows other tensors than the optimizer's. The references are strong, since
+        # torch refuses to swap a tensor that has a weak one.
+        self._sharded_by_name |= {name: each for each, name in names.items() if torch_internals.is_dtensor(each)}
+        return {each: name for name, each in self._sharded_by_name.items()} | names
+
+    def review_decay(self, slots: Sequence[Slot]) -> None:
+        """Asks `no_decay` again about parameters that have changed since it was last asked."""
+        if self._no_decay is None:
+            return
+        for slot in slots:
+            if not is_lazy(slot.source) and (facts := (slot.source.shape, slot.source.dtype)) != slot.decided_for:
+                slot.decays, slot.decided_for = not self._no_decay(slot.name, slot.source), facts
+
+    def refuse_lazy(self, action: str, error: type[AmpStepError]) -> None:
+        if lazy := [slot.name for slot in self._placeholders if is_lazy(slot.parameter)]:
+            raise error(
+                f"{action} needs the shapes of {list_names(lazy)}, which a lazy module has not set yet. Load the model "
+                "or run one forward pass first."
+            )
+
+    def refuse_meta(self, action: str, error: type[AmpStepError]) -> None:
+        if not self._placeholders:
+            return
+        if not all(slot.is_placeholder for slot in self._placeholders):
+            self._placeholders = [slot for slot in self._placeholders if slot.is_placeholder]
+            self._remember_shapes()
+        meta = [slot.name for slot in self._placeholders if slot.parameter.is_meta and slot.source.requires_grad]
+        # A part of the model that is never used may stay there.
+        if meta and len(meta) == sum(source.requires_grad for source in self.sources):
+            raise error(
+                f"{action} cannot work while the optimizer's {list_names(meta)} are on the meta device. to_empty() "
+                "gives a model new parameters: call it before building the optimizer and the step."
+            )
+
+    def groups_of(self, optimizers: Sequence[Optimizer]) -> set[int]:
+        return {index for optimizer in optimizers for index in self.group_indices[optimizer]}
+
+    def slots_of(self, optimizers: Sequence[Optimizer]) -> list[Slot]:
+        if len(optimizers) == len(self.optimizers):
+            return self.slots
+        groups = self.groups_of(optimizers)
+        return [slot for slot in self.slots if slot.group in groups]
+
+    def device_types(self) -> list[str]:
+        """Those that the model's parameters are on."""
+        sources = self.sources
+        if all(map(_is_cpu, sources)):
+            return ["cpu"]
+        if all(map(_is_cuda, sources)):
+            return ["cuda"]
+        return sorted({source.device.type for source in sources} - {"meta"}) or ["meta"]
+
+    def any_master(self) -> bool:
+        return any(map(_place, self.slots))
+
+    def outsiders(self) -> list[tuple[str, Tensor]]:
+        """The model's parameters that are in no optimizer of this step."""
+        ours = {slot.name for slot in self.slots}
+        return [(name, parameter) for parameter, name in model_names(self.model).items() if name not in ours]
+
+    def find(self, parameter: Tensor) -> Slot:
+        for slot in self.slots:
+            if parameter is slot.source or parameter is slot.parameter or parameter is slot.shown:
+                return slot
+        raise ValueError("That tensor is not a parameter of this step's optimizers.")
+
+    def clear_model_grads(self) -> None:
+        for source in self.sources:
+            source.grad = None
+
+    def clear_grads(self) -> None:
+        """Also those of masters and of a shared model."""
+        for slot in self.slots:
+            slot.source.grad = slot.parameter.grad = slot.shown.grad = None
+        self.restore_grad_dtypes()
+
+    def set_grads(self, slots: Sequence[Slot], holders: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
+        """Gives each holder its slot's gradient, in the dtype of the optimizer's arithmetic."""
+        for slot, holder, tensor in zip(slots, holders, tensors, strict=True):
+            dtype = torch.float32 if slot.master_bits else holder.dtype
+            if tensor.dtype != dtype:
+                tensor = tensor.to(dtype)
+            if slot.sharded:
+                tensor = slot.distributed(tensor)
+            self.set_grad(holder, tensor)
+
+    def set_grad(self, holder: Tensor, grad: Tensor) -> None:
+        """`grad` may be wider than `holder`: torch checks its dtype only when it is assigned."""
+        if grad.dtype is holder.dtype:
+            self._assign_grad(holder, grad)
+            return
+        weight = torch_internals.get_data(holder)
+        torch_internals.set_data(holder, grad if grad.layout is torch.strided else _any_values_like(grad))
+        try:
+            self._assign_grad(holder, grad)
+        finally:
+            torch_internals.set_data(holder, weight)
+
+    def _assign_grad(self, holder: Tensor, grad: Tensor) -> None:
+        try:
+            holder.grad = grad
+        except RuntimeError:
+            if (wanted := getattr(holder, "grad_dtype", None)) in (None, holder.dtype):
+                raise
+            # `grad_dtype` is for the backward pass. The optimizer must get the sum as it is.
+            self._grad_dtypes[holder] = wanted
+            holder.grad_dtype = None
+            holder.grad = grad
+
+    def restore_grad_dtypes(self) -> None:
+        while self._grad_dtypes:
+            holder, dtype = self._grad_dtypes.popitem()
+            holder.grad = None
+            holder.grad_dtype = dtype
+
+    def state_of(self, slot: Slot) -> dict[str, Any]:
+        """The optimizer's state for `slot`, without creating an entry."""
+        return cast(dict[str, Any], self.owners[slot.group].state.get(slot.parameter, {}))
+
+
+def states_of(optimizer: Optimizer, parameters: list[Tensor]) -> list[dict[str, Any]]:
+    """The optimizer's state for each of `parameters`, without creating entries."""
+    state = optimizer.state
+    # A tensor's hash is Python code. Most often there is no need for it: these are all the keys, in order.
+    if len(state) == len(parameters) and all(map(is_, state, parameters)):
+        return list(state.values())
+    return [state.get(parameter, {}) for parameter in parameters]
+
+
+def _in_model_order(slots: list[Slot], model: nn.Module | None) -> list[Slot]:
+    """Each group comes where its first parameter does. Parameters outside the model come last, as they were given."""
+    places = {name: place for place, name in enumerate(model_names(model).values())}
+    groups: dict[int, list[Slot]] = {}
+    for slot in sorted(slots, key=lambda slot: places.get(slot.name, len(places))):
+        groups.setdefault(slot.group, []).append(slot)
+    return [slot for members in groups.values() for slot in members]
+
+
+def _any_values_like(sparse: Tensor) -> Tensor:
+    return torch.empty((), dtype=sparse.dtype, device=sparse.device).expand(sparse.shape)
+
+
+def _same(these: Sequence[object], those: Sequence[object]) -> bool:
+    return len(these) == len(those) and all(map(is_, these, those))

@@ -1,0 +1,81 @@
+"""What an optimizer's state will be, before it exists.
+
+A throw-away optimizer of the same class takes one step on a tiny parameter. `torch.distributed.checkpoint` needs that,
+since it loads only into tensors that `state_dict()` offers.
+"""
+
+import inspect
+import warnings
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ampstep.compat import torch_internals
+from ampstep.weights.parameters import Group, Slot
+
+_EXECUTION_OPTIONS = ("fused", "foreach", "capturable")
+
+
+class StateProbe:
+    """Tries each kind of optimizer, group and parameter once."""
+
+    def __init__(self) -> None:
+        self._known: dict[object, dict[str, torch.dtype]] = {}
+
+    def placeholders(self, optimizer: Optimizer, group: Group, slot: Slot) -> dict[str, Tensor]:
+        return {
+            name: _zeros(slot, dtype) for name, dtype in self.dtypes(optimizer, group, slot, slot.exact_dtype).items()
+        }
+
+    def dtypes(self, optimizer: Optimizer, group: Group, slot: Slot, dtype: torch.dtype) -> dict[str, torch.dtype]:
+        """Of the state that has the parameter's shape, if the parameter were of `dtype`."""
+        # Sizes that differ still do, or a preconditioner of rows × rows would seem to have the parameter's shape.
+        sizes = sorted({0, 1, *slot.parameter.shape})
+        shape = tuple(map(sizes.index, slot.parameter.shape))
+        key = id(optimizer), id(group), shape, dtype
+        if key not in self._known:
+            self._known[key] = _state_dtypes(optimizer, group, shape, dtype)
+        return self._known[key]
+
+
+def _zeros(slot: Slot, dtype: torch.dtype) -> Tensor:
+    if slot.sharded:
+        return torch.zeros_like(slot.parameter, dtype=dtype).to("cpu")
+    return torch.zeros_like(slot.parameter, dtype=dtype, device="cpu")
+
+
+def _state_dtypes(
+    optimizer: Optimizer, group: Group, shape: tuple[int, ...], dtype: torch.dtype
+) -> dict[str, torch.dtype]:
+    """Empty if the class cannot be tried out like this. Loading then says that state is missing."""
+    accepted = inspect.signature(type(optimizer).__init__).parameters
+    options = {
+        name: value.item() if isinstance(value, Tensor) else value
+        for name, value in group.items()
+        if name != "params" and name != "param_names" and name not in _EXECUTION_OPTIONS
+    }
+    stand_in = torch.nn.Parameter(torch.ones(shape, dtype=dtype, device="cpu"))
+    for gradient in (torch.ones_like(stand_in), torch.ones_like(stand_in).to_sparse()):
+        try:
+            with torch.random.fork_rng(devices=[]), torch.no_grad(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                arguments = {name: value for name, value in optimizer.defaults.items() if name in accepted}
+                arguments = {name: value for name, value in arguments.items() if name not in _EXECUTION_OPTIONS}
+                trial = type(optimizer)([stand_in], **arguments)
+                trial.param_groups[0].update(options)
+                if callable(train := getattr(trial, "train", None)):  # Schedule-free optimizers start in eval mode.
+                    train()
+                stand_in.grad = gradient
+                torch_internals.step_without_hooks(trial)
+        except Exception:
+            continue
+        state = trial.state.get(stand_in, {})
+        return {name: value.dtype for name, value in state.items() if has_shape_of(value, stand_in, name)}
+    return {}
+
+
+def has_shape_of(value: object, parameter: Tensor, name: object) -> bool:
+    """Whether an entry of the optimizer's state goes outside the seal. A scalar's cannot be told from a counter."""
+    dense = isinstance(value, Tensor) and value.layout is torch.strided
+    return dense and isinstance(name, str) and parameter.ndim > 0 and value.shape == parameter.shape  # type: ignore[attr-defined]
