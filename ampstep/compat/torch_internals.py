@@ -1,6 +1,5 @@
 """Every private attribute of torch that the package touches. tests/compat/test_torch_internals.py checks each one."""
 
-import ctypes
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -47,25 +46,20 @@ def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     return cast(Callable[..., bool], guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check)
 
 
-def records_of(tensor: Tensor) -> tuple[int, int, int]:
-    """The addresses of a dense tensor's `TensorImpl` and `StorageImpl`, and the dispatch keys that end the first."""
-    keys: Any = torch._C._dispatch_keys(tensor)
-    return tensor._cdata, tensor.untyped_storage()._cdata, keys.raw_repr()
+# Before torch 2.9, only the builds for CUDA can count the users of a piece of memory.
+_COUNTS_USERS = hasattr(torch._C, "_storage_Use_Count") or torch.__version__ >= "2.9"
 
 
 def memory_users(tensor: Tensor) -> tuple[int, int]:
-    """Which piece of memory a dense tensor lies in, and how many tensors and arrays hold that."""
+    """Which piece of memory a dense tensor lies in, and how many tensors and arrays hold that.
+
+    Where torch cannot count them the answer is huge, so that the step copies what it cannot prove to be its own.
+    """
     storage = tensor.untyped_storage()
-    # One is `storage` itself. Memory that cannot be resized is on loan, as from numpy.
-    return storage._cdata, _use_count()(storage._cdata) - 1 + (not storage.resizable())
-
-
-@cache
-def _use_count() -> Callable[[int], int]:
-    if hasattr(torch._C, "_storage_Use_Count") or torch.__version__ >= "2.9":
-        return torch._C._storage_Use_Count
-    # Older releases have it only if built for CUDA. Their count comes right after the table of virtual functions.
-    return lambda storage: ctypes.c_uint32.from_address(storage + ctypes.sizeof(ctypes.c_void_p)).value
+    if not _COUNTS_USERS:
+        return storage._cdata, sys.maxsize
+    # One user is `storage` itself. Memory that cannot be resized belongs to someone else, such as numpy.
+    return storage._cdata, torch._C._storage_Use_Count(storage._cdata) - 1 + (not storage.resizable())
 
 
 def is_view(tensor: Tensor) -> bool:

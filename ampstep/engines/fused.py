@@ -13,7 +13,7 @@ from ampstep.compat import torch_internals
 from ampstep.compat.torch_internals import local
 from ampstep.engines import optimizer_state
 from ampstep.engines.base import Update
-from ampstep.engines.plan import FRESH, Plan, Proof, Variant, formulas_of
+from ampstep.engines.plan import FRESH, Plan, Variant, formulas_of
 from ampstep.engines.rules.base import Rule
 from ampstep.gradients.closed_window import Gradients
 from ampstep.gradients.norms import Forecast, NormLimit
@@ -81,11 +81,6 @@ class FusedEngine(ABC):
 
     def _compile(self, variants: set[Variant], device: torch.device) -> None:
         """A chance to compile, and to fail, before anything is written."""
-
-    @staticmethod
-    def _prove(tensors: Sequence[Tensor]) -> Proof | None:
-        """A quicker way than asking each tensor to see that a plan is current, if the engine has one."""
-        return None
 
     @abstractmethod
     def _apply(self, plan: Plan, update: Update) -> None:
@@ -214,7 +209,7 @@ class FusedEngine(ABC):
         (optimizer,), (shapes, addresses) = update.optimizers, update.gradients.described
         plan = self._plans.get(optimizer)
         if plan is None:
-            plan = self._plans[optimizer] = Plan(update, shapes.guard, self._prove)
+            plan = self._plans[optimizer] = Plan(update, shapes.guard)
         plan.set_gradients(*addresses)
         plan.set_keys(update)
         return plan

@@ -1,34 +1,28 @@
 """Step counts that live on the host, as those of torch's optimizers do unless they are fused or capturable."""
 
-from types import SimpleNamespace
-
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
-from ampstep.tensors.tables import Table
+from ampstep.engines.plan import STEP, Plan
+from ampstep.tensors import multi_tensor
+from ampstep.weights.parameters import states_of
 
 
 class HostSteps:
-    """Reads and advances them all at once. `Plan.is_current` vouches for their addresses."""
+    """Reads and advances the counts of the plan's tensors that `on_host` marks, for as long as that plan is current."""
 
-    def __init__(self, addresses: Table, on_host: NDArray[np.bool_]) -> None:
+    def __init__(self, plan: Plan, on_host: NDArray[np.bool_]) -> None:
         self.columns = np.flatnonzero(on_host)
-        self._blank = np.where(addresses == 0, -1.0, 0.0)
-        self._memory, self._places = np.zeros(0, dtype=np.float32), self.columns
-        if len(self.columns):
-            # One array laid over the addresses from the lowest count to the highest, and touched only at the counts.
-            # A torch operation per count would take longer than the update does.
-            lowest = int(addresses[on_host].min())
-            self._places = (addresses[on_host] - lowest) // 4
-            shape = (int(self._places.max()) + 1,)
-            interface = {"version": 3, "data": (lowest, False), "shape": shape, "typestr": self._memory.dtype.str}
-            self._memory = np.asarray(SimpleNamespace(__array_interface__=interface))
+        self._blank = np.where(plan.table[STEP] == 0, -1.0, 0.0)
+        states = states_of(plan.optimizer, plan.weights)
+        self._steps = [states[column]["step"].detach() for column in self.columns]
 
     def read(self) -> NDArray[np.float64]:
-        """One per tensor: 0 for a count that is elsewhere, and -1 where there is none."""
+        """A number for each tensor: its count, 0 if that is on a device, or -1 if its optimizer counts no steps."""
         counts = self._blank.copy()
-        counts[self.columns] = self._memory[self._places]
+        counts[self.columns] = list(map(Tensor.item, self._steps))
         return counts
 
     def advance(self) -> None:
-        self._memory[self._places] += 1
+        multi_tensor.increment_(self._steps)

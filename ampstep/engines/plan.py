@@ -1,9 +1,8 @@
 """The table of pointers that a fused update runs on, and the check that it still tells the truth."""
 
-from collections.abc import Callable, Sequence
 from itertools import groupby
 from operator import attrgetter, is_, itemgetter
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -55,15 +54,6 @@ class Variant(NamedTuple):
         return self.master_bits in (16, 24) or self.state_bits < 32
 
 
-class Proof(Protocol):
-    """That tensors have the addresses and layouts of those it was made from. It may also fail although they do."""
-
-    def holds_for(self, tensors: Sequence[object]) -> bool: ...
-
-
-Prover = Callable[[Sequence[Tensor]], Proof | None]
-
-
 def formulas_of(update: Update) -> dict[int, Formula]:
     """For each group of the update's one optimizer."""
     (optimizer,), parameters = update.optimizers, update.parameters
@@ -78,7 +68,7 @@ class Plan:
     before each use. The caller has checked that the tensors are dense fp32 or 16-bit ones on its device.
     """
 
-    def __init__(self, update: Update, gradient_guard: LayoutGuard, prove: Prover) -> None:
+    def __init__(self, update: Update, gradient_guard: LayoutGuard) -> None:
         parameters, self.slots = update.parameters, list(update.gradients.slots)
         (self.optimizer,) = update.optimizers
         self.rule = RULE_OF[type(self.optimizer)]
@@ -124,7 +114,6 @@ class Plan:
         # since those few bytes are kept from being freed.
         self._addresses, self._written_guard = layout.pointers(written + steps), LayoutGuard(written)
         self._kept_steps = [step.detach() for step in steps]
-        self._prove, self._proof = prove, prove(written + steps)
 
     def set_keys(self, update: Update) -> None:
         if self._positions is not None:
@@ -148,16 +137,9 @@ class Plan:
             return False
         try:
             written, steps = self._written()
-            tensors = written + steps
-            if self._proof is not None and self._proof.holds_for(tensors):
-                return True
-            if not self._written_guard.holds_for(written) or layout.pointers(tensors) != self._addresses:
-                return False
-        except (KeyError, TypeError):  # State is gone, or is no tensor.
+            return self._written_guard.holds_for(written) and layout.pointers(written + steps) == self._addresses
+        except (KeyError, TypeError):  # Some state is gone, or is no tensor.
             return False
-        if self._proof is not None:
-            self._proof = self._prove(tensors)
-        return True
 
     def _count_entries(self) -> list[int]:
         return list(map(len, states_of(self.optimizer, self.weights)))

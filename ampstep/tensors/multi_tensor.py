@@ -53,7 +53,10 @@ def lerp_(targets: Sequence[Tensor], ends: Sequence[Tensor], weight: float) -> N
 
 def increment_(tensors: Sequence[Tensor]) -> None:
     for (alike,) in _alike(tensors):
-        foreach("add_")(alike, 1)
+        if alike[0].is_cpu:  # There torch would make a tensor of the number for each, which takes four times as long.
+            foreach("add_")(alike, alike[0].new_ones(()), alpha=1)
+        else:
+            foreach("add_")(alike, 1)
 
 
 def zero_(tensors: Sequence[Tensor]) -> None:

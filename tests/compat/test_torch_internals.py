@@ -16,7 +16,7 @@ from tests.support import parameter
 
 
 def test_no_other_module_reaches_into_torchs_namespace():
-    sources = [path for path in Path(ampstep.__file__).parent.rglob("*.py") if path.name != "torch_internals.py"]
+    sources = [path for path in Path(ampstep.__file__).parent.rglob("*.py") if path.parent.name != "compat"]
     private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]|\._(version|local_tensor|values)\b")
     assert len(sources) > 30 and [path.name for path in sources if private.search(path.read_text())] == []
 
@@ -82,6 +82,16 @@ def test_memory_users():
     assert users == 1 and torch_internals.memory_users(other) == (memory, 2)
     del other
     assert torch_internals.memory_users(tensor) == (memory, 1)
+
+
+def test_where_torch_cannot_count_users_a_kept_gradient_is_still_not_overwritten(monkeypatch):
+    monkeypatch.setattr(torch_internals, "_COUNTS_USERS", False)
+    p, kept = parameter([0.0], "bf16-master"), []
+    hook = type("Keeping", (ampstep.Hook,), {"before_update": lambda self, step: kept.append(p.grad)})()
+    step = ampstep.OptimizerStep(SGD([p], lr=1), accumulation_steps=2, hooks=[hook])
+    for value in (1, 3, 5, 7):
+        step(value * p.sum())
+    assert [each.item() for each in (*kept, p)] == [2, 6, -8]
 
 
 def test_output_dtypes():

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ampstep.engines.base import Update
 from ampstep.engines.fused import FusedEngine, Shapes
-from ampstep.engines.numba import fingerprints, kernels
+from ampstep.engines.numba import kernels
 from ampstep.engines.numba.threads import Threads
 from ampstep.engines.options import option_table
 from ampstep.engines.plan import Plan, Variant
@@ -69,7 +69,6 @@ class NumbaEngine(FusedEngine):
     """Runs both passes on the CPU, on as many threads as torch has."""
 
     name = "numba"
-    _prove = staticmethod(fingerprints.fingerprint_of)
 
     def __init__(self) -> None:
         super().__init__()
@@ -112,7 +111,6 @@ class NumbaEngine(FusedEngine):
         task.run(kernels.merge_kernel(how, shapes.kinds[0]), self._threads)
 
     def _compile(self, variants: set[Variant], device: torch.device) -> None:
-        fingerprints.find_places()
         for variant in variants:
             kernels.apply_kernel(variant)
             if variant.formula.rule.counts_steps:

@@ -33,7 +33,7 @@ def _accessors(numba_type: Any, element_type: Any) -> tuple[Any, Any]:
     return intrinsic(load), intrinsic(store)
 
 
-load_i64, store_i64 = _accessors(types.int64, _I64)
+load_i64, _ = _accessors(types.int64, _I64)
 load_f64, store_f64 = _accessors(types.float64, ir.DoubleType())
 load_f32, store_f32 = _accessors(types.float32, _F32)
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from ampstep.engines.host_steps import HostSteps
-from ampstep.engines.plan import STEP, Plan
+from ampstep.engines.plan import Plan
 from ampstep.tensors import multi_tensor
 from ampstep.tensors.transfers import upload_into
 from ampstep.weights.parameters import states_of
@@ -16,7 +16,7 @@ class Counts:
 
     def __init__(self, plan: Plan) -> None:
         steps = [state["step"] for state in states_of(plan.optimizer, plan.weights)]
-        self._on_host = HostSteps(plan.table[STEP], np.array([step.is_cpu for step in steps]))
+        self._on_host = HostSteps(plan, np.array([step.is_cpu for step in steps]))
         self._next = torch.empty(len(steps), dtype=torch.float32, device=plan.device)
         self._each = self._next.unbind()
         self._on_device = [step.detach().reshape(()) for step in steps if not step.is_cpu]

@@ -86,7 +86,7 @@ class _UpdateTables:
             # In the interpreter the CPU is the device too, and keeps the counts that a GPU would keep.
             kept_by_kernel = IS_INTERPRETED and optimizer.param_groups[plan.table[GROUP, index]].get("fused")
             on_host[index] = optimizer.state[plan.weights[index]]["step"].is_cpu and not kept_by_kernel
-        self.host_steps = HostSteps(plan.table[STEP], on_host)
+        self.host_steps = HostSteps(plan, on_host)
 
 
 class TritonEngine(FusedEngine):

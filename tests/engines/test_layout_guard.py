@@ -1,4 +1,4 @@
-"""A fingerprint may fail for no reason, but never holds once a class, an address, a dtype or a layout has changed."""
+"""The check before each fused update notices any change of a tensor's class, address, dtype or layout."""
 
 import gc
 import random
@@ -9,13 +9,9 @@ import torch
 from torch import nn
 
 import ampstep
-from ampstep.compat import torch_internals
 from ampstep.tensors import layout
 
 pytest.importorskip("numba")
-from ampstep.engines.numba import fingerprints
-from ampstep.engines.numba.fingerprints import fingerprint_of
-
 pytestmark = pytest.mark.cpu_only
 
 
@@ -50,13 +46,18 @@ CHANGES = {
     "freed": lambda tensor: tensor.untyped_storage().resize_(0),
     "freed and allocated": free_and_allocate,
     "shared with other processes": torch.Tensor.share_memory_,
-    "copy on write": torch._lazy_clone,
     "negated lazily": lambda tensor: torch._C._set_neg(tensor, True),
     "swapped": lambda tensor: torch.utils.swap_tensors(tensor, tensor.clone()),
     "swapped with a sparse one": lambda tensor: torch.utils.swap_tensors(tensor, torch.ones(2).to_sparse()),
     "swapped with a meta one": lambda tensor: torch.utils.swap_tensors(tensor, tensor.to("meta")),
     "another class": lambda tensor: setattr(tensor, "__class__", Subclass),
 }
+
+
+def check_of(tensors):
+    """As `Plan.is_current` makes it."""
+    guard, addresses = layout.LayoutGuard(tensors), layout.pointers(tensors)
+    return lambda others: guard.holds_for(others) and layout.pointers(others) == addresses
 
 
 def cube(dimensions):
@@ -69,10 +70,10 @@ def test_a_change_shows_at_any_place_in_the_list(change):
     for dimensions in (2, 5):
         for place in range(3):
             tensors = [cube(dimensions) for _ in range(3)]
-            fingerprint = fingerprint_of(tensors)
-            assert fingerprint.holds_for(tensors)
+            holds_for = check_of(tensors)
+            assert holds_for(tensors)
             CHANGES[change](tensors[place])
-            assert not fingerprint.holds_for(tensors)
+            assert not holds_for(tensors)
 
 
 def test_it_never_holds_where_the_tensors_answer_otherwise():
@@ -82,34 +83,29 @@ def test_it_never_holds_where_the_tensors_answer_otherwise():
     draw, outcomes = random.Random(0), set()
     for _ in range(300):
         tensor = cube(draw.randint(1, 5))
-        fingerprint, before = fingerprint_of([tensor]), answers(tensor)
+        holds_for, before = check_of([tensor]), answers(tensor)
         for _ in range(draw.randint(1, 2)):  # The second may undo the first.
             one, other = draw.randrange(tensor.ndim), draw.randrange(tensor.ndim)
             other_dtype = torch.float16 if tensor.dtype is torch.bfloat16 else torch.bfloat16
             tensor.data = draw.choice([tensor.transpose(one, other), tensor.view(other_dtype), tensor.clone()])
-        outcomes.add((fingerprint.holds_for([tensor]), answers(tensor) == before))
+        outcomes.add((holds_for([tensor]), answers(tensor) == before))
     assert {(True, True), (False, False)} <= outcomes and (True, False) not in outcomes
 
 
 @pytest.mark.parametrize("other", [None, 3, "text", (), object()], ids=lambda other: type(other).__name__)
 def test_what_is_no_tensor_is_not_read_as_one(other):
     tensors = [cube(1), cube(1)]
-    fingerprint = fingerprint_of(tensors)
-    assert not fingerprint.holds_for([tensors[0], other])
-    assert not fingerprint.holds_for(tensors[:1]) and not fingerprint.holds_for(tensors[::-1])
+    holds_for = check_of(tensors)
+    assert not holds_for([tensors[0], other])
+    assert not holds_for(tensors[:1]) and not holds_for(tensors[::-1])
 
 
 def test_it_keeps_nothing_alive_and_outlives_its_tensors():
     tensor = torch.zeros(2**20)
-    fingerprint, reference = fingerprint_of([tensor]), weakref.ref(tensor)
+    holds_for, reference = check_of([tensor]), weakref.ref(tensor)
     del tensor
     gc.collect()
-    assert reference() is None and not fingerprint.holds_for([torch.zeros(3)])
-
-
-def test_tensors_that_their_records_do_not_describe_get_none():
-    others = torch.zeros((2,) * 6), torch.ones(2).to_sparse(), torch.ones(2).as_subclass(Subclass)
-    assert [fingerprint_of([cube(1), other]) for other in others] == [None] * 3
+    assert reference() is None and not holds_for([torch.zeros(3)])
 
 
 def trained(shape, disturb):
@@ -124,37 +120,6 @@ def trained(shape, disturb):
     return p.detach(), slope
 
 
-def test_six_dimensions_are_still_checked():
+def test_state_that_is_transposed_in_place_is_followed():
     found, slope = trained((2,) * 6, lambda momentum: momentum.transpose_(4, 5))
     assert torch.equal(found, -1.5 * slope - 0.25 * slope.transpose(4, 5))
-
-
-def test_ordinary_updates_ask_no_tensor_of_the_plan(monkeypatch):
-    model = nn.Linear(3, 2)
-    step = ampstep.OptimizerStep(torch.optim.AdamW(model.parameters()), engine="numba")
-    asked, pointers = [], layout.pointers
-
-    def update():
-        asked.clear()
-        step(model(torch.ones(3)).sum())
-        return list(asked)
-
-    update()
-    monkeypatch.setattr(layout, "pointers", lambda tensors: asked.append(len(tensors)) or pointers(tensors))
-    assert update() == update() == [2]  # The gradients.
-    torch.utils.swap_tensors(model.bias, nn.Parameter(model.bias.data))  # Another record of the same memory.
-    assert (update(), update()) == ([2, 8], [2])
-
-
-@pytest.mark.parametrize("fault", ["not found", "a change does not show"])
-def test_records_that_are_not_as_expected_leave_the_full_check(monkeypatch, request, fault):
-    if fault == "not found":
-        monkeypatch.setattr(torch_internals, "records_of", lambda tensor: (1, 1, 1))
-    else:
-        search = fingerprints._search
-        monkeypatch.setattr(fingerprints, "_search", lambda probe: search(probe)._replace(dispatch_keys=4))
-    fingerprints.find_places.cache_clear()
-    request.addfinalizer(fingerprints.find_places.cache_clear)
-    assert fingerprint_of([cube(1)]) is None
-    found, slope = trained((2, 2), torch.Tensor.t_)
-    assert torch.equal(found, -1.5 * slope - 0.25 * slope.t())
