@@ -26,7 +26,7 @@ class Checkpointer:
     def save(self, draft: Draft) -> dict[str, Any]:
         for section in (*self._sections, self._stateful):
             section.save(draft)
-        return without_empty({"version": draft.version, "run": seal(draft.run, "run", self._log), **draft.state})
+        return without_empty({"version": VERSION, "run": seal(draft.run, "run", self._log), **draft.state})
 
     def load(self, state: Mapping[str, Any], strict: bool, has_optimizer_state: bool) -> None:
         _check_version(state)

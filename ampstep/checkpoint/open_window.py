@@ -7,11 +7,9 @@ from typing import Any
 import torch
 
 from ampstep._log import Log
-from ampstep.checkpoint import VERSION
 from ampstep.checkpoint.outline import check_count, damaged, field, mismatch, seal, section, unseal
 from ampstep.checkpoint.section import Draft, Saved, Section
 from ampstep.compat.torch_internals import local
-from ampstep.distributed import reference
 from ampstep.distributed.base import Ranks
 from ampstep.gradients.window import Window
 from ampstep.tensors.devices import widest_float
@@ -39,8 +37,6 @@ class WindowSection(Section):
         draft.run.update(
             pending=window.pending, world_size=ranks.size, sharded=parameters.any_sharded, ranks=ranks.state_dict()
         )
-        if reference.STATE_KEY in draft.run["ranks"]:
-            draft.version = VERSION
         sealed = seal(_content(window, parameters.slots) if window.pending else None, "window", self._log)
         if ranks.size == 1:
             draft.state["window"] = sealed

@@ -18,7 +18,6 @@ class Draft:
     """False inside a framework's checkpoint, which has that already."""
     has_window: bool = True
     """False where only one rank's state is kept, which cannot hold the open windows of all."""
-    version: int = 1
     run: dict[str, Any] = field(default_factory=dict)
     """The fields of `state["run"]`, which are sealed at the end."""
     state: dict[str, Any] = field(default_factory=dict)

@@ -82,9 +82,7 @@ class CompactState:
     def in_fp32(self, slots: Sequence[Slot], seed: int) -> Iterator[None]:
         """Around `optimizer.step()`, where no rule can stand in for it."""
         slots = [slot for slot in slots if slot.storage is not None]
-        if names := [
-            slot.name for slot in slots if slot.master_bits or (state_bits_of(slot) < 32 and self.kinds(slot))
-        ]:
+        if names := [slot.name for slot in slots if slot.split_bits or (state_bits_of(slot) < 32 and self.kinds(slot))]:
             self._log.warn_once(
                 "unpacked",
                 f"The masters and state of {list_names(names)} are widened to fp32 during each update, since they need "

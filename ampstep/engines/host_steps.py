@@ -2,10 +2,8 @@
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from ampstep.engines.plan import STEP, Plan
-from ampstep.tensors import multi_tensor
 from ampstep.weights.parameters import states_of
 
 
@@ -16,13 +14,15 @@ class HostSteps:
         self.columns = np.flatnonzero(on_host)
         self._blank = np.where(plan.table[STEP] == 0, -1.0, 0.0)
         states = states_of(plan.optimizer, plan.weights)
-        self._steps = [states[column]["step"].detach() for column in self.columns]
+        # These arrays share the counts' memory. A torch operation for each count would take several times as long.
+        self._steps = [states[column]["step"].detach().view(()).numpy() for column in self.columns]
 
     def read(self) -> NDArray[np.float64]:
         """A number for each tensor: its count, 0 if that is on a device, or -1 if its optimizer counts no steps."""
         counts = self._blank.copy()
-        counts[self.columns] = list(map(Tensor.item, self._steps))
+        counts[self.columns] = self._steps
         return counts
 
     def advance(self) -> None:
-        multi_tensor.increment_(self._steps)
+        for step in self._steps:
+            step += 1

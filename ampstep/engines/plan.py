@@ -16,6 +16,7 @@ from ampstep.storage.keys import keys_for
 from ampstep.storage.moments import names_of, state_bits_of
 from ampstep.tensors import layout, tables
 from ampstep.tensors.layout import LayoutGuard
+from ampstep.tensors.precision import HALF_DTYPES
 from ampstep.tensors.tables import KINDS, NONE, Table
 from ampstep.weights.parameters import Slot, states_of
 
@@ -26,23 +27,24 @@ GROUP, DECAYS, FRESH, KEY, GRAD, TARGET, WEIGHT, STEP, STATE = range(9)
 SCALES = STATE + MAX_STATE
 ROWS = SCALES + MAX_STATE
 
-_master, _low, _place, _step = attrgetter("master"), attrgetter("low"), attrgetter("place"), itemgetter("step")
+_values, _low, _place = attrgetter("master.values"), attrgetter("master.low"), attrgetter("master.place")
+_step = itemgetter("step")
 
 
 class Variant(NamedTuple):
-    """What a kernel is compiled for."""
+    """The facts that one build of the update kernel is compiled for."""
 
     formula: Formula
     gradient_kind: int
     weight_kind: int
-    """That of the 16-bit weight that has a master, or NONE."""
+    """The kind of a 16-bit weight, which has a master. NONE for an fp32 weight."""
     master_bits: int = 0
     """Above 0 if that master is split."""
     state_bits: int = 32
 
     @staticmethod
     def of(slot: Slot, gradient: Tensor, formula: Formula) -> "Variant":
-        weight_kind = NONE if slot.master is None and not slot.split_bits else KINDS[slot.parameter.dtype]
+        weight_kind = KINDS[slot.parameter.dtype] if slot.parameter.dtype in HALF_DTYPES else NONE
         return Variant(formula, KINDS[gradient.dtype], weight_kind, slot.split_bits, state_bits_of(slot))
 
     @property
@@ -55,7 +57,7 @@ class Variant(NamedTuple):
 
 
 def formulas_of(update: Update) -> dict[int, Formula]:
-    """For each group of the update's one optimizer."""
+    """The formula of each group, for an update that has one optimizer."""
     (optimizer,), parameters = update.optimizers, update.parameters
     rule = RULE_OF[type(optimizer)]
     return {index: rule.formula(parameters.groups[index]) for index in parameters.group_indices[optimizer]}
@@ -99,9 +101,9 @@ class Plan:
             _fill_addresses(column, slot, parameters.state_of(slot), variant)
         needs_noise = any(variant.needs_noise for variant in self.variants)
         self._positions = np.array([slot.position for slot in self.slots], dtype=np.int64) if needs_noise else None
-        self._mastered = [slot for slot in self.slots if slot.master is not None]
+        self._mastered = [slot for slot in self.slots if slot.target is not slot.parameter]
         self._split = [slot for slot in self.slots if slot.split_bits]
-        self._places, self._with_low = list(map(_place, self._split)), [s for s in self._split if s.low is not None]
+        self._places, self._with_low = list(map(_place, self._split)), [s for s in self._split if s.split_bits > 16]
         state_bits = state_bits_of(self.slots[0])
         self._runs = [
             ([slot.parameter for slot in run], list(map(itemgetter, optimizer_state.stored_names(formula, state_bits))))
@@ -130,23 +132,22 @@ class Plan:
         for group, option, is_on in self._switches:
             if bool(group[option]) is not is_on:
                 return False
-        # Another step may have made a split master whole, and the user may have put values beside the codes.
-        if not all(map(is_, map(_place, self._split), self._places)):
-            return False
         if self._entries is not None and self._entries != self._count_entries():
-            return False
+            return False  # The user has put values beside the 8-bit codes.
         try:
+            if not all(map(is_, map(_place, self._split), self._places)):
+                return False  # Another step has made a split master whole, or wider.
             written, steps = self._written()
             return self._written_guard.holds_for(written) and layout.pointers(written + steps) == self._addresses
-        except (KeyError, TypeError):  # Some state is gone, or is no tensor.
+        except (AttributeError, KeyError, TypeError):  # A master or some state is gone, or is no tensor.
             return False
 
     def _count_entries(self) -> list[int]:
         return list(map(len, states_of(self.optimizer, self.weights)))
 
     def _written(self) -> tuple[list[Tensor], list[Tensor]]:
-        """The tensors of the parameters' shapes, and the step counts. Looked up afresh at each update, hence `map`."""
-        tensors = self.weights + list(map(_master, self._mastered)) + list(map(_low, self._with_low))
+        """All that the kernels write: the large tensors, and the step counts. `map` is faster here than a loop."""
+        tensors = self.weights + list(map(_values, self._mastered)) + list(map(_low, self._with_low))
         steps: list[Tensor] = []
         for members, getters in self._runs:
             states = states_of(self.optimizer, members)
@@ -159,7 +160,7 @@ class Plan:
 
 def _fill_addresses(column: Table, slot: Slot, state: dict[str, Any], variant: Variant) -> None:
     rule = variant.formula.rule
-    column[TARGET] = _address(slot.low if variant.master_bits else slot.target)
+    column[TARGET] = _address(_low(slot) if variant.master_bits else slot.target)
     column[WEIGHT] = 0 if variant.weight_kind == NONE else _address(slot.parameter)
     column[STEP] = _address(state["step"]) if rule.counts_steps else 0
     for place, (key, kind) in enumerate(zip(rule.state, variant.state_kinds, strict=False)):

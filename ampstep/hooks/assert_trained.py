@@ -12,7 +12,6 @@ from ampstep.compat.torch_internals import local
 from ampstep.errors import TrainingCheckError, list_names
 from ampstep.hooks.attached import Attachable, HookContext
 from ampstep.hooks.base import NORM_KEY_PREFIX, TOTAL_NORM_KEY, Hook
-from ampstep.weights.split_masters import exact_values
 
 if TYPE_CHECKING:
     from ampstep.result import StepResult
@@ -64,7 +63,9 @@ class AssertTrained(Hook, Attachable):
     def _weights(self, names: Container[str]) -> Iterator[tuple[str, Tensor]]:
         """In full precision: an update may change only the low bits."""
         self._context.weights.reconcile()
-        return ((slot.name, local(exact_values(slot))) for slot in self._context.parameters.slots if slot.name in names)
+        return (
+            (slot.name, local(slot.exact_values())) for slot in self._context.parameters.slots if slot.name in names
+        )
 
     def after_update(self, step: OptimizerStep, result: StepResult) -> None:
         before, self._before = self._before, {}

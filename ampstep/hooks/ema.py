@@ -21,7 +21,6 @@ from ampstep.tensors.layout import same_order
 from ampstep.tensors.precision import at_least_fp32
 from ampstep.weights.buffers import named_buffers, preserved
 from ampstep.weights.parameters import ParameterSet, Slot
-from ampstep.weights.split_masters import exact_values
 
 if TYPE_CHECKING:
     from ampstep.result import StepResult
@@ -102,7 +101,7 @@ class EMA(Hook, Attachable):
             for slot in self._slots():
                 average = self._averages.get(slot.name)
                 if average is None or average.shape != slot.target.shape:
-                    self._averages[slot.name] = self._copy(exact_values(slot), slot)
+                    self._averages[slot.name] = self._copy(slot.exact_values(), slot)
                     continue
                 is_misplaced = local(average).device != (self._device or local(slot.target).device)
                 if is_misplaced or (slot.split_bits and not same_order(local(average), local(slot.parameter))):
@@ -152,7 +151,7 @@ class EMA(Hook, Attachable):
     def state_dict(self) -> dict[str, Any]:
         """The averages by name under `"parameters"`. Those not listed in `"started"` are only placeholders."""
         started = {slot.name: self._averages[slot.name] for slot in self._started()}
-        placeholders = {slot.name: _wide(exact_values(slot)) for slot in self._slots() if slot.name not in started}
+        placeholders = {slot.name: _wide(slot.exact_values()) for slot in self._slots() if slot.name not in started}
         state: dict[str, Any] = {"parameters": placeholders | started, "started": list(started)}
         if self._averages_buffers:
             state["buffers"] = dict(self._buffers)

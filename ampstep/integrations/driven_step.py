@@ -79,7 +79,7 @@ class DrivenStep(OptimizerStep):
         inner.engines.release_memory()
         inner.weights.publish_edits()
         # Not the others: after training, a model may be cast to a dtype that the step would refuse.
-        placed = inner.weights.placement.placed()
+        placed = inner.parameters.slots_with_masters()
         inner.weights.refresh([slot for slot in placed if slot.parameter.dtype is inner.precision.compute_dtype])
         for slot in inner.parameters.slots:
             slot.buffer = None

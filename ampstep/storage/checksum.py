@@ -1,7 +1,8 @@
-"""A checksum of weights that is the same on every device, and in whatever order they are listed."""
+"""Checksums of weights that are the same on every device: one for checkpoints, and one for the salt of the noise."""
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -19,8 +20,13 @@ if TYPE_CHECKING:
     from ampstep.weights.parameters import Slot
 
 
+def checksum_of(weight: Tensor) -> int:
+    """The CRC-32 of one tensor's bytes, in the order of its indices. It is part of the checkpoint format."""
+    return zlib.crc32(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+
+
 def checksum_terms(slots: Sequence[Slot]) -> list[Tensor]:
-    """Unread tensors of one integer, which add up to it. Split masters must be fresh, and count with their low bits."""
+    """Integers, still on their devices, whose sum is a checksum of these weights in whatever order they are listed."""
     totals: dict[torch.device, Tensor] = {}
     for pack, values in _packed(slots):
         hashes = formats.random_bits(formats.as_bits(values), pack.elements())
@@ -30,7 +36,7 @@ def checksum_terms(slots: Sequence[Slot]) -> list[Tensor]:
 
 
 def _packed(slots: Sequence[Slot]) -> Iterator[tuple[Pack, Tensor]]:
-    """In fp32. Whole masters are left out, since they may have yet to learn of an edit."""
+    """The weights in fp32, with the low bits of split masters. A whole master may have yet to learn of an edit."""
     for _, masters in alike([slot for slot in slots if slot.split_bits]):
         yield from ((pack, masters.load(pack)) for pack in packs_of(masters.weights))
     others: dict[object, list[Tensor]] = {}

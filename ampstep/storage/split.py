@@ -1,4 +1,4 @@
-"""Split masters, in plain torch operations."""
+"""Masters that are split into a bf16 weight and its low bits, read and written in plain torch operations."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from torch import Tensor
 from ampstep.compat.torch_internals import local
 from ampstep.storage import formats
 from ampstep.storage.packs import Pack, packs_of
-from ampstep.tensors.layout import same_order
+from ampstep.tensors.layout import is_dense, same_order
+from ampstep.tensors.tables import Table
 
 if TYPE_CHECKING:
     from ampstep.weights.parameters import Slot
@@ -29,27 +30,34 @@ class SplitMasters:
 
     @staticmethod
     def of(slots: Sequence[Slot]) -> SplitMasters:
-        """They must all have the same `master_bits`."""
-        # Through .data: a write is no change to autograd unless the caller says so.
-        weights = [local(slot.parameter).data for slot in slots]
-        return SplitMasters(weights, [slot.low for slot in slots if slot.low is not None])
+        """The masters of `slots`, which must all have the same number of bits."""
+        # A write through `.data` is no change to autograd, unless the caller says so.
+        lows = [slot.master.low for slot in slots if slot.master is not None and slot.master.low is not None]
+        return SplitMasters([local(slot.parameter).data for slot in slots], lows)
 
     def load(self, pack: Pack) -> Tensor:
         low = pack.read_bits(self._lows) if self._lows else None
         values: Tensor = formats.load_master(pack.read_bits(self.weights), low, self.bits)
         return values
 
-    def store(self, pack: Pack, values: Tensor, noise: Tensor | None, spared: Tensor | None = None) -> None:
-        """Where `spared` is true, the old low bits stay."""
+    def store(self, pack: Pack, values: Tensor, noise: Tensor | None) -> None:
         weight, low = formats.store_master(values, noise, self.bits)
-        if spared is not None and self._lows:
-            low = torch.where(spared, pack.read_bits(self._lows), low)
         pack.write_bits(self.weights, weight)
         if self._lows:
             pack.write_bits(self._lows, low)
 
+    def store_whole(self, masters: Sequence[Tensor], keys: Table | None = None) -> None:
+        """Splits fp32 tensors of any layout and device. Without `keys` for the noise, it rounds to nearest."""
+        masters = [in_order_of(weight, each.detach()) for weight, each in zip(self.weights, masters, strict=True)]
+        for pack in packs_of(self.weights):
+            values = formats.with_plain_nans(pack.read(masters))
+            if keys is None and self.bits == 16:
+                pack.write(self.weights, values.bfloat16())
+            else:
+                self.store(pack, values, pack.noise(keys))
+
     def joined(self) -> list[Tensor]:
-        """Whole fp32 copies."""
+        """A whole fp32 copy of each master."""
         masters = [torch.empty_like(weight, dtype=torch.float32) for weight in self.weights]
         for pack in packs_of(self.weights):
             pack.write(masters, self.load(pack))
@@ -57,11 +65,38 @@ class SplitMasters:
 
 
 def alike(slots: Sequence[Slot]) -> Iterator[tuple[list[Slot], SplitMasters]]:
-    """Slots with split masters, in sets that can share a pack."""
+    """Sorts slots that have split masters into sets that can share a pack."""
     found: dict[object, list[Slot]] = {}
     for slot in slots:
-        found.setdefault((slot.master_bits, local(slot.parameter).device), []).append(slot)
+        found.setdefault((slot.master and slot.master.bits, local(slot.parameter).device), []).append(slot)
     return ((members, SplitMasters.of(members)) for members in found.values())
+
+
+def joined(weight: Tensor, low: Tensor) -> Tensor:
+    """The whole master of one weight, for tensors of any layout and device."""
+    weight = weight if is_dense(weight) else weight.contiguous()
+    return SplitMasters([weight], [in_order_of(weight, low.to(weight.device))]).joined()[0]
+
+
+def nearest_weights(values: Tensor) -> Tensor:
+    """The bf16 weights that split masters of these values have. Unlike torch, they round ties away from zero."""
+    if values.dtype is torch.bfloat16:
+        return values
+    weights, _ = formats.store_master(formats.with_plain_nans(values.float()), None, 32)
+    rounded: Tensor = weights.short().view(torch.bfloat16)
+    return rounded
+
+
+def copy_low_bits(target: Tensor, source: Tensor) -> None:
+    """Also converts between masters of 24 and 32 bits. Going down rounds the last 8 bits away."""
+    if source.dtype is target.dtype:
+        target.copy_(source)
+    elif BITS_WITH[target.dtype] == 32:
+        target.copy_(source).bitwise_left_shift_(8)
+    else:
+        source = in_order_of(target, source)
+        for pack in packs_of([target]):
+            pack.write_bits([target], (pack.read_bits([source]) + 128).clamp_(max=32767) >> 8)
 
 
 def in_order_of(like: Tensor, tensor: Tensor) -> Tensor:

@@ -60,7 +60,7 @@ class _Snapshot:
         return all(torch.equal(local(s.parameter), local(w)) for s, w in zip(self._slots, self._weights, strict=True))
 
     def restore(self) -> None:
-        """The masters must be standing in."""
+        """The masters must be swapped in when this is called."""
         with torch.no_grad():
             for slot, weight in zip(self._slots, self._weights, strict=True):
                 slot.parameter.copy_(weight)
@@ -95,7 +95,7 @@ class Reevaluation:
         self._weights.begin_update()
         self._weights.refresh()
         update.parameters.review_decay(update.gradients.slots)
-        with self._weights.masters_standing_in(update.parameters.slots):
+        with self._weights.masters_swapped_in(update.parameters.slots):
             self._snapshot = _Snapshot(update.parameters)
             try:
                 # SAM expects gradients before it calls the closure.

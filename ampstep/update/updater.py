@@ -98,8 +98,6 @@ class Updater:
     def prepare(self, update: Update, largest: Largest | None) -> Callable[[], None]:
         """Raises whatever can be raised before a weight changes, and returns the action that changes them."""
         self._weights.begin_update()
-        if self._weights.can_shrink:
-            self._weights.shrink()
         if (salt := self._compact.salt).is_due:
             self._refresh(update.gradients.slots)
             salt.settle(update.gradients.slots, largest)
@@ -140,7 +138,7 @@ class Updater:
             self._weights.refresh([slot for slot in set(slots).difference(used) if slot.master is not None])
         try:
             if parameters.any_master():
-                with self._weights.masters_standing_in(slots, used, update.seed):
+                with self._weights.masters_swapped_in(slots, used, update.seed):
                     torch_engine.apply(update)
             else:
                 torch_engine.apply(update)
@@ -157,14 +155,10 @@ class Updater:
         engine, gradients = self._engines.fused, forecast.gradients
         if engine is None or gradients.unscale < TINY_FACTOR or not engine.can_decide(forecast, limit):
             return None
-        self._weights.part_aliases()  # It may replace masters, so it comes before the plans are checked.
-        self._weights.publish_edits()
-        if (
-            self._weights.is_loading
-            or self._weights.can_shrink
-            or self._compact.salt.is_due
-            or not (parts := self._engines.ready_parts(self.update_for(gradients, NO_CLIPPING)))
-        ):
+        if self._weights.is_resuming or self._compact.salt.is_due:
+            return None
+        self._weights.catch_up()  # It may replace masters, so it comes before the plans are checked.
+        if not (parts := self._engines.ready_parts(self.update_for(gradients, NO_CLIPPING))):
             return None
         self._weights.begin_update()
 

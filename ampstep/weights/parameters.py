@@ -15,11 +15,14 @@ from ampstep.compat import torch_internals
 from ampstep.compat.optimizers import state_holders
 from ampstep.errors import AmpStepError, list_names
 from ampstep.storage.compact import Compact
-from ampstep.tensors.layout import KnownShapes, Place
+from ampstep.storage.split import joined
+from ampstep.tensors.layout import KnownShapes
+from ampstep.weights.master import Master
+from ampstep.weights.saved_master import SavedMaster
 
 Group = dict[str, Any]
 
-_members_of, _place = itemgetter("params"), attrgetter("place")
+_members_of, _master = itemgetter("params"), attrgetter("master")
 _is_cpu, _is_cuda = attrgetter("is_cpu"), attrgetter("is_cuda")
 
 
@@ -31,62 +34,59 @@ class Slot:
     parameter: Tensor
     """The optimizer's tensor, and the key of its state."""
     source: Tensor
-    """The model's tensor, which autograd reaches. Another than `parameter` only with shared_model and apex."""
+    """The model's tensor, which autograd reaches. It differs from `parameter` only with shared_model and apex."""
     sharded: bool
     decays: bool = True
     decided_for: object = field(default=None, repr=False)
     """The shape and dtype that `no_decay` was asked about."""
     group: int = 0
     """Index into `ParameterSet.groups`."""
-    master: Tensor | None = field(default=None, repr=False)
-    place: Place | None = field(default=None, repr=False)
-    """Where the weight was when it was given its master."""
-    shares_master: bool = False
-    """Another slot, of this step or another, has trained some of the same memory."""
+    master: Master | None = field(default=None, repr=False)
+    saved: SavedMaster | None = field(default=None, repr=False)
+    """As `Master.saved`, for a parameter that had a master in the checkpoint's run and has none in this one."""
     buffer: Tensor | None = field(default=None, repr=False)
     """Where 16-bit gradients are summed in fp32. Kept between windows, since fresh memory costs page faults."""
     position: int = 0
     """Index into `ParameterSet.in_model_order`."""
     storage: Compact | None = None
-    """What was asked for, if the slot's optimizer can be compact."""
-    master_bits: int = 0
-    """Above 0 if the master is split into the bf16 weight and `low`. Then `master` exists only while it stands in."""
-    low: Tensor | None = field(default=None, repr=False)
-    """The master's bits beyond the weight's, unless `master_bits` is 16."""
-    alias: Tensor | None = field(default=None, repr=False)
-    """With a split master: another tensor on the weight's memory, which takes an fp32 `.grad`."""
-
-    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        # An earlier release's pickle lacks these.
-        added = {"position": 0, "storage": None, "master_bits": 0, "low": None, "alias": None}
-        for name, value in (added | state[1]).items():
-            setattr(self, name, value)
+    """The storage that the user has asked for, if the slot's optimizer can be compact."""
 
     @property
     def split_bits(self) -> int:
-        """`master_bits`, while there is no whole master to work on in place of the weight and `low`."""
-        is_split = self.master_bits and self.master is None and self.parameter.dtype is torch.bfloat16
-        return self.master_bits if is_split else 0
+        """The master's bits, if an update has to work on the bf16 weight and its low bits. Otherwise 0."""
+        master = self.master
+        is_split = master is not None and master.values is None and self.parameter.dtype is torch.bfloat16
+        return master.bits if master is not None and is_split else 0
 
     @property
     def exact_dtype(self) -> torch.dtype:
-        """That of the optimizer's arithmetic."""
-        return torch.float32 if self.master_bits else self.target.dtype
+        """The dtype of the optimizer's arithmetic."""
+        return self.parameter.dtype if self.master is None else torch.float32
 
     @property
     def is_placeholder(self) -> bool:
-        """It has no values yet: it is a lazy module's, or is on the meta device."""
+        """Whether the parameter has no values yet: it is a lazy module's, or is on the meta device."""
         return self.parameter.is_meta or is_lazy(self.parameter)
 
     @property
     def target(self) -> Tensor:
-        """What the optimizer's arithmetic is done on. Of a split master, the weight."""
-        return self.parameter if self.master is None else self.master
+        """The tensor that an update writes: the whole master if there is one, and otherwise the parameter."""
+        return self.parameter if self.master is None or self.master.values is None else self.master.values
 
     @property
     def shown(self) -> Tensor:
-        """What hooks get, and find the true gradient on."""
-        return self.alias if self.alias is not None and self.split_bits else self.target
+        """The tensor that hooks get, and on which they find the true gradient."""
+        master = self.master
+        if master is None:
+            return self.parameter
+        return master.alias if master.alias is not None and self.split_bits else self.target
+
+    def exact_values(self) -> Tensor:
+        """The weight at its full precision. For a split master that is a copy."""
+        if self.master is None or not self.split_bits:
+            return self.target
+        weight, low = torch_internals.local(self.parameter).detach(), self.master.low
+        return self.distributed(weight.float() if low is None or low.shape != weight.shape else joined(weight, low))
 
     def empty(self, dtype: torch.dtype, device: torch.device | str | None = None) -> Tensor:
         """A new tensor that is laid out and sharded like the parameter."""
@@ -98,6 +98,10 @@ class Slot:
     def distributed(self, shard: Tensor) -> Tensor:
         """A local tensor as the kind of tensor that the parameter is, on the same memory."""
         return torch_internals.spread_like(shard, self.parameter) if self.sharded else shard
+
+
+def masters_of(slots: Iterable[Slot]) -> list[Master]:
+    return list(filter(None, map(_master, slots)))
 
 
 def model_names(model: nn.Module | None) -> dict[Tensor, str]:
@@ -129,7 +133,7 @@ class ParameterSet:
     """
 
     storages: Mapping[Optimizer, Compact] = {}
-    """For the optimizers that are compact."""
+    """The storage of each optimizer that is compact."""
     layouts = 0
     """Rises when `refuse_resized` finds another shape, dtype, device or `requires_grad`, and with `generation`."""
 
@@ -216,7 +220,7 @@ class ParameterSet:
         self.generation += 1
 
     def refuse_resized(self, with_gradients: Container[Slot]) -> None:
-        """A new shape is fine once nothing of the old one is left. torch's fused kernels would write out of bounds."""
+        """Refuses a new shape while a sum or state has the old one. Fused kernels would write out of bounds."""
         if (resized := self._shapes.changed()) is None:
             return
         for index, old in resized.items():
@@ -282,7 +286,7 @@ class ParameterSet:
         return [slot for slot in self.slots if slot.group in groups]
 
     def device_types(self) -> list[str]:
-        """Those that the model's parameters are on."""
+        """The types of device that the model's parameters are on."""
         sources = self.sources
         if all(map(_is_cpu, sources)):
             return ["cpu"]
@@ -291,7 +295,10 @@ class ParameterSet:
         return sorted({source.device.type for source in sources} - {"meta"}) or ["meta"]
 
     def any_master(self) -> bool:
-        return any(map(_place, self.slots))
+        return any(map(_master, self.slots))
+
+    def slots_with_masters(self) -> list[Slot]:
+        return list(filter(_master, self.slots))
 
     def outsiders(self) -> list[tuple[str, Tensor]]:
         """The model's parameters that are in no optimizer of this step."""
@@ -309,7 +316,7 @@ class ParameterSet:
             source.grad = None
 
     def clear_grads(self) -> None:
-        """Also those of masters and of a shared model."""
+        """Clears `.grad` on the model, on the masters and on a shared model."""
         for slot in self.slots:
             slot.source.grad = slot.parameter.grad = slot.shown.grad = None
         self.restore_grad_dtypes()
@@ -317,7 +324,7 @@ class ParameterSet:
     def set_grads(self, slots: Sequence[Slot], holders: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
         """Gives each holder its slot's gradient, in the dtype of the optimizer's arithmetic."""
         for slot, holder, tensor in zip(slots, holders, tensors, strict=True):
-            dtype = torch.float32 if slot.master_bits else holder.dtype
+            dtype = torch.float32 if slot.split_bits else holder.dtype
             if tensor.dtype != dtype:
                 tensor = tensor.to(dtype)
             if slot.sharded:

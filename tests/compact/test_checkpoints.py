@@ -47,7 +47,7 @@ def test_the_checkpoint_is_compact_and_says_so(bits, size, tmp_path):
     state = Run(random_values([(256, 512)]), bits).train(0, 1).step.state_dict()
     torch.save(state, tmp_path / "step.pt")
     assert (tmp_path / "step.pt").stat().st_size / 2**17 == pytest.approx(size, abs=0.1)
-    assert (state["version"], Run([[1.0]], None).step.state_dict()["version"]) == (3, 1)
+    assert state["version"] == 3 and state["run"][1]["parameters"][0]["master_bits"] == bits[0]
 
 
 def with_ties(run):
@@ -99,28 +99,27 @@ def test_halfway_masters_load_over_weights_that_are_close_to_the_saved_ones(sour
     assert_same(moved.train(0, 1).masters(), [masters])
 
 
-@pytest.mark.parametrize(("target", "edited"), [(None, 4.0), ((32, 16), 4 + 2**-8), ((16, 16), 4.0)], ids=str)
+@pytest.mark.parametrize("target", [None, (32, 16), (16, 16)], ids=str)
 @each_order
-def test_an_edit_just_before_the_save_counts_as_one_in_the_storage_that_loads_it(target, edited, order):
+def test_an_edit_just_before_the_save_is_in_the_checkpoint(target, order):
     run = Run([[0.0, 0.0]], None)
     run.set_masters(torch.full((2,), 1 + 2**-10))
     run.parameters[0].data[0] = 4.0
     moved = loaded(Run([[0.0, 0.0]], target), saved(run), order)
     assert moved.parameters[0].tolist() == [4.0, 1.0]
-    assert moved.masters()[0].tolist() == [edited, 1.0 if target == (16, 16) else 1 + 2**-10]
+    assert moved.masters()[0].tolist() == [4.0, 1.0 if target == (16, 16) else 1 + 2**-10]
 
 
-@pytest.mark.parametrize(("updates_first", "edited"), [(False, 4 + 2**-8), (True, 4.0)])
+@pytest.mark.parametrize("updates_first", [False, True])
 @each_order
-def test_low_bits_go_with_the_weights_that_the_model_has_at_the_first_update(updates_first, edited, order, engine):
-    """Until then, nothing tells an edit from another way of loading the model."""
+def test_an_edit_after_a_move_to_whole_masters_is_an_ordinary_one(updates_first, order, engine):
     run = Run([[0.0, 0.0]], (24, 32), partial(SGD, lr=0.0))
     run.set_masters(torch.full((2,), 1 + 2**-10))
     moved = loaded(Run([[0.0, 0.0]], None, partial(SGD, lr=0.0), engine=engine), saved(run), order)
     moved.train(0, int(updates_first))
     moved.parameters[0].data[0] = 4.0
     assert moved.train(1, 2).parameters[0].tolist() == [4.0, 1.0]
-    assert moved.masters()[0].tolist() == [edited, 1 + 2**-10]
+    assert moved.masters()[0].tolist() == [4.0, 1 + 2**-10]
 
 
 @pytest.mark.parametrize("mode", ["fp32", "fp16-master"])

@@ -4,6 +4,7 @@ Each is a function of pytest's `monkeypatch`. Unlike the tests that find them, t
 """
 
 import contextlib
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -18,12 +19,13 @@ from ampstep.gradients.window import Window
 from ampstep.policies.loss_scale import DynamicScale
 from ampstep.policies.skipping import SkipPolicy
 from ampstep.policies.stray_gradients import StrayGradients
+from ampstep.storage import split
 from ampstep.storage.packs import Pack
 from ampstep.tensors.merging import Merge
 from ampstep.update.micro_batches import MicroBatches
 from ampstep.update.pipeline import Pipeline
 from ampstep.update.updater import Updater
-from ampstep.weights import fp32_state, masters, peers, split_masters
+from ampstep.weights import fp32_state, master, placement, resuming
 from ampstep.weights.model_weights import ModelWeights
 
 BUGS = {}
@@ -142,26 +144,29 @@ def edit_wipes_the_low_bits_of_other_elements(patch):
 
 @planted("bf16-master", "torch")
 def aliases_have_a_master_each(patch):
-    @around(patch, masters, "overlapping")
-    def _(overlapping, tensors):
-        return [each for each in overlapping(tensors) if len({id(tensors[index]) for index in each}) == 1]
+    patch.setattr(placement, "overlapping", lambda tensors: [])
 
 
 @planted("fp16-master", "numba")
 def steps_have_a_master_each(patch):
-    patch.setattr(peers, "others", lambda owner: [])
+    patch.setattr(master, "_masters", type("Forgetful", (WeakValueDictionary,), {"__setitem__": lambda *_: None})())
 
 
 @planted("bf16-master", "numba")
 def a_call_between_the_loads_loses_the_low_bits(patch):
-    patch.setattr(ModelWeights, "is_loading", False)
+    @around(patch, ModelWeights, "hand_out_masters")
+    def _(hand_out_masters, owner):
+        hand_out_masters(owner)
+        resuming.end(owner._parameters.slots, owner._log)
 
 
 @planted("fp16-master", "numba")
 def masters_rebuilt_from_16_bits_on_load(patch):
     @around(patch, ModelWeights, "load_masters")
-    def _(load_masters, owner, saved, *others):
-        load_masters(owner, {slot: (fp32.to(dtype).float(), dtype) for slot, (fp32, dtype) in saved.items()}, *others)
+    def _(load_masters, owner, saved):
+        for each in filter(None, saved.values()):
+            each.values = each.values.to(each.dtype).float()
+        load_masters(owner, saved)
 
 
 @planted("bf16-master", "torch")
@@ -269,7 +274,7 @@ def gradient_is_off_by_one_part_in_50000(patch):
 
 @planted("bf16-master", "numba")
 def low_bits_not_loaded(patch):
-    patch.setattr(split_masters, "copy_low_bits", lambda target, source: target.zero_())
+    patch.setattr(split, "copy_low_bits", lambda target, source: target.zero_())
 
 
 @planted("fp32", "torch")

@@ -35,28 +35,10 @@ class Weight:
 
     def edit(self, new):
         old = self.in_model()
-        if self._unedited is None or not self.edited:
-            self._unedited = None if self.master_bits else self.value
         self.value = (
             with_low_bits_of(self.value, old, new) if self.master_bits else np.where(new == old, self.value, new)
         )
         self.edited = True
-
-    def split(self):
-        """An edit that the whole master had yet to show becomes one of a split master: it may keep the old low bits."""
-        value, old, self._unedited = self.value, self._unedited, None
-        with_low_bits = value
-        if self.edited and old is not None:
-            with_low_bits = np.where(
-                value == old, value, with_low_bits_of(old, nearest_bf16_with_ties_away(old), value)
-            )
-        self.value = Interval(np.fmin(value, with_low_bits), np.fmax(value, with_low_bits))
-
-    def edit_after_joining(self, new):
-        """Until the first update, the low bits of a master that was saved split go with whatever the model has."""
-        joined = with_low_bits_of(self.value, nearest_bf16_with_ties_away(self.value), new)
-        self.edit(new)
-        return Interval(np.fmin(self.value, joined), np.fmax(self.value, joined))
 
 
 class Alias(Weight):

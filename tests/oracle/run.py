@@ -45,7 +45,7 @@ class Run:
         self.frozen = set(recipe.frozen)
         self.added_groups = []
         self.averages = {}
-        self.just_joined = set()  # Names whose masters were saved split and loaded whole, until the next update.
+        self.just_resumed = self.just_moved = False  # Until the next update. The second: into another storage.
         # Replaced tensors stay alive, so that a write through a stale pointer is a missed update and not a crash.
         self.replaced = []
         self.reference = Reference(recipe)
@@ -185,7 +185,7 @@ class Run:
         if outcome.reason:
             self.counts[f"skips: {outcome.reason}"] += 1
         if outcome.updated:
-            self.just_joined = set()
+            self.just_resumed = self.just_moved = False
             self.counts[f"updates on {self.subject.step.engine}"] += 1
             self._follow_average()
 
@@ -239,15 +239,18 @@ class Run:
         """Raises some elements. An edit that was undone might or might not have been seen, so none goes down."""
         weight, p = self.reference.weights[name], self.subject.parameters[name]
         old = weight.in_model()
-        raised = old + (spacing(old, weight.storage) if amount == "one_bit" else amount)
+        # After a move, both neighbours of a halfway master count as the weight that was saved.
+        raised = old + (spacing(old, weight.storage) * (1 + self.just_moved) if amount == "one_bit" else amount)
+        if how == "load_state_dict" and self.just_resumed:
+            how = "data"  # That would be a load of other weights, after which the whole tensor has no low bits.
         new = np.where(self.random.random(old.shape) < 0.5, rounded(raised, weight.storage), old)
         if self.recipe.compact and how in LAYOUTS and (how == "gaps" or (name == "matrix" and self.recipe.alias)):
             how = "data"  # A master would go from whole to split, or back, at a moment that is left open.
-        if weight.master_bits or name in self.just_joined:
+        if weight.master_bits:
             new = np.where(new == 0, old, new)  # Whether low bits outlast a weight of 0 is left open.
         if name == "matrix" and how in LAYOUTS and self.aliased:  # New `.data` parts the two.
             self.reference.weights["alias"] = self.reference.weights["alias"].on_its_own()
-        bounds = weight.edit_after_joining(new) if name in self.just_joined else weight.edit(new)
+        weight.edit(new)
         if how == "gaps" and self.subject.engine not in ("auto", "torch"):
             how = "other_strides"
         tensor = torch.tensor(new, dtype=p.dtype)
@@ -265,9 +268,6 @@ class Run:
         else:
             self.replaced.append(p.data)
             p.data = _laid_out(tensor, how, like=p)
-        if bounds is not None:
-            with self.subject.step.fp32_weights():
-                weight.value = comparison.check(f"{name} after an edit", p, bounds)
 
     @action
     def toggle_frozen(self, name):
@@ -363,7 +363,7 @@ class Run:
         saved = through_a_file({"model": old.model.state_dict(), "step": None})
         with old.step.fp32_weights() if saved_in_fp32 else contextlib.nullcontext():
             saved["step"] = through_a_file(old.step.state_dict())
-        self.just_joined = set()
+        self.just_resumed, self.just_moved = True, moves
         values = self._values_to_load_over()
         if moves:
             self._move_to(storage)
@@ -387,11 +387,9 @@ class Run:
         for name, weight in self.reference.weights.items():
             weight.state = {key: value if key == "step" else Interval(value) for key, value in weight.state.items()}
             if name != "alias":
-                was_split, weight.master_bits = weight.master_bits, self.recipe.bits(name)[0]
-                if was_split and not weight.master_bits and name in self.subject.owner:
-                    self.just_joined.add(name)
+                weight.master_bits = self.recipe.bits(name)[0]
             if weight.master_bits and name in self.subject.owner:
-                weight.split()
+                weight.value = Interval(weight.value)
 
     def _call_between_loads(self, call):
         subject, step = self.subject, self.subject.step

@@ -28,7 +28,7 @@ _CPU = torch.device("cpu")
 def covered(update: Update) -> list[bool]:
     """For each gradient of one compact optimizer, whether `apply` can take it. Others need `optimizer.step()`."""
     parameters, formulas = update.parameters, formulas_of(update)
-    trained = [slot for slot in parameters.slots if slot.source.requires_grad or slot.place is not None]
+    trained = [slot for slot in parameters.slots if slot.source.requires_grad or slot.master is not None]
     overlaps = layout.overlapping([local(slot.parameter) for slot in trained])
     shared = {trained[index] for indices in overlaps for index in indices}
     return [

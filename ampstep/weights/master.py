@@ -1,0 +1,241 @@
+"""The fp32 value behind a 16-bit weight. It belongs to the weight, and every step that trains the weight holds it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+
+from ampstep.compat.torch_internals import get_data, is_dtensor, local, set_data, spread_like, version
+from ampstep.storage import split
+from ampstep.tensors.layout import Place, buffer_of, is_dense, place_of, same_order
+
+if TYPE_CHECKING:
+    from ampstep.weights.saved_master import SavedMaster
+
+WHOLE = 0
+"""The `bits` of a master that is an fp32 tensor of its own."""
+
+# The key is the weight's id. A weak reference to the weight itself would make torch refuse to swap it.
+_masters: WeakValueDictionary[int, Master] = WeakValueDictionary()
+
+
+class Owner:
+    """Stands for one step. When this object is gone, the masters forget what that step has asked of them."""
+
+
+class Master:
+    """Is either whole, an fp32 tensor in `values`, or split by `Compact` into the bf16 weight and its `low` bits."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.weight, self.dtype = weight, weight.dtype
+        self.bits = WHOLE
+        self.values: Tensor | None = None
+        """A split master has these only while it is swapped in."""
+        self.low: Tensor | None = None
+        self.alias: Tensor | None = None
+        """For a split master: a second tensor on the weight's memory, on which hooks find the fp32 gradient."""
+        self.place: Place | None = None
+        """Where in memory the weight was when the master was last fitted to it."""
+        self.wanted_bits: WeakKeyDictionary[Owner, int] = WeakKeyDictionary()
+        self.overlaps: WeakSet[Master] | None = None
+        """If other parameters lie on the weight's memory: their masters and this one, whose `values` overlap too."""
+        self.is_shared = False
+        """Another step or parameter may reach this master, so a step must look at it before each update."""
+        self.swapped_out: Tensor | None = None
+        """The 16-bit weight, while `values` is the parameter's `.data`."""
+        self.before_average: Tensor | None = None
+        """A copy of the weight, while `ema.applied()` has written an average over it."""
+        self.saved: SavedMaster | None = None
+        """A checkpoint's master, kept until the model's weights have been loaded too."""
+        self._backup: list[tuple[Tensor, Tensor]] | None = None
+        self._versions: tuple[int, int] | None = None
+
+    @staticmethod
+    def of(weight: Tensor, owner: Owner, bits: int) -> Master:
+        """The master that a living step has for `weight`, or else a new one that has yet to be fitted."""
+        master = _masters.get(id(weight))
+        if master is None or not master.wanted_bits:
+            master = _masters[id(weight)] = Master(weight)
+        master.wanted_bits[owner] = bits
+        master.is_shared |= len(master.wanted_bits) > 1
+        return master
+
+    @staticmethod
+    def living() -> list[Master]:
+        # This is a snapshot, since another thread may be building a step.
+        found = (reference() for reference in _masters.valuerefs())
+        return [master for master in found if master is not None and master.wanted_bits]
+
+    @property
+    def neighbours(self) -> list[Master]:
+        """The masters of the other parameters on the weight's memory."""
+        return [each for each in self.overlaps or () if each is not self and each.wanted_bits]
+
+    # Fitting the master to a weight that is new, has moved or has been cast.
+
+    @property
+    def has_moved(self) -> bool:
+        return self.place != place_of(local(self.weight))
+
+    def bits_to_have(self) -> int:
+        """The most that any step asks for. Only a dense bf16 weight that has its memory to itself can be split."""
+        weight, wanted = local(self.weight), list(self.wanted_bits.values())
+        is_plain = type(weight) in (Tensor, nn.Parameter) and weight.layout is torch.strided
+        if WHOLE in wanted or self.neighbours or weight.dtype is not torch.bfloat16 or not is_plain:
+            return WHOLE
+        return max(wanted, default=self.bits) if is_dense(weight) else WHOLE
+
+    def fit(self) -> None:
+        """Gives the master the weight's device and layout, and the bits that it is to have. It keeps the low bits."""
+        weight, must_copy = local(self.weight), self.overlaps is not None
+        if self.overlaps is not None:
+            self.overlaps.discard(self)
+            self.overlaps = None
+        if bits := self.bits_to_have():
+            self._become_split(bits)
+            return
+        known = self.known_values()
+        fits = known.dtype is torch.float32 and known.device == weight.device
+        if must_copy or not (fits and (same_order(known, weight) or not is_dense(weight))):
+            known = torch.empty_like(weight, dtype=torch.float32, requires_grad=False).copy_(known)
+        self.become_whole(known)
+
+    def known_values(self) -> Tensor:
+        """This rank's part of the master, or of the weight if the master is new or has another shape."""
+        weight = local(self.weight).data
+        if self.values is not None and local(self.values).shape == weight.shape:
+            return local(self.values)
+        if self.low is None or weight.dtype is not torch.bfloat16 or self.low.shape != weight.shape:
+            return weight
+        values = split.joined(weight, self.low)
+        weight.copy_(values)  # A split master rounds ties in its own way, which a whole one would take for edits.
+        return values
+
+    def become_whole(self, values: Tensor) -> None:
+        if self.values is None or local(self.values) is not values:
+            self.values, self._versions = self._spread(values), None
+        self.bits, self.low, self.alias = WHOLE, None, None
+        self.place, self.dtype = place_of(local(self.weight)), self.weight.dtype
+
+    def _become_split(self, bits: int) -> None:
+        weight, old_low, old_values = local(self.weight).data, self.low, self.values
+        if bits == 16:
+            self.low = None
+        elif old_low is None or (bits, old_low.device) != (self.bits, weight.device) or not same_order(old_low, weight):
+            self.low = torch.zeros_like(weight, dtype=split.LOW_DTYPES[bits])
+            if old_low is not None and old_low.shape == weight.shape:
+                split.copy_low_bits(self.low, old_low)
+        self.bits, self.values, self._versions, self.alias = bits, None, None, self._new_alias()
+        self.place, self.dtype = place_of(weight), weight.dtype
+        if old_values is not None and local(old_values).shape == weight.shape:
+            self.assign(with_edits(local(old_values).to(weight.device), weight))
+
+    def _new_alias(self) -> Tensor:
+        alias = self._spread(local(self.weight).detach())
+        if hasattr(alias, "grad_dtype"):
+            alias.grad_dtype = None
+        return alias
+
+    def _spread(self, shard: Tensor) -> Tensor:
+        return spread_like(shard, self.weight) if is_dtensor(self.weight) else shard
+
+    # Writing. It goes through `.data`, since it may follow a backward pass that has kept its graph.
+
+    def assign(self, values: Tensor) -> None:
+        """Sets this rank's part of the master, and rounds the weight from it. The master must not be swapped in."""
+        weight = local(self.weight).data
+        if self.values is None:
+            split.SplitMasters([weight], [] if self.low is None else [self.low]).store_whole([values])
+        else:
+            weight.copy_(local(self.values).data.copy_(values))
+
+    def drop_low_bits(self) -> None:
+        if self.values is not None and self.swapped_out is None:
+            local(self.values).data.copy_(local(self.weight).data)
+        elif self.low is not None:
+            self.low.zero_()
+
+    # Edits. User code may edit the weight, and also a master that it has been given.
+
+    def hand_out(self) -> None:
+        """User code is about to get the master. From now on, its edits are noticed by their version counters."""
+        if self.alias is not None and self.values is None and place_of(local(self.alias)) != self.place:
+            set_data(self.alias, self._new_alias())  # Someone has assigned to its `.data`. It may have a `.grad`.
+        if self.values is not None and not self.bits:
+            self._versions = version(self.values), version(self.weight)
+
+    def note_own_write(self) -> None:
+        if self._versions is not None:
+            self.hand_out()
+
+    @property
+    def was_edited(self) -> bool:
+        """Whether user code has written to the master. If it has written to the weight too, the weight wins."""
+        if self._versions is None or self.values is None or self.swapped_out is not None:
+            return False
+        return version(self.values) != self._versions[0] and version(self.weight) == self._versions[1]
+
+    @property
+    def follows_weight(self) -> bool:
+        """Whether an element of the weight that is not the whole master's rounding has been edited."""
+        masters = (self,) if self.overlaps is None else self.overlaps
+        return not self.bits and not any(each.swapped_out is not None or each.is_averaged for each in masters)
+
+    # Swapping the master in as the parameter's `.data`.
+
+    def swap_in(self) -> None:
+        assert self.values is not None
+        self.weight.grad, self.swapped_out = None, get_data(self.weight)
+        set_data(self.weight, self.values)
+
+    def swap_out(self) -> None:
+        """The parameter gets its 16-bit tensor back, still with the values that it had before."""
+        assert self.swapped_out is not None
+        self.weight.grad = None
+        set_data(self.weight, self.swapped_out)
+        self.swapped_out = None
+
+    @property
+    def was_replaced(self) -> bool:
+        """Whether code has assigned to `.data` while the master was swapped in, as SAM does."""
+        if self.swapped_out is None or self.values is None:
+            return False
+        shown, values = local(self.weight), local(self.values)
+        return shown.data_ptr() != values.data_ptr() or buffer_of(shown) != buffer_of(values)
+
+    # An average in place of the weight.
+
+    @property
+    def is_averaged(self) -> bool:
+        """Whether the weight holds an average that must not reach the master."""
+        return self.before_average is not None and self._backup is None
+
+    def back_up(self) -> None:
+        """Another step is about to work on the average. The master may then follow it until `end_average`."""
+        if self.is_averaged:
+            self._backup = [(local(each), local(each).clone()) for each in (self.values, self.low) if each is not None]
+
+    def end_average(self) -> None:
+        for tensor, copy in self._backup or ():
+            tensor.data.copy_(copy)
+        self.before_average = self._backup = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # No block ever ends in a copy, so what its model holds is its own. Its memory may be shared in other ways.
+        fresh = dict.fromkeys(("swapped_out", "before_average", "_backup", "_versions"))
+        place = self.place and self.place._replace(address=-1)
+        overlaps = self.overlaps is not None
+        return vars(self) | fresh | {"place": place, "wanted_bits": dict(self.wanted_bits), "overlaps": overlaps}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, wanted_bits=WeakKeyDictionary(state["wanted_bits"]))
+        self.overlaps = WeakSet([self]) if state["overlaps"] else None
+        _masters[id(self.weight)] = self
+
+
+def with_edits(values: Tensor, weight: Tensor) -> Tensor:
+    """A master's `values`, but with the weight's value wherever that is not their rounding."""
+    return torch.where(values.to(weight.dtype) == weight, values, weight)
