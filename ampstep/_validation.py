@@ -46,6 +46,15 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
     return operator.index(value)
 
 
+def flag(name: str, value: object) -> bool:
+    """`value` as a bool. Unlike `bool()`, this refuses a string such as "no", which would count as true."""
+    # `item` unwraps a numpy scalar, or an array or tensor of one element.
+    plain = value.item() if hasattr(value, "item") and math.prod(getattr(value, "shape", (0,))) == 1 else value
+    if plain is None or (isinstance(plain, numbers.Real) and plain in (0, 1)):
+        return bool(plain)
+    raise TypeError(f"{name} must be True or False, got {value!r}. Pass {name}=True or {name}=False.")
+
+
 def one_of(name: str, value: T, choices: Sequence[T]) -> T:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}.")
