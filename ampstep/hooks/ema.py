@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ampstep._validation import nonnegative_number, whole_number
+from ampstep._validation import flag, nonnegative_number, whole_number
 from ampstep.compat.inference import outside_inference_mode
 from ampstep.compat.signals import Uninterrupted
 from ampstep.compat.torch_internals import local
@@ -52,7 +52,7 @@ class EMA(Hook, Attachable):
         self, decay: Decay, *, every: int = 1, device: torch.device | str | None = None, buffers: bool = False
     ) -> None:
         self._decay = self._built_with = decay if callable(decay) else _checked(decay)
-        self._every, self._averages_buffers = whole_number("every", every), bool(buffers)
+        self._every, self._averages_buffers = whole_number("every", every), flag("buffers", buffers)
         try:
             self._device = None if device is None else torch.empty(0, device=device).device
         except (AssertionError, RuntimeError, TypeError) as error:

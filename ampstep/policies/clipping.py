@@ -1,11 +1,12 @@
 """Clipping by norm, by value, by a function of the user's, or not at all."""
 
+import inspect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ampstep._validation import positive_number
+from ampstep._validation import flag, positive_number
 from ampstep.gradients.norms import NormLimit, Norms
 from ampstep.policies.clipper import NO_CLIPPING, ClipFunction, Clipper, Clipping, ClipSettings, norm_factor
 from ampstep.weights.parameters import Slot
@@ -27,6 +28,7 @@ class ClipNorm(ClipSettings):
         object.__setattr__(self, "max_norm", positive_number("max_norm", self.max_norm, allow_inf=True))
         order = positive_number("norm_type", math.inf if order == "inf" else order, allow_inf=True)
         object.__setattr__(self, "norm_type", order)
+        object.__setattr__(self, "per_group", flag("per_group", self.per_group))
 
     def __clipper__(self) -> Clipper:
         return NormClipper(self)
@@ -130,8 +132,30 @@ def make_clipper(clip: object, max_grad_norm: float | None) -> Clipper:
     if isinstance(clip, ClipSettings):
         return clip.__clipper__()
     if callable(clip) and not isinstance(clip, type):
+        _check_signature(clip)
         return FunctionClipper(clip)
     raise TypeError(
         f"clip must be ClipNorm(...), ClipValue(...), AdaptiveClip(...) or a function of the parameters, got {clip!r}. "
         "For a plain norm limit, use max_grad_norm."
     )
+
+
+def _check_signature(function: Any) -> None:
+    # Only torch's decorators, such as no_grad, are looked through: another decorator may supply the missing arguments.
+    function = inspect.unwrap(function, stop=lambda wrapper: not _is_written_in_torch(wrapper))
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return
+    try:
+        signature.bind([])
+    except TypeError as error:
+        raise TypeError(
+            f"clip is called with the list of parameters alone, which {getattr(function, '__name__', function)} cannot "
+            f"take ({error}). Use max_grad_norm=1.0 to clip by norm, or clip=ClipValue(1.0) to clip by value. "
+            "For another function, bind its other arguments by keyword with functools.partial."
+        ) from None
+
+
+def _is_written_in_torch(function: object) -> bool:
+    return inspect.isfunction(function) and function.__globals__.get("__name__", "").startswith("torch.")
