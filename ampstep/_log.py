@@ -16,7 +16,7 @@ class Log:
             self.warn(kind, message)
 
     def warn(self, kind: str, message: str) -> None:
-        """For a caller that keeps from repeating itself."""
+        """Logs the warning even if its kind was logged before. The caller must avoid repeating itself."""
         self._said.add(kind)
         logger.warning(message)
 
@@ -30,6 +30,6 @@ def add_note(error: BaseException, note: str) -> None:
 
 
 def annotate(error: BaseException, message: str) -> None:
-    """For an error that leaves damage behind: it is logged too, in case a handler swallows it."""
+    """Adds a note to an error that leaves damage behind, and logs the note in case a handler swallows the error."""
     logger.error(message)
     add_note(error, message)

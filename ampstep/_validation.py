@@ -1,4 +1,4 @@
-"""Checks of numbers and losses that users pass in."""
+"""Checks of the arguments and losses that users pass in."""
 
 import math
 import numbers
@@ -62,7 +62,7 @@ def one_of(name: str, value: T, choices: Sequence[T]) -> T:
 
 
 def usable_device(name: str | None) -> torch.device:
-    """A command's `--device`. By default CUDA, if there is one."""
+    """The device that a command's `--device` names, checked to work. The default is CUDA, if there is one."""
     if name is None:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
@@ -95,7 +95,7 @@ def checked_loss(loss: object, *, may_be_constant: bool = False) -> Tensor:
         if not terms:
             raise ValueError("loss is empty. Pass at least one tensor.")
         with torch.enable_grad():
-            # Summed in at least fp32: two finite fp16 losses can overflow.
+            # The sum is at least fp32, since two finite fp16 losses can overflow.
             wide = [_as_addend(term, terms[0].device) for term in terms]
             total = sum(wide[1:], wide[0])
     else:

@@ -15,7 +15,7 @@ class StepResult:
     skipped: bool = False
     """The window closed and was dropped."""
     reason: SkipReason | None = None
-    """Why it was dropped."""
+    """Why the window was dropped."""
     loss: float | None = None
     """The window's weighted mean loss over all ranks: NaN if its weight is 0, `None` while it is open."""
     grad_norm: float | None = None

@@ -1,4 +1,4 @@
-"""Arguments, progress and the exit status."""
+"""The command line of `python -m ampstep.check`: its arguments, progress and exit status."""
 
 import argparse
 import json

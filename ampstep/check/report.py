@@ -27,9 +27,9 @@ class Row:
     engine: str
     mode: str
     failures: dict[str, str] = field(default_factory=dict)
-    """By scenario."""
+    """What went wrong, by the name of the scenario."""
     speedup: dict[str, float] = field(default_factory=dict)
-    """By set of parameters. There is none where it failed, or where the baseline cannot run."""
+    """The speed over the baseline's, by set of parameters. A set is absent if the engine or the baseline failed."""
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Report:
     scenarios: list[str]
     sets: dict[str, dict[str, int]]
     left_out: dict[str, str] = field(default_factory=dict)
-    """Engines, modes and timings, each with the reason."""
+    """The engines, modes and timings that could not be run, each with the reason."""
     results: list[Row] = field(default_factory=list)
     checked: list[str] = field(default_factory=list)
     """The engines that ran. `passed` speaks of these alone."""
@@ -49,7 +49,7 @@ class Report:
 
 
 def run(device: torch.device, progress: Callable[[int, int, str], None]) -> Report:
-    """`progress(done, total, next task)`."""
+    """Runs all scenarios and timings, and calls `progress(done, total, next_task)` before each task."""
     scenarios, sets = scenarios_for(device), timing.sets_for(device)
     report = Report(
         device=str(device),
@@ -87,7 +87,7 @@ def run(device: torch.device, progress: Callable[[int, int, str], None]) -> Repo
 
 @contextmanager
 def _noting_failure(failures: dict[str, str], name: str, passes: type[Exception] | tuple[()] = ()) -> Iterator[None]:
-    """One engine's crash must not hide what the others do."""
+    """Records an exception in `failures` instead of raising it, so that one engine's crash does not hide the rest."""
     try:
         yield
     except Exception as error:
@@ -99,7 +99,7 @@ def _noting_failure(failures: dict[str, str], name: str, passes: type[Exception]
 
 @contextmanager
 def _quiet_log() -> Iterator[None]:
-    """The scenarios cause skips on purpose."""
+    """Silences ampstep's warnings, since the scenarios cause skips on purpose."""
     logger = logging.getLogger("ampstep")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -114,7 +114,7 @@ def _probe(device: torch.device, engine: str) -> OptimizerStep:
 
 
 def _engine_after_an_update(device: torch.device) -> str:
-    """The kernels that "auto" has chosen may yet fail their trial."""
+    """The engine that "auto" ends up with. Its first choice may fail a trial that runs only at the first update."""
     parameter = nn.Parameter(torch.zeros(1, device=device))
     step = OptimizerStep(AdamW([parameter]))
     step(parameter.sum())
@@ -128,7 +128,7 @@ def _asked_for() -> str | None:
 def _engines(device: torch.device, left_out: dict[str, str]) -> list[str]:
     for engine in ENGINES:
         try:
-            if engine == "triton" and device.type != "cuda":  # Its interpreter would serve, for an hour.
+            if engine == "triton" and device.type != "cuda":  # Triton's interpreter would take an hour.
                 left_out[engine] = "it runs on a CUDA device"
             else:
                 _probe(device, engine)

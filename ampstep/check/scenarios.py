@@ -32,7 +32,7 @@ def _weights(setup: Setup, shapes: Sequence[tuple[int, ...]] = _SHAPES) -> list[
 
 
 def _started(setup: Setup) -> Trial:
-    """After a first update, which the host decides. A GPU decides the later ones."""
+    """A trial that is past its first update. The host decides that one, and a GPU decides the later ones."""
     trial = Trial(setup, _weights(setup), _adamw)
     trial.update()
     return trial
@@ -49,7 +49,7 @@ def sizes_and_alignments(setup: Setup) -> None:
 
 
 def a_long_tensor(setup: Setup) -> None:
-    """Longer than the blocks and chunks that any engine cuts it into."""
+    """Updates a tensor that is longer than the blocks and chunks of any engine."""
     trial = Trial(setup, _weights(setup, [(CAPACITY.get(setup.device.type, CAPACITY["cpu"]) + 77,), (5,)]), _adamw)
     for _ in range(2):
         trial.update()
@@ -61,7 +61,7 @@ def other_optimizers(setup: Setup) -> None:
             trial = Trial(setup, _weights(setup), make_optimizer)
         except UnsupportedError:  # The engine has no kernel for this one.
             continue
-        for size in (1.0, 1.0, 2.0**-6):  # The last is not clipped.
+        for size in (1.0, 1.0, 2.0**-6):  # The last size is too small to be clipped.
             trial.update(size=size)
 
 
@@ -73,8 +73,8 @@ def accumulation(setup: Setup) -> None:
 
 def skips(setup: Setup) -> None:
     trial = Trial(setup, _weights(setup), _adamw)
-    for poison in (math.inf, math.inf, math.nan):  # Before there is any state, and after.
-        # In the backward pass only, as in an overflow.
+    for poison in (math.inf, math.inf, math.nan):  # The first skip comes before the optimizer has any state.
+        # Only the gradient is poisoned and the loss stays finite, as in an overflow.
         with trial.parameters[1].register_hook(partial(_poisoned, poison)):
             result = trial.skip(trial.model(*trial.draw()))
         require(result.nonfinite_parameters == ("weights.1",), f"the skip blames {result.nonfinite_parameters}")
@@ -126,7 +126,7 @@ def compact_storage(setup: Setup) -> None:
 
 
 def a_side_stream(setup: Setup) -> None:
-    """Work that went to another stream would overtake the products that keep this one busy."""
+    """Trains on a stream that is kept busy, so that work queued on any other stream would run too early and show."""
     trial, busy = _started(setup), torch.ones(1024, 1024, device=setup.device)
     for _ in range(2):
         torch.cuda.synchronize(setup.device)
@@ -140,7 +140,7 @@ def a_side_stream(setup: Setup) -> None:
 
 
 def a_graphed_model(setup: Setup) -> None:
-    """Each backward pass writes its gradients into the same memory."""
+    """Trains a model under CUDA graphs, where each backward pass writes its gradients into the same memory."""
     trial = Trial(setup, _weights(setup), _adamw)
     gc.collect()  # An earlier graph that was freed during the capture would spoil it.
     with torch.cuda.device(setup.device):

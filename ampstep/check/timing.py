@@ -1,4 +1,4 @@
-"""The update stage of a default AdamW with clipping, in turns with `GradScaler` + `clip_grad_norm_` + fused AdamW."""
+"""Timing the update of a default AdamW with clipping, against `GradScaler` + `clip_grad_norm_` + fused AdamW."""
 
 import statistics
 import time
@@ -12,7 +12,7 @@ from ampstep.check.trial import Setup, Slopes, require
 
 Shapes = Sequence[tuple[int, ...]]
 
-# The large sets are beyond any cache.
+# The large sets are too big for any cache.
 SETS: dict[str, dict[str, Shapes]] = {
     "cpu": {"large": [(1024, 1024), (1024,)] * 8, "many": [(64, 64)] * 400},
     "cuda": {"large": [(2048, 1024), (1024,)] * 32, "many": [(64, 64)] * 400},
@@ -76,4 +76,4 @@ def _timed(action: Callable[[], object], device: torch.device) -> float:
 
 
 def _finish(device: torch.device) -> None:
-    torch.zeros((), device=device).item()  # Waits for the stream, on any type of device.
+    torch.zeros((), device=device).item()  # Reading a value waits for the stream, on any type of device.

@@ -49,7 +49,7 @@ class Setup:
 
 
 class Slopes(nn.Module):
-    """Its output is a loss whose gradients are its inputs."""
+    """A model whose output is a loss, and whose inputs are the gradients that this loss gives its weights."""
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ class Slopes(nn.Module):
 
 
 class Trial:
-    """`weights` become the model's parameters, in the very memory that they have."""
+    """A step and its float64 reference. `weights` become the model's parameters without being copied."""
 
     def __init__(self, setup: Setup, weights: Sequence[Tensor], make_optimizer: MakeOptimizer) -> None:
         self.setup, self.model = setup, Slopes(weights)
@@ -79,7 +79,7 @@ class Trial:
         return tensor.detach().to(self._home).double()
 
     def draw(self, size: float = 1.0) -> list[Tensor]:
-        """Gradients that 16 bits hold exactly. An element keeps its sign, so that sums do not cancel."""
+        """Random gradients that 16 bits hold exactly. An element keeps its sign, so that sums do not cancel."""
         return [
             torch.randint(1, 64, each.shape, device=each.device) * (size / 64) * _signs(each)
             for each in self.parameters
@@ -133,7 +133,7 @@ class Trial:
         return {key: value for key, value in sorted(optimizer.state.get(parameter, {}).items()) if value is not None}
 
     def _compare(self) -> None:
-        # Copied first: asking for the masters would mend them from weights that a kernel got wrong.
+        # The weights are copied first, since asking for the masters would mend those that a kernel got wrong.
         seen = [each.detach().clone() for each in self.parameters]
         rows = zip(self.parameters, seen, self.step.named_parameters(), self.exact, strict=True)
         for parameter, weight, (_, master), exact in rows:
@@ -147,7 +147,7 @@ class Trial:
 
     @torch.no_grad()
     def _compare_compact(self, storage: Compact) -> None:
-        """The reference then goes on from the rounded values."""
+        """Compares with the reference, and then gives it the rounded values so that errors do not add up."""
         states = self.optimizer.state_dict()["state"]
         steps = [_STEPS[storage.master_bits] * (each.dtype is torch.bfloat16) for each in self.parameters]
         with self.step.fp32_weights():
@@ -161,13 +161,13 @@ class Trial:
                     expected[key].copy_(value)
 
     def _require_close(self, found: Tensor, expected: Tensor, name: str, step: float = 0.0) -> None:
-        """Within one `step` of a compact format, and right on average."""
+        """Requires `found` to be within one `step` of a compact format from `expected`, and right on average."""
         if found.numel():
             expected = self._doubled(expected)
             errors = (self._doubled(found) - expected) / expected.abs().max().clamp(min=1e-30)
             error, bias = float(errors.abs().max()), abs(float((errors * expected.sign()).mean()))
             require(error <= _TOLERANCE + step, f"{name} is off by {error:.1e} of its size")
-            # Six standard deviations, if each element is rounded by chance.
+            # The bound is six standard deviations of the mean error of stochastic rounding.
             require(bias <= _TOLERANCE + 3 * step / found.numel() ** 0.5, f"{name} is biased by {bias:.1e} of its size")
 
 

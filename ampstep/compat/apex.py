@@ -37,7 +37,7 @@ def amp() -> Any:
 
 
 def _handle() -> Any:
-    """What O1 keeps for the whole process."""
+    """The handle in which apex's O1 keeps its state for the whole process, or `None`."""
     return getattr(getattr(sys.modules.get("apex.amp"), "_amp_state", None), "handle", None)
 
 
@@ -64,7 +64,7 @@ def check_options(optimizers: Sequence[Optimizer], loss_scale: object, engine: s
 
 
 def make_masters(optimizers: Sequence[Any], reevaluates: bool) -> None:
-    """apex makes them late, and replaces the parameter groups when it does."""
+    """Has apex make its masters now. It would make them late, and it replaces the parameter groups when it does."""
     for optimizer in optimizers:
         optimizer._amp_lazy_init()
     if reevaluates and has_masters(optimizers):
@@ -93,14 +93,17 @@ def will_skip(optimizer: Optimizer) -> bool:
 
 
 def forget_casts() -> None:
-    """O1 would keep its fp16 copies of the weights until the next `scale_loss` ends."""
+    """Drops O1's cached fp16 copies of the weights, which it would keep until the next `scale_loss` ends."""
     if (handle := _handle()) is not None:
         handle._clear_cache()
 
 
 @contextmanager
 def without_casts() -> Iterator[None]:
-    """O1 casts sums and powers to fp32, even from fp64. Its `disable_casts` neither nests nor survives an error."""
+    """Turns off O1's casts, which make sums and powers fp32 even from fp64.
+
+    apex's own `disable_casts` neither nests nor survives an error.
+    """
     handle = _handle()
     if not getattr(handle, "_is_active", False):
         yield

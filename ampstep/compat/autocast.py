@@ -8,7 +8,7 @@ import torch
 
 
 def autocast(device_types: Sequence[str], dtype: torch.dtype | None) -> AbstractContextManager[Any]:
-    """With no `dtype`, it turns autocast off."""
+    """Autocast to `dtype` on all of `device_types`. With `dtype=None` it turns autocast off."""
     if len(device_types) == 1:
         return torch.autocast(device_types[0], dtype, enabled=dtype is not None)
     return _on_each(device_types, dtype)

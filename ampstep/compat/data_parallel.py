@@ -14,7 +14,7 @@ from torch import nn
 
 
 def keep_autocast_dtype(module: nn.DataParallel[Any]) -> None:
-    """From now on its replicas compute in the dtype of the autocast that it is called under."""
+    """Makes the module's replicas compute in the dtype of the autocast that the module is called under."""
     vars(module).setdefault("parallel_apply", _ApplyInCallersDtype(module))
 
 
@@ -22,7 +22,7 @@ class _ApplyInCallersDtype:
     """Stands in for the module's `parallel_apply`."""
 
     def __init__(self, module: nn.DataParallel[Any]) -> None:
-        # Weak, or a model that is deleted would keep its memory until the cycle collector runs.
+        # The reference is weak, or a deleted model would keep its memory until the cycle collector runs.
         self._module = weakref.ref(module)
 
     def __call__(self, replicas: Sequence[Any], *args: Any, **kwargs: Any) -> Any:

@@ -15,7 +15,7 @@ from ampstep.compat.torch_internals import loaded
 
 
 def ddp_comm_hook_name(ddp: DistributedDataParallel) -> str | None:
-    """Covers Python and built-in hooks, and the options that DDP implements with one."""
+    """The name of DDP's communication hook, be it in Python, built in, or set by one of DDP's options."""
     return cast(str | None, ddp._get_ddp_logging_data().get("comm_hook"))
 
 
@@ -40,12 +40,12 @@ def ddp_broadcast_buffers(ddp: DistributedDataParallel) -> None:
 
 
 def ddp_forget_forward(ddp: DistributedDataParallel) -> None:
-    """A forward pass with no backward pass leaves DDP waiting, and it would reduce in whichever comes next."""
+    """Resets DDP after a forward pass with no backward pass. It would otherwise reduce in the next backward pass."""
     ddp.reducer._reset_state()
 
 
 def ddp_restart_static_graph(ddp: Any) -> None:
-    """A new reducer. The old one has counted many backward passes as its first, and would wait for as many again."""
+    """Gives DDP a new reducer. The old one took many backward passes for its first, and would wait for as many."""
     build = getattr(ddp, "_build_params_for_reducer", None) or ddp._build_parameters_for_reducer
     parameters, sparse = build()
     ddp._remove_autograd_hooks()
@@ -55,7 +55,7 @@ def ddp_restart_static_graph(ddp: Any) -> None:
 
 
 def collectives_so_far(group: Any) -> int:
-    """Always 0 on a backend that does not count them."""
+    """How many collectives the group has run. It is always 0 on a backend that does not count them."""
     try:
         return int(group._get_sequence_number_for_group())
     except RuntimeError:
@@ -63,7 +63,7 @@ def collectives_so_far(group: Any) -> int:
 
 
 def timeout_of(group: Any, device: torch.device) -> timedelta | None:
-    """After which a collective on `device` fails. `None` on a backend that does not tell."""
+    """The time after which a collective on `device` fails, or `None` if the backend does not tell."""
     options = getattr(group._get_backend(device), "options", None)
     return cast(timedelta | None, getattr(options, "_timeout", None))
 
@@ -89,7 +89,7 @@ def is_fsdp2(module: nn.Module) -> bool:
 
 
 def _fsdp_states(modules: Sequence[Any]) -> list[Any]:
-    """Each one once: the modules of `fully_shard([a, b])` share a state, and with it their groups of parameters."""
+    """The modules' FSDP states, each once. The modules of `fully_shard([a, b])` share a state and its parameters."""
     return list(dict.fromkeys(module._get_fsdp_state() for module in modules))
 
 
@@ -114,7 +114,7 @@ def fsdp_data_ranks(modules: Sequence[nn.Module]) -> set[int]:
 
 
 def fsdp_parameters_by_group(modules: Sequence[nn.Module]) -> list[list[Tensor]]:
-    """A group is what one call of `fully_shard` took, and is gathered and reduced as one tensor."""
+    """The sharded parameters of each call of `fully_shard`. FSDP gathers and reduces such a group as one tensor."""
     return [[parameter.sharded_param for parameter in group.fsdp_params] for group in _fsdp_groups(modules)]
 
 
@@ -128,13 +128,13 @@ def fsdp_divides_by_another_factor(modules: Sequence[Any]) -> bool:
 
 
 def fsdp_defers(modules: Sequence[Any]) -> bool:
-    """After `set_requires_gradient_sync(False)` on any of them."""
+    """Whether `set_requires_gradient_sync(False)` is in force on any of the modules."""
     return not all(group.reduce_grads for group in _fsdp_groups(modules))
 
 
 @contextmanager
 def fsdp_finishing(modules: Sequence[Any], may_defer: bool) -> Iterator[None]:
-    """Inside, a backward pass leaves nothing half done: each group either defers all of its reduction, or none."""
+    """Makes each group either defer all of its reduction or none, so that a backward pass leaves nothing half done."""
     contexts = {id(state._state_ctx): state._state_ctx for state in _fsdp_states(modules)}.values()
     wanted = [(context, "is_last_backward") for context in contexts]
     for group in _fsdp_groups(modules):
@@ -156,9 +156,9 @@ def fsdp_members(modules: Sequence[nn.Module]) -> list[Any]:
 
 
 def fsdp_reduce_now(modules: Sequence[Any]) -> None:
-    """What FSDP does at the end of a backward pass, for the gradients that it holds."""
+    """Reduces the gradients that FSDP holds, as it does at the end of a backward pass."""
     _fsdp_end_pass(modules)
-    # Older releases pass over the groups that have been sharded again.
+    # Older releases of torch skip the groups that have been resharded.
     groups = _fsdp_groups(modules)
     if left := [g for g in groups if any(each.unsharded_accumulated_grad is not None for each in g.fsdp_params)]:
         for group in left:
@@ -178,7 +178,7 @@ def fsdp_unsharded_parameters(modules: Sequence[nn.Module]) -> list[Tensor]:
 
 
 def fsdp_reshard(modules: Sequence[Any]) -> None:
-    """`reshard()`, also for a group of which only some modules have run. FSDP would keep that one gathered."""
+    """Calls `reshard()`, also on a group of which only some modules have run, which FSDP would keep gathered."""
     for group in _fsdp_groups(modules):
         phase = group._training_state
         group._training_state = type(phase).IDLE

@@ -24,7 +24,7 @@ def _is(value: object, name: str, *modules: str) -> bool:
 
 
 def _is_accelerated(optimizer: Any) -> bool:
-    """A subclass with a `step` of its own is not looked into."""
+    """Whether this is Accelerate's wrapper. A subclass with its own `step` does not count, and so stays wrapped."""
     wrapper = getattr(sys.modules.get("accelerate.optimizer"), "AcceleratedOptimizer", None)
     return wrapper is not None and isinstance(optimizer, wrapper) and type(optimizer).step is wrapper.step
 
@@ -44,12 +44,15 @@ def bare_scheduler(scheduler: Any) -> Any:
 
 
 def bare_model(model: Any) -> Any:
-    """Still wrapped for DDP or compiled."""
+    """The model without Fabric's wrapper. A wrapper of DDP or of `torch.compile` stays on."""
     return model._forward_module if _is(model, "_FabricModule", *_FABRIC_MODULES) else model
 
 
 def advance(scheduler: Any) -> None:
-    """By one update. Accelerate's moves once for each process, but only when its own window closes."""
+    """Advances a scheduler by one update.
+
+    Accelerate's wrapper steps once for each process, but only when its own window closes, so it is told that one has.
+    """
     if bare_scheduler(scheduler) is scheduler:
         scheduler.step()
         return
@@ -89,7 +92,7 @@ def _has_own_scaler(wrapper: object, strategy: object) -> bool:
 
 
 class Framework:
-    """What the wrappers that a step was given still expect of it."""
+    """Does what Accelerate's and Fabric's wrappers still expect, although the step bypasses them."""
 
     def __init__(self, optimizers: Sequence[Any] = (), model: object = None) -> None:
         self._optimizers = [each for each in optimizers if bare_optimizer(each) is not each]
@@ -105,7 +108,7 @@ class Framework:
                 )
 
     def allowing_backward(self) -> AbstractContextManager[None]:
-        """Under its mixed precision, Fabric refuses any backward pass but its own, which does no more than ours."""
+        """Lets the step run a backward pass. Under mixed precision Fabric refuses any but its own equivalent one."""
         return self._as_fabrics_backward() if self._has_fabric else _NOTHING
 
     @contextmanager

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 def outside_inference_mode(function: Callable[P, T]) -> Callable[P, T]:
-    """For whatever makes tensors that are kept. Under inference mode, it runs as under `no_grad` instead.
+    """Decorates a function that makes tensors to keep. Under inference mode, it runs as under `no_grad` instead.
 
     In a compiled function it is a graph break, and runs as it does outside.
     """

@@ -11,5 +11,5 @@ _NOTHING = nullcontext()
 
 
 def phase(name: str) -> AbstractContextManager[Any]:
-    """`record_function` costs microseconds even when nothing records."""
+    """Labels a block for the profiler, only while one runs: `record_function` costs microseconds even without one."""
     return record_function(f"ampstep.{name}") if is_profiling() else _NOTHING

@@ -10,27 +10,27 @@ from time import monotonic
 from types import FrameType
 from typing import Any
 
-# The C functions: the wrappers in `signal` convert to enums, which costs as much as a small update.
+# These are the C functions. The wrappers in `signal` convert to enums, which costs as much as a small update.
 _signal = getattr(signal, "_signal", signal)
 
-# Ctrl-C, and what cluster schedulers send before they pre-empt a job.
+# These are Ctrl-C, and what cluster schedulers send before they pre-empt a job.
 _SIGNALS = [int(getattr(signal, name)) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
-# Under a launcher one Ctrl-C arrives twice, from the terminal and forwarded. Only a later repeat is insistence.
+# Under a launcher, one Ctrl-C arrives both from the terminal and forwarded. So only a later repeat breaks a block.
 _PATIENCE_SECONDS = 2.0
 
 Handler = Callable[[int, FrameType | None], Any]
 
 
 _sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else None
-# Room for any platform's `struct sigaction`.
+# This is enough room for any platform's `struct sigaction`.
 _ACTION_BYTES = 512
-# Only the main thread sets handlers, so one for each signal will do.
+# Only the main thread sets handlers, so one buffer for each signal is enough.
 _ACTIONS = {number: ctypes.byref(ctypes.create_string_buffer(_ACTION_BYTES)) for number in _SIGNALS}
 
 
 def _set_handler(number: int, handler: Handler) -> None:
-    """Changes only what Python calls.
+    """Sets the handler that Python calls, and leaves the operating system's handler as it is.
 
     `signal.signal` also resets the process's own handler and its flags, which are faulthandler's or asyncio's to set.
     """
@@ -77,12 +77,13 @@ class Uninterrupted:
             if type(handler) is _StandIn:
                 if handler.block.holding_in == os.getpid():
                     continue
-                handler = handler.handler  # Left behind by a signal that came as the handlers were being swapped.
+                # This stand-in was left behind by a signal that came while the handlers were being swapped.
+                handler = handler.handler
             if callable(handler):
                 stand_in = _StandIn(self, handler)
                 self._stand_ins.append((number, stand_in))
                 _set_handler(number, stand_in)
-        # Last, so that an exception above leaves nothing that holds for ever. A forked child holds nothing either.
+        # This comes last, so that an exception above cannot hold signals for ever. A forked child has another pid.
         self.holding_in = os.getpid()
 
     def __exit__(self, *_: object) -> None:
@@ -90,7 +91,7 @@ class Uninterrupted:
         try:
             while self._stand_ins:
                 number, stand_in = self._stand_ins.pop()
-                if _signal.getsignal(number) is stand_in:  # Else user code has set a handler of its own.
+                if _signal.getsignal(number) is stand_in:  # Otherwise user code has set its own handler.
                     _set_handler(number, stand_in.handler)
         finally:
             if self.held:
@@ -107,7 +108,7 @@ class Uninterrupted:
 
 
 class _StandIn:
-    """A signal's handler during a block. At any other time it passes the signal on."""
+    """The handler that holds a signal back during an `Uninterrupted` block. At any other time it passes it on."""
 
     __slots__ = ("block", "handler")
 

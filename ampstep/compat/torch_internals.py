@@ -16,7 +16,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 @cache
 def foreach(name: str) -> Callable[..., Any]:
-    """Use `multi_tensor`, which knows what lists they can take."""
+    """torch's `_foreach_<name>`. Call it through `multi_tensor`, which splits up the lists that it cannot take."""
     return cast(Callable[..., Any], getattr(torch, f"_foreach_{name}"))
 
 
@@ -38,7 +38,7 @@ def version(tensor: Tensor) -> int:
 
 
 def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A test of whether as many other tensors have the same classes, dtypes, devices, shapes and strides.
+    """A function that tests whether other tensors have the classes, dtypes, devices, shapes and strides of these.
 
     It is the guard of torch.compile: four times faster than asking each tensor, and it keeps none of them alive.
     """
@@ -63,18 +63,18 @@ def memory_users(tensor: Tensor) -> tuple[int, int]:
 
 
 def is_view(tensor: Tensor) -> bool:
-    """Whether it keeps alive the tensor that it was made from."""
+    """Whether the tensor keeps alive another one that it was made from."""
     return tensor._base is not None
 
 
 def compiles_cuda_graphs(device: torch.device) -> bool:
-    """After `torch.compile(mode="reduce-overhead")`, whose outputs are overwritten although nothing else holds them."""
+    """Whether `torch.compile` runs CUDA graphs on the device, which overwrite outputs that nothing else holds."""
     trees = sys.modules.get("torch._inductor.cudagraph_trees")
     if trees is None or device.type != "cuda":
         return False
     try:
         return trees.get_manager(device.index, create_if_none_exists=False) is not None
-    except AssertionError:  # Older releases, in another thread than the one that imported the module.
+    except AssertionError:  # Older releases raise this outside the thread that imported the module.
         return False
 
 
@@ -84,7 +84,7 @@ def never_traced(function: F) -> F:
 
 
 def is_any_autocast_enabled() -> bool:
-    """On a CPU, CUDA, and most other types of device."""
+    """Whether autocast is on for a CPU, for CUDA, or for most other types of device."""
     return torch._C._is_any_autocast_enabled()
 
 
@@ -136,13 +136,13 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
 
 
 def takes_hooks(optimizer: Optimizer) -> bool:
-    """A wrapper that never calls `Optimizer.__init__` has nowhere to keep them."""
+    """Whether hooks can be registered. A wrapper that never calls `Optimizer.__init__` has nowhere to keep them."""
     kinds = "step_pre", "load_state_dict_pre", "load_state_dict_post"
     return all(f"_optimizer_{kind}_hooks" in vars(optimizer) for kind in kinds)
 
 
 def has_optimizer_in_backward(parameter: Tensor) -> bool:
-    """After `torch.distributed.optim._apply_optimizer_in_backward`."""
+    """Whether `torch.distributed.optim._apply_optimizer_in_backward` was applied to the parameter."""
     return hasattr(parameter, "_in_backward_optimizers")
 
 
@@ -173,7 +173,7 @@ def overlaps_with_ddp(optimizer: Optimizer) -> bool:
 
 
 def scaler_fingerprint(scaler: Any) -> tuple[object, ...]:
-    """Changes whenever a GradScaler's state does, and never waits for a device."""
+    """A value that changes whenever a GradScaler's state does. Getting it never waits for a device."""
     settings = (scaler.get_growth_factor(), scaler.get_backoff_factor(), scaler.get_growth_interval())
     if scaler._scale is None:
         return (*settings, scaler._init_scale, scaler._init_growth_tracker)
@@ -208,7 +208,7 @@ REPLICATE = "_replicate_for_data_parallel"
 
 
 def copies_to_replicas(node: object) -> bool:
-    """Whether it is the autograd node with which `nn.DataParallel` gives each replica the parameters."""
+    """Whether this is the autograd node with which `nn.DataParallel` gives each replica the parameters."""
     return function_of(type(node)) is loaded("torch.nn.parallel._functions", "Broadcast")
 
 

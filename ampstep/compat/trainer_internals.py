@@ -25,7 +25,7 @@ OVERRIDDEN = (
 
 
 def check_version() -> None:
-    """An override that is never called would leave Trainer's own clipping and saving in place, in silence."""
+    """Refuses a Trainer that lacks a method in OVERRIDDEN, since its own clipping or saving would silently stay on."""
     if missing := [name for name in OVERRIDDEN if not hasattr(transformers.Trainer, name)]:
         raise UnsupportedError(
             f"The Trainer of transformers {transformers.__version__} has no {missing[0]}. ampstep supports {SUPPORTED}."
@@ -45,19 +45,19 @@ class TrainerEvents(ABC):
 
     @abstractmethod
     def _ampstep_training(self) -> AbstractContextManager[None]:
-        """Around one attempt at training."""
+        """Wraps one attempt at training."""
 
     @abstractmethod
     def _ampstep_prepared(self) -> None:
-        """The model is wrapped and the optimizer is made, and its state is not loaded yet. It may come twice."""
+        """Called, perhaps twice, when the model is wrapped and the optimizer made, before its state is loaded."""
 
     @abstractmethod
     def _ampstep_grad_norm(self) -> float:
-        """A window's last `training_step` is over."""
+        """Called after a window's last `training_step`. Returns the gradient norm for Trainer to log."""
 
     @abstractmethod
     def _ampstep_optimizer_files(self, saves: bool) -> AbstractContextManager[None]:
-        """Around Trainer's own saving or loading of the optimizer."""
+        """Wraps Trainer's own saving or loading of the optimizer."""
 
     @abstractmethod
     def _ampstep_save(self, folder: str) -> None: ...
@@ -94,7 +94,7 @@ class TrainerEvents(ABC):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None:
-            self._ampstep_prepared()  # First, or torch would round the state to 16-bit weights.
+            self._ampstep_prepared()  # The step must exist first, or torch would round the state to 16 bits.
             with self._ampstep_optimizer_files(saves=False):
                 self._trainer()._load_optimizer_and_scheduler(checkpoint)
             self._ampstep_load(checkpoint)

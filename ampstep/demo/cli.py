@@ -1,4 +1,4 @@
-"""Arguments, progress and the final table."""
+"""The command line of `python -m ampstep`: its arguments, progress and final table."""
 
 import argparse
 import json
@@ -95,7 +95,7 @@ def _run(options: argparse.Namespace) -> None:
 
 
 def _check(options: argparse.Namespace) -> None:
-    """Before training, so that a minute's work is not lost to a typing error."""
+    """Checks the options before training, so that a minute's work is not lost to a typing error."""
     if options.updates < 1:
         raise UsageError(f"--updates must be 1 or more, got {options.updates}.")
     if options.fsdp and not under_torchrun():

@@ -9,7 +9,7 @@ from ampstep.demo.model import CONTEXT
 
 # A tenth is held out, and must hold at least one row.
 SHORTEST = 10 * (CONTEXT + 1)
-# Far more than the demo gets through, and it keeps a huge file or an endless pipe out of memory.
+# This is far more than the demo gets through, and it keeps a huge file or an endless pipe out of memory.
 LONGEST = 2**26
 
 
@@ -37,7 +37,7 @@ def read_text(path: Path | None) -> bytes:
 
 
 class Text:
-    """Batches are rows of `CONTEXT + 1` bytes. The last tenth of the text is held out."""
+    """Serves a text in batches whose rows have `CONTEXT + 1` bytes. The last tenth of the text is held out."""
 
     def __init__(self, data: bytes) -> None:
         everything = torch.frombuffer(bytearray(data), dtype=torch.uint8)

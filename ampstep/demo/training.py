@@ -25,15 +25,15 @@ class Report:
     engine: str
     first_loss: float
     final_loss: float
-    """The mean over the last tenth of the updates."""
+    """The mean loss over the last tenth of the updates."""
     held_out_loss: float
     updates: int
     skips: int
     final_scale: float
     ms_per_update: float
-    """The median, with the forward and backward passes."""
+    """The median time of an update, its forward and backward passes included."""
     bytes_per_parameter: float
-    """Of weights, masters and moments, as they are saved."""
+    """The size of the weights, masters and moments as they are saved."""
 
 
 def train(
@@ -71,7 +71,7 @@ def train(
     losses, seconds = [], []
     while step.updates < updates:
         started = time.perf_counter()
-        # Drawn by the number of updates: a skipped window is tried again, and every mode sees the same data.
+        # The number of updates seeds the batch, so a skipped window is retried and every mode sees the same data.
         window = text.batch(world.size * MICRO_BATCHES * ROWS, seed * 1_000_003 + step.updates)
         for batch in window.chunk(world.size)[world.rank].chunk(MICRO_BATCHES):
             with step.autocast():

@@ -16,11 +16,11 @@ from ampstep.weights.parameters import ParameterSet, Slot
 
 _LARGEST = torch.finfo(torch.float16).max
 _SMALLEST_NORMAL = torch.finfo(torch.float16).smallest_normal
-# Within two doublings of the scale from overflow.
+# A value above this is within two doublings of the loss scale from overflow.
 _NEAR_OVERFLOW = _LARGEST / 4
-# A value that has underflown to 0 looks like a true 0. A second pass at this much more scale tells them apart.
+# A value that underflowed to 0 looks like a true 0. A second pass at this much more scale tells them apart.
 _BOOST = 2.0**12
-# Every gradient has a few tiny values.
+# Every gradient has a few tiny values, so underflow is reported only from this share on.
 _HARMFUL_SHARE = 0.1
 
 
@@ -30,7 +30,7 @@ class ParameterDiagnosis:
 
     name: str
     grad_norm: float | None
-    """Of the true gradient. `None` if it got none."""
+    """The L2 norm of the true gradient, or `None` if the parameter got none."""
     underflow: float
     """The share below 2⁻¹⁴, where fp16 loses digits, including those that became 0."""
     near_overflow: float
@@ -88,7 +88,7 @@ class Diagnoser:
     def _rows(
         self, sums: dict[Slot, Tensor], boosted: dict[Slot, Tensor], unit: float, scale: float
     ) -> tuple[list[ParameterDiagnosis], float]:
-        """Also returns the largest scaled magnitude."""
+        """A row for each trainable parameter, and the largest magnitude among the scaled gradients."""
         rows, peak = [], 0.0
         for slot in self._parameters.slots:
             if slot in sums:
@@ -105,9 +105,9 @@ class Diagnoser:
         return rows, peak
 
     def _backward_aside(self, loss: Tensor, factor: float) -> dict[Slot, Tensor]:
-        """Keeps the graph, so that the same loss can still go to the step."""
+        """The gradients of `factor * loss`, outside any window. The graph is kept, so the loss can still be used."""
         scratch, drift = Window(), self._scale.drift()
-        # Stray gradients are kept too, for the next micro-batch to report.
+        # Gradients that did not come through the step are put back too, for the next micro-batch to report.
         everything = [*self._parameters.sources, *(parameter for _, parameter in self._parameters.outsiders())]
         kept = [(parameter, parameter.grad) for parameter in everything]
         try:

@@ -12,7 +12,7 @@ _requires_grad = attrgetter("requires_grad")
 
 
 class ModelChanges:
-    """Keeps views of the dicts in which modules hold their children and parameters, and what was in them."""
+    """Detects changes by keeping live views of each module's children and parameters, and what was in them."""
 
     def __init__(self, model: nn.Module | None) -> None:
         self._model = model
@@ -24,7 +24,7 @@ class ModelChanges:
         return ModelChanges, (self._model,)
 
     def remember(self, frozen: list[Tensor]) -> None:
-        """The model as it is now. Unfreezing one of `frozen` is a change too."""
+        """Records the model as it is now. Unfreezing one of `frozen` will count as a change too."""
         modules = () if self._model is None else self._model.modules()
         self._views = [view for module in modules for view in torch_internals.member_views(module)]
         self._members, self._frozen = list(chain.from_iterable(self._views)), frozen

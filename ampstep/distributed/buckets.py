@@ -26,12 +26,12 @@ class Bucket:
     device: torch.device
     slots: list[Slot] = field(default_factory=list)
     views: list[tuple[torch.Size, tuple[int, ...], int]] = field(default_factory=list)
-    """Shape, strides and offset of each slot's gradient."""
+    """The shape, strides and offset of each slot's gradient in the flat bucket."""
     size: int = 0
 
 
 class BucketPlan:
-    """The same on every rank: the model's parameters last to first, which is roughly how gradients arrive."""
+    """Assigns parameters to buckets alike on every rank, last to first, which is roughly how gradients arrive."""
 
     def __init__(self, slots: Sequence[Slot], parameters: ParameterSet, bucket_bytes: int) -> None:
         model = parameters.model
@@ -56,7 +56,7 @@ class BucketPlan:
 
 
 def _always_sparse(model: torch.nn.Module | None) -> set[Tensor]:
-    """Sparse embeddings, but for those tied to a layer that gives them a dense gradient."""
+    """The weights of sparse embeddings, except those tied to a layer that gives them a dense gradient."""
     sparse = sparse_weights(model)
     for module in model.modules() if model is not None and sparse else ():
         if not getattr(module, "sparse", False):
@@ -81,7 +81,7 @@ class Reduction:
         """Moves the next bucket's gradients out of `sums`, and returns where the sum of the ranks' `tail` will be."""
         bucket = self._plan.buckets[self.started]
         extra = 0 if tail is None else len(tail)
-        # Allocated as the gradients are freed, so that the two are never alive at full size together.
+        # A bucket is allocated only as its gradients are freed, so that two full sets are never alive together.
         flat = torch.empty(bucket.size + extra, dtype=bucket.dtype, device=bucket.device)
         targets, sources, unused = [], [], []
         for slot, view in zip(bucket.slots, bucket.views, strict=True):
@@ -90,7 +90,7 @@ class Reduction:
                 unused.append(target)
             else:
                 self.had_sum.add(slot)
-                slot.buffer = None  # Kept for the next window, it would be a second set of fp32 gradients.
+                slot.buffer = None  # Keeping the buffer would mean a second set of fp32 gradients.
                 targets.append(target)
                 sources.append(total.to_dense() if total.is_sparse else total)
         multi_tensor.copy_(targets, sources)
@@ -122,7 +122,7 @@ class Reduction:
         return ratio.to(device) if isinstance(ratio, Tensor) else ratio
 
     def _reduce_rows(self, slot: Slot, total: Tensor | None) -> Tensor:
-        """Two dense all-reduces, since NCCL has none for sparse tensors: which rows, then their values."""
+        """Sums a sparse gradient in two dense all-reduces, of rows and then of values, since NCCL has no sparse one."""
         weight = slot.source
         dtype = at_least_fp32(weight.dtype)
         touched = torch.zeros(len(weight), dtype=torch.uint8, device=weight.device)

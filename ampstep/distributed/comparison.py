@@ -17,7 +17,7 @@ class Topic(NamedTuple):
 
 
 def digest(text: str) -> list[int]:
-    """48 bits in two numbers, which stay exact also on a device that sends them as fp32."""
+    """A 48-bit hash of `text` as two numbers, which stay exact also on a device that sends them as fp32."""
     hashed = hashlib.blake2b(text.encode(), digest_size=6).digest()
     return [int.from_bytes(half, "little") for half in (hashed[:3], hashed[3:])]
 
@@ -39,7 +39,7 @@ def compare(topics: Sequence[Topic], rank: int, size: int, largest: Largest) -> 
 
 
 def _difference(topics: Sequence[Topic], of_rank_0: list[dict[str, str]], own: list[dict[str, str]], rank: int) -> str:
-    """The first one, or nothing."""
+    """A message about the first setting that differs from rank 0's, or "" if none does."""
     for topic, theirs, ours in zip(topics, of_rank_0, own, strict=True):
         for name in theirs | ours:
             if ours.get(name) != theirs.get(name):
@@ -51,7 +51,7 @@ def _difference(topics: Sequence[Topic], of_rank_0: list[dict[str, str]], own: l
 
 
 def _broadcast(text: str, is_sender: bool, largest: Largest) -> str:
-    """torch's own would unpickle what it gets, and needs the current device to have been set."""
+    """Sends `text` to all ranks. torch's broadcast of objects unpickles, and needs the current device to be set."""
     sent = text.encode() if is_sender else b""
     (length,) = largest([len(sent)])
     return bytes(map(int, largest(list(sent.ljust(int(length), b"\0"))))).decode()

@@ -14,7 +14,7 @@ from ampstep.tensors.precision import HALF_DTYPES, at_least_fp32
 
 
 class DeferredSums:
-    """Keeps them between micro-batches, in fp32, and lends them to FSDP for each backward pass to add to.
+    """Keeps unreduced gradients in fp32 between micro-batches, and lends them to FSDP for each backward pass.
 
     Left with FSDP they would be summed in 16 bits, and any other backward pass would add to them or reduce them.
     """
@@ -22,19 +22,22 @@ class DeferredSums:
     def __init__(self, modules: Sequence[Any]) -> None:
         self._modules = modules
         self._sums: dict[Any, Tensor] = {}
-        """By FSDP's record of the parameter."""
+        """The sums, keyed by FSDP's record of the parameter."""
         self._reference = 0.0
 
     def __bool__(self) -> bool:
         return bool(self._sums)
 
     def parameters(self) -> set[Tensor]:
-        """The sharded ones that have a sum."""
+        """The sharded parameters that have a sum."""
         return {member.sharded_param for member in self._sums}
 
     @contextmanager
     def lent(self, reference: float, *, may_defer: bool, counts: bool = True) -> Iterator[None]:
-        """Around backward passes whose weight is relative to `reference`. `counts`: it is above 0 on some rank."""
+        """Gives FSDP the sums, for the backward passes inside the block to add to.
+
+        Their micro-batch weights are relative to `reference`. `counts` says that the weight is above 0 on some rank.
+        """
         defers = may_defer and distributed_internals.fsdp_defers(self._modules)
         with distributed_internals.fsdp_finishing(self._modules, may_defer), ExitStack() as stack:
             if not (defers or self._sums):
@@ -63,7 +66,7 @@ class DeferredSums:
                 self._sums[member], member.unsharded_accumulated_grad = total.to(at_least_fp32(total.dtype)), None
 
     def reduce(self, reference: float) -> None:
-        """Onto `.grad` of the sharded parameters, with no backward pass."""
+        """Reduces the sums onto `.grad` of the sharded parameters, with no backward pass."""
         with self.lent(reference, may_defer=False):
             distributed_internals.fsdp_reduce_now(self._modules)
 

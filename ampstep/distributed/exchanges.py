@@ -1,4 +1,4 @@
-"""Backward passes that send gradients between ranks, as those of a loss that gathers from all do."""
+"""Backward passes that exchange gradients between ranks, as when a loss gathers its inputs from all of them."""
 
 import math
 import re
@@ -16,14 +16,14 @@ from ampstep.compat.graph import nodes_of
 from ampstep.gradients.closed_window import values_of
 
 _COLLECTIVE = re.compile(r"all_?gather|all_?reduce|reduce_?scatter|all_?to_?all", re.IGNORECASE)
-# These keep each rank's loss to itself: they exchange only what belongs to one batch, or finished gradients.
+# These modules keep each rank's loss to itself: they exchange only parts of one batch, or finished gradients.
 _WRAPPERS = re.compile(r"torch\.(distributed\.(fsdp|tensor|_composable)|nn\.parallel)")
 _HELPER_DEPTH = 2
 _OPAQUE = re.compile(r"Checkpoint|Compiled")
 
 
 def has_exchange(loss: Tensor) -> bool:
-    """All ranks get the same answer, since a collective that only some of them make would hang by itself."""
+    """Whether the loss's graph has a collective. All ranks get the same answer, or it would hang anyway."""
     return bool(_exchanges(list(nodes_of(loss))))
 
 
@@ -67,11 +67,11 @@ def _names_a_collective(function: Any, depth: int) -> bool:
 def adding_nothing(
     loss: Tensor | None, leaves: Sequence[Tensor], is_known: bool = False
 ) -> Iterator[Callable[[Sequence[Tensor]], None]]:
-    """For a backward pass of weight 0, whose factor of 0 would leave NaN as it is.
+    """Makes a backward pass of weight 0 add nothing from this rank. A factor of 0 alone would leave NaN as it is.
 
-    Whatever comes before the first exchange is this rank's own, and becomes 0. After it come the other ranks'
-    gradients, which count. `is_known`: there is one, whether or not the graph shows it. It yields a function
-    that takes leaves which appear later.
+    Gradients before the first exchange between ranks are this rank's own, and become 0. After it come the other
+    ranks' gradients, which count. `is_known` says that there is an exchange, whether or not the graph shows it.
+    The block gets a function to call with any leaves that appear later.
     """
     nodes = [] if loss is None else list(nodes_of(loss))
     exchanges = _exchanges(nodes)
@@ -87,7 +87,7 @@ def adding_nothing(
         return None if exchanged else tuple(None if each is None else torch.zeros_like(each) for each in grads)
 
     def blank_leaf(grad: Tensor) -> Tensor:
-        if may_hide_one:  # 0 times anything is 0 or NaN.
+        if may_hide_one:  # This rank's part was multiplied by 0, so it is 0 or NaN.
             grad = grad.clone()
             values_of(torch_internals.local(grad)).nan_to_num_(0.0, math.inf, -math.inf)
             return grad

@@ -43,7 +43,7 @@ def all_arrive(group: Any, name: str, patience: timedelta) -> bool:
 
 
 def _host_group(group: Any, device: torch.device, may_make: bool) -> Any:
-    """`group` if it takes CPU tensors, which NCCL alone does not. Else the same ranks on gloo, if torch has that."""
+    """A group that takes CPU tensors, which NCCL does not: `group` itself, its ranks on gloo, or else `None`."""
     if "cpu:" in dist.get_backend_config(group):
         return group
     if may_make and group not in _gloo_twins and dist.is_gloo_available():

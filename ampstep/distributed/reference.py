@@ -1,4 +1,4 @@
-"""Agreeing on the weight that a backward pass is relative to, where that pass mixes the ranks' gradients."""
+"""Agreeing on the reference that micro-batch weights are divided by, when a backward pass mixes ranks' gradients."""
 
 from datetime import timedelta
 from typing import Any
@@ -13,7 +13,7 @@ from ampstep.errors import UnsupportedError
 from ampstep.gradients.window import Window
 
 PATIENCE = timedelta(minutes=1)
-"""How long a rank whose loss is a constant waits to hear that the others' are too."""
+"""How long a rank whose loss is a constant waits to hear that the other ranks' losses are constants too."""
 STATE_KEY = "even_weights"
 
 
@@ -48,7 +48,7 @@ class SharedReference:
         return BackwardPlan(weight, max(heaviest, reference), not any_constant, loss, counts=heaviest > 0)
 
     def release(self) -> None:
-        """A micro-batch that mixes nothing lets each rank go by its own weights."""
+        """Resumes the exchanges, since a micro-batch that mixes no gradients lets each rank use its own reference."""
         self._is_fixed = False
 
     def close_window(self, is_even: bool) -> None:
@@ -59,7 +59,7 @@ class SharedReference:
         self._is_in_use = self._is_fixed = False
 
     def state_dict(self) -> dict[str, Any]:
-        """Another reference rounds differently, so an exact resume needs this. It is empty in most runs under DDP."""
+        """The flags that choose the reference, which affects rounding and so an exact resume. Often empty under DDP."""
         flags = [self._was_even, self._is_in_use, self._is_fixed]
         return {STATE_KEY: flags} if any(flags) else {}
 

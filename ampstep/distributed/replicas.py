@@ -18,12 +18,12 @@ _SAMPLE = 64
 
 
 class Shard(NamedTuple):
-    """Ranks with the same shard of a parameter are its replicas."""
+    """Which of a parameter's `total` shards a rank holds. Ranks with the same shard are replicas of each other."""
 
     number: int
     total: int
     layout: str
-    """The same for parameters that are cut alike."""
+    """A text that is equal for parameters that are sharded alike."""
 
 
 def shard_of(slot: Slot) -> Shard:
@@ -38,7 +38,7 @@ def shard_of(slot: Slot) -> Shard:
 
 
 def checksums(tensors: Mapping[Slot, Sequence[Tensor]]) -> dict[Slot, str]:
-    """Of a sample of each slot's tensors, in one read. That tells other seeds and other checkpoints apart."""
+    """A checksum of a sample of each slot's tensors, in one read. It tells other seeds and checkpoints apart."""
     samples = {slot: [_sample(local(each)) for each in own if _is_plain(local(each))] for slot, own in tensors.items()}
     parts = [part for own in samples.values() for part in own]
     values = iter(read(*parts) if parts else ())
@@ -51,14 +51,14 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    """It takes in the last element, since rows that were added to an embedding come last."""
+    """Evenly spaced elements, the last one included, since rows that were added to an embedding come last."""
     flat = tensor.detach().real.reshape(-1)
     stride = len(flat) // _SAMPLE | 1
     return flat[(len(flat) - 1) % stride :: stride].to(torch.float32, copy=True)
 
 
 def shards_differ(sums: Mapping[Slot, str], size: int, largest: Largest) -> bool:
-    """Whether two replicas of a shard have other checksums. All ranks must have the same slots, cut alike."""
+    """Whether two replicas of a shard have different checksums. All ranks must have the same slots, sharded alike."""
     by_shard: dict[Shard, str] = {}
     for slot, checksum in sums.items():
         if (shard := shard_of(slot)).total < size:

@@ -21,7 +21,7 @@ from ampstep.tensors.devices import widest_float
 from ampstep.tensors.transfers import moved, upload_into
 from ampstep.weights.parameters import ParameterSet
 
-# The columns. The host knows all but the last two.
+# These are the table's columns. The host knows all but the last two.
 REFERENCE, WEIGHT, LIGHTEST, HEAVIEST, UNEVEN, SCALE, UPDATES, RATES, DRIFT, DRIFT_COUNT = range(10)
 OVERFLOWED, ENGINE_FAILED, CODE_AROUND_STEP, SHARE, LOSS, PENALTY, COLUMNS = range(10, 17)
 # A summary has the total share, loss and weight, then each column's highest number, then each one's lowest.
@@ -43,9 +43,9 @@ class Weights(NamedTuple):
     """How the weights of a window's micro-batches compare."""
 
     alike: bool
-    """All ranks had the same ones, as far as it shows."""
+    """Whether all ranks had the same weights, as far as the table shows."""
     even: bool
-    """Every micro-batch of every rank had one and the same."""
+    """Whether every micro-batch of every rank had the same weight."""
 
 
 class TotalsTable:
@@ -55,7 +55,7 @@ class TotalsTable:
         self._parameters, self._scale, self._skips, self._engines = parameters, scale, skips, engines
 
     def write(self, window: Window, rank: int, size: int, device: torch.device) -> Tensor:
-        """Zeros but for this rank's row, so that a sum over ranks gathers the rows."""
+        """The table with zeros in all but this rank's row, so that a sum over ranks gathers the rows."""
         is_uneven = window.lightest != window.heaviest or window.share != window.pending
         weights = window.reference, window.weight, window.lightest, window.heaviest, is_uneven
         progress = window.scale, self._skips.updates, self._rates(), *self._scale.drift()
@@ -69,23 +69,23 @@ class TotalsTable:
         return table
 
     def _rates(self) -> float:
-        """A rate that lives on a GPU is left out, since reading it would wait. Rounding forgives a last bit of cos."""
+        """The sum of the learning rates, rounded to ignore a last bit. A rate on a GPU is left out, to avoid a wait."""
         rates = [group.get("lr") for group in self._parameters.groups]
         known = (rate for rate in rates if isinstance(rate, Real) or (isinstance(rate, Tensor) and rate.is_cpu))
         return to_fp32(math.fsum(map(float, known)))
 
     @staticmethod
     def summary(table: Tensor) -> Tensor:
-        """It begins with the share, which like the loss is relative to the largest of the ranks' references."""
+        """Condenses the reduced table. The total share and loss are relative to the largest reference weight."""
         highest = table.amax(0)
-        # No scale is 0, so a row with that was never written, as in a dry run on torch's fake process group.
+        # No scale is 0, so a row with scale 0 was never written, as in a dry run on torch's fake process group.
         lowest = (table + torch.where(table[:, SCALE : SCALE + 1] > 0, 0.0, math.inf)).amin(0)
         ratios = (table[:, REFERENCE : REFERENCE + 1] / highest[REFERENCE]).nan_to_num_(0.0)
         share_and_loss = (table[:, SHARE : LOSS + 1] * ratios).sum(0)
         return torch.cat([share_and_loss, table[:, WEIGHT : WEIGHT + 1].sum(0), highest, lowest])
 
     def ordinary(self, window: Window) -> list[Bounds]:
-        """Bounds on the summary, within which the ranks agree, have some weight and no news, and no loss is bad."""
+        """Bounds on the summary, within which the ranks agree, have some weight and a finite loss, and set no flag."""
         row = [ANY_NUMBER] * COLUMNS
         for column, own in ((SCALE, window.scale), (UPDATES, self._skips.updates), (RATES, self._rates())):
             row[column] = own, own

@@ -1,4 +1,4 @@
-"""What engines are given."""
+"""The `Update` that every engine is given, and the constants that engines share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,9 +13,9 @@ from ampstep.weights.parameters import Group, ParameterSet
 ENGINE_VARIABLE = "AMPSTEP_ENGINE"
 """The environment variable that `engine="auto"` obeys."""
 TINY_FACTOR = 2.0**-100
-"""Factors reach the kernels as fp32. One below this is split in two, or it would zero a huge gradient."""
+"""Factors reach the kernels as fp32. A smaller one than this is split in two, or it would zero a huge gradient."""
 HUGE_NORM = 2.0**63
-"""Beyond it an element's square may overflow fp32, and torch's fused Adam for CUDA then makes the weight NaN."""
+"""Beyond this norm a square may overflow fp32, and torch's fused Adam for CUDA then makes the weight NaN."""
 
 
 class TrialFailed(Exception):
@@ -30,17 +30,17 @@ class Update:
     optimizers: Sequence[Optimizer]
     gradients: Gradients
     factors: Sequence[float]
-    """Unscaling, averaging and clipping in one number per group."""
+    """For each parameter group, one number that unscales, averages and clips."""
     limit: float | None = None
     decay: Sequence[float] | None = None
     """Per group, the decoupled decay of the slots that decay. It replaces the optimizer's own."""
     is_huge: bool = False
-    """The gradient's norm is HUGE_NORM or more."""
+    """Whether the gradient's norm is HUGE_NORM or more."""
     seed: int = 0
-    """For the noise of compact storage. It is another in each update, and in each step."""
+    """The seed of compact storage's rounding noise. It differs between updates, and between steps."""
 
     def only(self, optimizers: Sequence[Optimizer]) -> "Update":
-        """The part that concerns some of the optimizers."""
+        """The part of this update that concerns `optimizers`."""
         if len(optimizers) == len(self.optimizers):
             return self
         groups = self.parameters.groups_of(optimizers)

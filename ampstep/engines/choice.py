@@ -1,4 +1,4 @@
-"""Which fused engine a step has. It goes by the argument, the environment, the device, the trial and the ranks."""
+"""Choosing a step's fused engine, by the argument, the environment, the device, the kernels' trial and the ranks."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ Largest = Callable[[Sequence[float]], list[float]]
 """A collective that gives each value's maximum over the ranks."""
 
 _OWN_KERNELS = {"cpu": "numba", "cuda": "triton"}
-# From the slowest up. The package's own kernels come after these.
+# These are ordered from the slowest up. The package's own kernels are faster than both.
 _FALLBACKS = ("torch", "torch-fused")
 # Triton 3.2 cannot compile the kernels.
 _OLDEST_TRITON = "3.3"
@@ -77,7 +77,7 @@ class EngineChoice:
         return local(self._parameters.slots[0].parameter).device
 
     def for_update(self) -> FusedEngine | None:
-        """`fused`, for where the model is now. Until the first update it may still have been on its way there."""
+        """The engine for the model's present device. The model may have moved since the step was built."""
         if self._first_device() != self.device:
             self._load()
         if self._why_not_obeyed:
@@ -89,7 +89,7 @@ class EngineChoice:
         return self.fused
 
     def note_failure(self, failure: TrialFailed) -> None:
-        """The engine stays until `fall_back` or `compare`, since replicas are equal only on one engine."""
+        """Records a failed trial. The engine stays until `fall_back` or `compare`, as all ranks must use the same."""
         if self._requested != "auto":
             raise UnsupportedError(
                 f"engine={self._requested!r} cannot serve: {failure}. Use engine='auto'."
@@ -142,7 +142,7 @@ class EngineChoice:
 
 
 def _imported(name: str) -> tuple[FusedEngine | None, str | None]:
-    """The engine, or why there is none. Its package is imported only now."""
+    """Imports the engine's package, and returns the engine or the reason why there is none."""
     try:
         if name == "numba":
             from ampstep.engines.numba.engine import NumbaEngine

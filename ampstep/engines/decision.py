@@ -11,7 +11,7 @@ from torch import Tensor
 from ampstep.gradients.norms import ANY_NUMBER, NORM_EPSILON, Forecast, NormLimit
 from ampstep.tensors.transfers import Download, joined, upload
 
-# Within these, no true gradient comes near HUGE_NORM, and no factor is below TINY_FACTOR.
+# Within these bounds, no true gradient comes near HUGE_NORM, and no factor is below TINY_FACTOR.
 _SQUARES, _GRAD_SCALES = (0.0, 2.0**90), (2.0**-14, 2.0**99)
 
 
@@ -19,7 +19,7 @@ class DeviceDecision:
     """Queues the decision and its download. The device applies the update if every number is within its bounds.
 
     The host reads those very numbers, so it knows what the device has done. Whatever is out of the ordinary is left to
-    it: a skip, a sum of squares that overflowed, other ranks' news, or one of the `objections`, which are flags.
+    it: a skip, a sum of squares that overflowed, another rank's flag, or one of the flags in `objections`.
     """
 
     def __init__(self, forecast: Forecast, limit: NormLimit, objections: Sequence[Tensor]) -> None:
@@ -41,7 +41,7 @@ class DeviceDecision:
 
     @staticmethod
     def serves(forecast: Forecast, limit: NormLimit) -> bool:
-        # Under a lower limit, the host's formula has a special case for a norm of 0.
+        # With a `max_norm` below NORM_EPSILON, the host's formula has a special case for a norm of 0.
         devices = set(map(Tensor.get_device, forecast.gradients.tensors))
         return limit.max_norm >= NORM_EPSILON and devices == {forecast.numbers[0].get_device()}
 
@@ -67,7 +67,7 @@ def _grad_scales(forecast: Forecast, limit: NormLimit) -> tuple[Tensor, dict[int
     if math.isinf(limit.max_norm):
         return divisor.reshape(1) if isinstance(divisor, Tensor) else measured.new_full((1,), divisor), {}
     powers = measured[:count] if limit.order == 2 else measured[count : 2 * count]
-    # Slots come group by group.
+    # The slots are ordered by group, so each group's norms are next to each other.
     sizes = Counter(slot.group for slot in forecast.slots) if limit.per_group else {}
     parts = powers.split_with_sizes(list(sizes.values())) if sizes else [powers]
     if math.isinf(limit.order):

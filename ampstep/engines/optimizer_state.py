@@ -15,7 +15,7 @@ from ampstep.weights.parameters import ParameterSet, Slot
 
 
 def stored_names(formula: Formula, state_bits: int) -> list[str]:
-    """The keys of all its tensors but the step count."""
+    """The keys under which a formula's tensors are kept in `optimizer.state`, without the step count."""
     return [name for key in formula.state for name in names_of(key, formula.kind_of(key, state_bits))]
 
 
@@ -28,7 +28,7 @@ def is_missing(state: dict[str, Any], slot: Slot, formula: Formula) -> bool:
 
 
 def complete(parameters: ParameterSet, slots: Sequence[Slot], formulas: Mapping[int, Formula]) -> set[Slot]:
-    """Creates the state that is missing, and returns whose that was. All of it is then laid out like its weight."""
+    """Creates missing state, and returns the slots that had none. All state is then laid out like its weight."""
     created: dict[Slot, dict[str, Tensor]] = {}
     zeros: list[Tensor] = []
     for slot in slots:
@@ -41,7 +41,7 @@ def complete(parameters: ParameterSet, slots: Sequence[Slot], formulas: Mapping[
             if moment is not None and not same_order(moment.values, like):
                 moment.converted(like, moment.kind).put(state, key, slot)
     multi_tensor.zero_(zeros)
-    # Only now, so that running out of memory above leaves no parameter with a zero momentum buffer.
+    # The state is stored last, so that running out of memory above leaves no parameter with a zero momentum buffer.
     for slot, new in created.items():
         state = parameters.owners[slot.group].state[slot.parameter]
         for key in formulas[slot.group].state:
@@ -51,7 +51,7 @@ def complete(parameters: ParameterSet, slots: Sequence[Slot], formulas: Mapping[
 
 
 def _new_state(parameters: ParameterSet, slot: Slot, formula: Formula, zeros: list[Tensor]) -> dict[str, Tensor]:
-    """Adds to `zeros` the tensors that are yet to be filled with 0."""
+    """A parameter's first state. The tensors that the caller has yet to fill with 0 are appended to `zeros`."""
     group, like = parameters.groups[slot.group], local(slot.target)
     state, initial = {}, formula.rule.initial_state(parameters.owners[slot.group])
     if formula.rule.counts_steps:

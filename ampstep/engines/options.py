@@ -17,7 +17,7 @@ _PADDING = (0.0,) * MAX_OPTIONS
 
 
 def option_table(update: Update, rule: Rule) -> list[float | Tensor]:
-    """What depends on an option that lives on a GPU is a tensor there."""
+    """The table for one optimizer's update. An entry that depends on an option on a GPU is a tensor there."""
     (optimizer,), parameters = update.optimizers, update.parameters
     rows: list[float | Tensor] = []
     limit = math.inf if update.limit is None else update.limit

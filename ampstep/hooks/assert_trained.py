@@ -62,7 +62,7 @@ class AssertTrained(Hook, Attachable):
         self._before = {name: weight.detach().clone() for name, weight in self._weights(each)}
 
     def _weights(self, names: Container[str]) -> Iterator[tuple[str, Tensor]]:
-        """In full precision: an update may change only the low bits."""
+        """The named weights at their masters' precision, since an update may change only the low bits."""
         self._context.weights.reconcile()
         return ((slot.name, local(exact_values(slot))) for slot in self._context.parameters.slots if slot.name in names)
 

@@ -1,4 +1,4 @@
-"""What the ready-made hooks get beyond `Hook`. Users' hooks have only that, so none of this is public."""
+"""What the ready-made hooks can see of their step. Users' hooks get only `Hook`, so none of this is public."""
 
 import weakref
 from dataclasses import dataclass
@@ -14,14 +14,14 @@ Method = TypeVar("Method")
 
 
 def edits_no_weights(after_update: Method) -> Method:
-    """Spares this hook and the next a pass over the weights in search of edits. An override does not inherit it."""
+    """Marks an `after_update` that edits no weights, which saves a search for edits. An override loses the mark."""
     vars(after_update)["edits_no_weights"] = True
     return after_update
 
 
 @dataclass(eq=False)
 class HookContext:
-    """A hook's view of its step. It does not keep the step alive, so dropping that frees the memory at once."""
+    """A hook's view of its step. It does not keep the step alive, so dropping the step frees its memory at once."""
 
     parameters: ParameterSet
     weights: ModelWeights
@@ -30,7 +30,7 @@ class HookContext:
     step: "weakref.ref[Any] | None"
 
     def check_owner(self, step: object, hook: str) -> None:
-        """For a hook that can serve only one step."""
+        """Raises if the hook, which can serve only one step, has since been given to another."""
         if self.step is None or self.step() is not step:
             raise AmpStepError(f"This {hook} has since been given to another step. Give each step its own.")
 
@@ -48,13 +48,13 @@ class Attachable:
     """
 
     def __check__(self, parameters: ParameterSet) -> None:
-        """Refuses a step that it cannot serve, and changes nothing: the constructor may yet fail."""
+        """Refuses a step that the hook cannot serve. It must change nothing, since the constructor may yet fail."""
 
     def __attach__(self, context: HookContext) -> None:
-        """The step has been built."""
+        """Called once the step has been built."""
 
     def __moved__(self) -> None:
-        """The model has gone to another device, and the hook's copies are to follow it now."""
+        """Called when the model has gone to another device, so that the hook's copies can follow it."""
 
     def __discarded__(self) -> None:
-        """A window was dropped by `discard()` or by an exception."""
+        """Called when a window was dropped by `discard()` or by an exception."""

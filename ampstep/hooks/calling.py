@@ -27,7 +27,7 @@ class HookList:
         self.on_skip = self._overriding("on_skip")
         self._attachable = [hook for hook in self.all if isinstance(hook, Attachable)]
         self.backward: Callable[[Tensor, bool], None] | None = None
-        """What `step.backward` calls. Set only while `on_backward` runs."""
+        """The function that `step.backward` calls. It is set only while `on_backward` runs."""
 
     def check(self, parameters: ParameterSet) -> None:
         for hook in self._attachable:
@@ -51,7 +51,7 @@ class HookList:
             before_update(step)
 
     def call_after_update(self, step: object, result: StepResult, untouched: Sequence[Slot]) -> None:
-        """`untouched`: the slots that nothing can have edited since their update."""
+        """Calls each `after_update`. `untouched` has the slots that nothing can have edited since their update."""
         try:
             for after_update in self.after_update:
                 if not getattr(after_update, "edits_no_weights", False):
@@ -62,7 +62,7 @@ class HookList:
             self._weights.just_updated = ()
 
     def take_over_backward(self, step: object, loss: Tensor, backward: Callable[[Tensor, bool], None] | None) -> bool:
-        """Calls each `on_backward`, and returns whether one has done the backward pass. `None`: it is over."""
+        """Calls each `on_backward`, and returns whether the backward pass is done, as it is if `backward` is `None`."""
         calls, taken = 0, backward is None
 
         def counted(part: Tensor, retain_graph: bool) -> None:

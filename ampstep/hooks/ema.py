@@ -43,7 +43,7 @@ class EMA(Hook, Attachable):
         buffers: Also average the model's floating-point buffers, and copy its others.
     """
 
-    # What one that an earlier release has pickled lacks.
+    # These defaults serve an EMA that an earlier release has pickled without them.
     _context: HookContext | None = None
     _every, _device, _averages_buffers = 1, None, False
     _built_with: Decay | None = None
@@ -64,7 +64,7 @@ class EMA(Hook, Attachable):
 
     @property
     def decay(self) -> Decay:
-        """As the argument. Writable."""
+        """The `decay` argument, which can be assigned at any time."""
         return self._decay
 
     @decay.setter
@@ -135,7 +135,7 @@ class EMA(Hook, Attachable):
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Inside, the model has the averages, to evaluate or save. Its weights and buffers come back exactly."""
+        """Gives the model the averages inside the block, to evaluate or save. Weights and buffers come back exactly."""
         context, slots = self._step_context(), self._started()
         context.state.check_not_busy("ema.applied()")
         with preserved(context.parameters.model), context.weights.averaged({s: self._averages[s.name] for s in slots}):
@@ -182,7 +182,7 @@ class EMA(Hook, Attachable):
         return [slot for slot in slots if slot.source.requires_grad or slot.name in self._averages]
 
     def _started(self) -> list[Slot]:
-        """A parameter that was resized starts anew at the next update."""
+        """The slots that have an average. A parameter that was resized has none, and starts anew at the next update."""
         known = self._averages
         return [slot for slot in self._slots() if slot.name in known and known[slot.name].shape == slot.source.shape]
 
@@ -211,7 +211,7 @@ def _move_towards(pairs: list[tuple[Tensor, Tensor]], share: float) -> None:
     multi_tensor.lerp_([average for average, _ in same], [end for _, end in same], share)
     for average, end in pairs if len(same) < len(pairs) else ():
         if (average.device, average.dtype) != (end.device, end.dtype):
-            average.lerp_(end.to(average), share)  # One at a time, so that there is never a second set of copies.
+            average.lerp_(end.to(average), share)  # Going one at a time avoids a second set of copies.
 
 
 def _slots_for(averages: dict[str, Tensor], slots: list[Slot]) -> dict[str, Slot]:

@@ -23,17 +23,17 @@ class HistoryPoint:
     """A stretch of consecutive windows. In a short run, one window."""
 
     window: int
-    """The number of its last window, counting applied and skipped ones from 1."""
+    """The number of the point's last window, counting applied and skipped ones from 1."""
     updates: int
     skips: int
     loss: float
-    """The mean over its updates; NaN if it has none."""
+    """The mean loss over the point's updates; NaN if it has none."""
     grad_norm: float
-    """The largest over its updates, so that spikes stay visible; NaN if it has none."""
+    """The largest norm over the point's updates, so that spikes stay visible; NaN if it has none."""
     loss_scale: float
-    """The one that its last window used."""
+    """The loss scale that the point's last window used."""
     lr: float
-    """The first parameter group's, as its last window used it."""
+    """The first parameter group's learning rate in the point's last window."""
 
 
 class History(Hook, Attachable):
@@ -110,7 +110,7 @@ def new_figure() -> Figure:
         from matplotlib.figure import Figure
     except ImportError as error:
         raise ImportError("Plotting needs matplotlib. Install it, or ampstep's extra 'plot'.") from error
-    # Not through pyplot, which keeps every figure and wants a display.
+    # pyplot is avoided, since it keeps every figure and wants a display.
     return Figure(figsize=(10, 6.5), layout="constrained")
 
 

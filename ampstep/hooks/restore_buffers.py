@@ -82,7 +82,7 @@ class RestoreBuffers(Hook, Attachable):
             self.snapshot()
 
     def _spoiled(self) -> bool:
-        """Whether a buffer that was finite no longer is. A mask of infinities never was."""
+        """Whether a buffer that was finite no longer is. A mask of infinities never was finite, and does not count."""
         buffers = [getattr(module, name) for module, name in self._places]
         return not _norms_are_finite(buffers) and any(
             _is_finite(kept) and not _is_finite(buffer) for buffer, kept in zip(buffers, self._kept, strict=True)
@@ -124,7 +124,7 @@ def _is_finite(buffer: Tensor | None) -> bool:
 
 
 def _norms_are_finite(buffers: list[Tensor | None]) -> bool:
-    """The quick check, with one read per device."""
+    """A quick test that all buffers are finite, with one read per device. A norm that overflows fails it too."""
     by_device: dict[torch.device, list[Tensor]] = {}
     for buffer in filter(_is_float, buffers):
         by_device.setdefault(buffer.device, []).append(local(buffer).detach())

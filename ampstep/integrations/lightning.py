@@ -99,7 +99,7 @@ class AmpStepPrecision(Precision):
     def _begin(self, module: LightningModule, optimizer: Optimizer) -> "_Run":
         if self._run is not None:
             self._run.end()
-        self._run = None  # Frees the last one's masters first.
+        self._run = None  # This frees the previous run's masters before new ones are made.
         self._run = _Run(module, optimizer, {**self._options, "precision": (self._mode and self._mode.value) or "auto"})
         mode = Mode(self._run.step.precision)
         self.precision = _LIGHTNINGS_NAMES[mode]
@@ -108,7 +108,7 @@ class AmpStepPrecision(Precision):
         return self._run
 
     def _run_for(self, module: LightningModule, optimizer: Any) -> "_Run":
-        """A callback may have set up a new optimizer."""
+        """The current run, or a new one if a callback has set up another optimizer."""
         return self._run if self._run and self._run.optimizer is optimizer else self._begin(module, optimizer)
 
     @contextmanager
@@ -118,11 +118,11 @@ class AmpStepPrecision(Precision):
             yield
 
     def backward(self, tensor: Tensor, model: LightningModule, optimizer: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
-        """One micro-batch."""
+        """Gives the step one micro-batch."""
         self._run_for(model, optimizer).backward(tensor)
 
     def optimizer_step(self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any) -> Any:  # type: ignore[override]
-        """A window's last micro-batch, and the update."""
+        """Runs a window's last micro-batch, and the update."""
         if kwargs:
             raise UnsupportedError(f"The step cannot pass {', '.join(kwargs)} to optimizer.step(). Leave that out.")
         return self._run_for(model, optimizer).close_window(closure)
@@ -132,12 +132,12 @@ class AmpStepPrecision(Precision):
         return {} if self._run is None else self._run.step.state_beside_optimizer()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Restores it, if this is `fit`."""
+        """Restores what `state_dict` returned, if this is `fit`."""
         if self._run is not None and self._run.is_active:
             self._run.step.load_beside_optimizer(state_dict)
 
     def teardown(self) -> None:
-        """Training is over. The step stays, to be saved or looked at, and follows the model to the CPU."""
+        """Ends the run. The step stays, to be saved or looked at, and follows the model to the CPU."""
         if self._run is not None:
             self._run.end()
             self._run.leave_device()
@@ -152,14 +152,14 @@ def _lightning_module(model: nn.Module) -> LightningModule:
 
 
 class _Run:
-    """One call of `fit`."""
+    """The step and its state during one call of `fit`."""
 
     def __init__(self, module: LightningModule, optimizer: Optimizer, options: dict[str, Any]) -> None:
         self._module, self._trainer, self.optimizer = module, module.trainer, optimizer
         self._closes, self._is_weighted = False, False
         self._weight: Any = None
         self._scale: float | None = None
-        """While an optimizer that re-evaluates runs Lightning's closure."""
+        """The factor for the loss while an optimizer that re-evaluates runs Lightning's closure, and else `None`."""
         if self._is_hooked("on_before_optimizer_step"):
             options["hooks"] = [*options["hooks"], BeforeUpdate(self._call_before_optimizer_step)]
         if not has_own_clipping(options):
@@ -167,7 +167,7 @@ class _Run:
         self.step = DrivenStep(optimizer, self._trainer.strategy.model, **options)
         if self.step.reevaluates and self._trainer.accumulate_grad_batches > 1:
             raise UnsupportedError(f"{type(optimizer).__name__} re-evaluates the loss. Use accumulate_grad_batches=1.")
-        # An update inside the last backward pass overlaps DDP's reduction with it, but comes before this hook.
+        # An update inside the last backward pass overlaps DDP's reduction, but would precede `on_after_backward`.
         self._may_update_early = not self._is_hooked("on_after_backward")
         self._exit, self.is_active = ExitStack(), True
         self._exit.enter_context(intercepted(self._trainer.strategy, "training_step", self._training_step))
@@ -193,7 +193,7 @@ class _Run:
         return output
 
     def backward(self, loss: Tensor) -> None:
-        """Lightning has divided the loss by the window's length. The step takes the mean itself."""
+        """Gives the step a loss, and undoes Lightning's division by the window's length: the step takes the mean."""
         if self._scale is not None:
             self._module.backward(loss * self._scale)
             return
@@ -215,7 +215,7 @@ class _Run:
         return loss
 
     def _fill_short_window(self, to_come: int) -> None:
-        """Without weights, Lightning divides a short window's sum by the full length."""
+        """Pads a short window without weights, since Lightning divides its sum by the full length."""
         if not self._is_weighted:
             self.step.dilute(self._trainer.accumulate_grad_batches - self.step.pending - to_come)
 
@@ -251,7 +251,7 @@ class _Run:
         self.is_active = False
 
     def leave_device(self) -> None:
-        """Lightning has just unwrapped the model and, unless that is sharded, moved it and the optimizer to the CPU."""
+        """Follows the model, which Lightning has unwrapped and, unless sharded, put on the CPU with the optimizer."""
         if self._trainer.strategy.root_device.type != "cpu":
             self.step.let_go_of_ddp()
             self.step.follow_model()

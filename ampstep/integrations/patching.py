@@ -8,7 +8,7 @@ from typing import Any
 
 @contextmanager
 def intercepted(owner: object, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """Inside, `owner.name(...)` calls `replacement(original, ...)`. Other objects of its class are left alone."""
+    """Makes `owner.name(...)` call `replacement(original, ...)` inside the block, for this one object only."""
     own, original = vars(owner).get(name), getattr(owner, name)
     vars(owner)[name] = update_wrapper(partial(replacement, original), original)
     try:

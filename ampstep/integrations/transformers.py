@@ -61,14 +61,14 @@ class AmpStepMixin(trainer_internals.TrainerEvents):
         if (getattr(trainer.args, "fsdp_plugin_args", None) or {}).get("fsdp_version") == 1:
             raise frameworks.unsupported("FSDP1")
         self._trainer().create_accelerator_and_postprocess()
-        # `accelerate launch` can ask for them too.
+        # `accelerate launch` can ask for DeepSpeed or FSDP1 too.
         if trainer.is_deepspeed_enabled:
             raise frameworks.unsupported("DeepSpeed")
         if trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin.fsdp_version == 1:
             raise frameworks.unsupported("FSDP1")
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        """A window begins. One that a callback has cut short is dropped."""
+        """Begins a window, and drops an open one that a callback has cut short."""
         if self.step is not None and self.step.pending:
             self.step.discard()
         return self._trainer().get_batch_samples(*args, **kwargs)
@@ -86,11 +86,11 @@ class AmpStepMixin(trainer_internals.TrainerEvents):
             logs.update(skips=self.step.skips, loss_scale=self.step.loss_scale)
         self._trainer().log(logs, *args, **kwargs)
 
-    # Its private ones, by way of TrainerEvents.
+    # Trainer's private methods, by way of TrainerEvents.
 
     @contextmanager
     def _ampstep_loading_weights(self) -> Iterator[None]:
-        """PEFT replaces a 16-bit adapter by an fp32 one as it loads it. The run must go on with the one it had."""
+        """Keeps 16-bit parameters through a load. PEFT would replace a 16-bit adapter by a new fp32 one."""
         trainer: Any = self
         before = [
             (module, name, parameter, parameter.dtype)
@@ -120,9 +120,10 @@ class AmpStepMixin(trainer_internals.TrainerEvents):
 
     @contextmanager
     def _ampstep_optimizer_files(self, saves: bool) -> Iterator[None]:
-        """Under FSDP, torch calls `step()` on an optimizer that has no state, to have some to save or to load into.
+        """Gives Trainer the bare optimizer while it saves or loads under FSDP.
 
-        Accelerate 1.15 gives it the wrapper, whose `step()` is switched off, so the optimizer itself stands in.
+        torch calls `step()` on an optimizer that has no state, to have some to save or to load into.
+        Accelerate 1.15 would give it the wrapper, whose `step()` is switched off.
         """
         trainer: Any = self
         if not trainer.is_fsdp_enabled:
@@ -133,7 +134,7 @@ class AmpStepMixin(trainer_internals.TrainerEvents):
         try:
             yield
         finally:
-            if saves and not had_state:  # Or Adam would count that call as its first update.
+            if saves and not had_state:  # Otherwise Adam would count that call as its first update.
                 trainer.optimizer.state.clear()
             trainer.optimizer = wrapper
 
@@ -146,7 +147,7 @@ class AmpStepMixin(trainer_internals.TrainerEvents):
 
     def _ampstep_load(self, folder: str) -> None:
         assert self._ampstep_run is not None
-        if not (path := Path(folder, _FILE)).exists():  # The stock Trainer saved it.
+        if not (path := Path(folder, _FILE)).exists():  # The stock Trainer saved this checkpoint.
             return
         try:
             state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
@@ -178,7 +179,7 @@ class _Run:
         if self.step.reevaluates:
             name = type(self._optimizer).__name__
             raise UnsupportedError(f"{name} re-evaluates the loss, and Trainer has no closure. Use another optimizer.")
-        # Else the forward pass is the stock Trainer's: under Accelerate's autocast, or in the weights' own dtype.
+        # Otherwise the forward pass is the stock Trainer's: under Accelerate's autocast, or in the weights' dtype.
         self.autocasts = chosen["precision"] not in ("auto", "fp32") and not trainer.accelerator.native_amp
         stack.callback(self.step.discard)
         stack.enter_context(intercepted(trainer.accelerator, "backward", self._backward))
@@ -195,7 +196,7 @@ class _Run:
         options.setdefault("loss_scale", accelerator.scaler)
         clips = not has_own_clipping(options) and args.max_grad_norm is not None and args.max_grad_norm > 0
         callbacks = self._trainer.callback_handler.callbacks
-        # Only for a callback that looks, since putting the gradients on `.grad` takes time and memory.
+        # Gradients go on `.grad` only if a callback looks at them, since that takes time and memory.
         if not any(overrides(each, TrainerCallback, "on_pre_optimizer_step") for each in callbacks):
             return options | ({"max_grad_norm": args.max_grad_norm} if clips else {})
         if clips:
@@ -203,7 +204,7 @@ class _Run:
         return options | {"hooks": [*options["hooks"], BeforeUpdate(self._tell_callbacks)]}
 
     def _backward(self, _: object, loss: Tensor, **options: Any) -> None:
-        """Trainer has divided the loss by the window's tokens or length, and means the sum. The step takes a mean."""
+        """Stands in for `accelerator.backward`. Trainer divides its losses to be summed, but the step takes a mean."""
         trainer, step = self._trainer, self.step
         length = trainer.current_gradient_accumulation_steps
         closes = trainer.accelerator.sync_gradients
@@ -230,12 +231,12 @@ class _Run:
         self._has_told_callbacks = True
 
     def _tell_callbacks_once(self, tell: Callable[..., Any], args: Any, state: Any, control: Any, **more: Any) -> Any:
-        """The loop's own call comes after the update, and counts only if the step has made none, as on a skip."""
+        """Drops the loop's own `on_pre_optimizer_step`, which comes after the update, unless the step has made none."""
         has_told, self._has_told_callbacks = self._has_told_callbacks, False
         return control if has_told else tell(args, state, control, **more)
 
     def _switch(self, mode: str, switch: Callable[[], None]) -> None:
-        """A schedule-free optimizer writes the weights when it changes mode, so it must find the masters there."""
+        """Calls a schedule-free optimizer's `train()` or `eval()`, which writes weights and so needs the masters."""
         with self.step.fp32_weights() if mode != self._mode else ExitStack():
             switch()
         self._mode = mode

@@ -70,7 +70,7 @@ class AdaptiveClip(ClipSettings):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if "_statistics" not in state:  # Pickled by 0.1.0, which had them in this object.
+        if "_statistics" not in state:  # Release 0.1.0 pickled the statistics as attributes of this object.
             self._statistics = NormStatistics(*(state[f"_{each.name}"] for each in fields(NormStatistics)))
 
     def __repr__(self) -> str:
@@ -88,7 +88,7 @@ class NormStatistics:
     mean: float | None = None
     variance: float = 0.0
     recent: list[float] = field(default_factory=list)
-    """The warm-up so far; after it, the current run of outliers on one side."""
+    """The log norms of the warm-up so far, and after it those of the current run of outliers on one side."""
 
     @property
     def threshold(self) -> float | None:

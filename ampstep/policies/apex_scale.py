@@ -8,12 +8,12 @@ from ampstep.policies.loss_scale import Scale
 from ampstep.tensors.precision import HALF_DTYPES
 from ampstep.weights.parameters import ParameterSet
 
-_SCALER = "loss_scaler0"  # The one that a default `scale_loss` uses.
+_SCALER = "loss_scaler0"  # A default `scale_loss` uses this one of apex's scalers.
 _MIN_SCALE = 1.0
 
 
 class ApexScale(Scale):
-    """apex moves its scale at each micro-batch. This undoes the moves that should not count."""
+    """apex's own loss scale. apex moves it at each micro-batch, and this undoes the moves that should not count."""
 
     in_gradients = False
 

@@ -17,10 +17,10 @@ class Clipping:
     """What to do to the true gradient."""
 
     factors: Sequence[float] | None = None
-    """One per parameter group."""
+    """A factor for each parameter group."""
     limit: float | None = None
     function: ClipFunction | None = None
-    """The user's, to be called with the parameters whose `.grad` it may edit."""
+    """The user's function, to be called with the parameters whose `.grad` it may edit."""
     clipped: bool = False
     skip: bool = False
 
@@ -38,16 +38,16 @@ class Clipper(ABC):
 
     @property
     def norm_limit(self) -> NormLimit | None:
-        """If clipping a norm to that is all it does, so that a device can do it alone."""
+        """The limit on the norm, if clipping to it is all that this clipper does. A device can then clip by itself."""
         return None
 
     @abstractmethod
     def describe(self) -> str:
-        """All that its decisions go by, for the ranks to compare."""
+        """A text with all that the clipper's decisions depend on, for the ranks to compare."""
 
     @abstractmethod
     def decide(self, norms: Norms, slots: Sequence[Slot], groups: int) -> Clipping:
-        """Changes no state: the update may yet fail."""
+        """How to clip this window. It must change no state, since the update may yet fail."""
 
     def observe(self, norm: float) -> None:
         """Learns from a finite window that was applied, or skipped as a spike."""

@@ -56,7 +56,7 @@ class Scale:
         return self._value
 
     def describe(self) -> str:
-        """How it moves, for the ranks to compare. They compare its value in every window."""
+        """A text that says how the scale moves, for the ranks to compare. They compare its value in every window."""
         return "a scale that the step does not move" if self.in_use else "no scale"
 
     def open_window(self) -> float:
@@ -71,7 +71,7 @@ class Scale:
         return False
 
     def forget_window(self) -> None:
-        """The window ended in a way that says nothing about the scale."""
+        """Notes that the window ended in a way that says nothing about the scale."""
 
     def drift(self) -> tuple[float, float]:
         """State that moves on each rank by itself. Every rank gets the lowest of each number through `align`."""
@@ -95,7 +95,7 @@ class DynamicScale(Scale):
         self._overflows = 0
 
     def describe(self) -> str:
-        # The first value has no more effect once there is a current one.
+        # `init_scale` is left out, since it has no more effect once there is a current value.
         rules = ", ".join(f"{name}={value:g}" for name, value in vars(self._settings).items() if name != "init_scale")
         return f"a dynamic scale with {rules}, after {self._good_updates} good updates and {self._overflows} overflows"
 
@@ -125,7 +125,7 @@ class DynamicScale(Scale):
 
 
 class MirroredScale(DynamicScale):
-    """A dynamic scale whose truth is the user's GradScaler, which may be loaded, edited or shared at any time."""
+    """A dynamic scale that is kept in the user's GradScaler, which may be loaded, edited or shared at any time."""
 
     def __init__(self, scaler: GradScaler) -> None:
         super().__init__(LossScale())
@@ -168,7 +168,7 @@ class MirroredScale(DynamicScale):
             self._seen = fingerprint
 
     def _push(self) -> None:
-        # update(new_scale) would lose the tracker.
+        # `scaler.update(new_scale)` would lose the growth tracker.
         settings = {key: getattr(self._settings, key) for key in _SCALER_SETTINGS}
         self._scaler.load_state_dict({**settings, "scale": self._value, "_growth_tracker": self._good_updates})
         self._seen = torch_internals.scaler_fingerprint(self._scaler)

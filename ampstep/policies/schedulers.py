@@ -14,11 +14,11 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from ampstep._log import Log
 from ampstep.compat import frameworks
 
-_MOST_IN_A_LIST = 64  # A longer one is data.
+_MOST_IN_A_LIST = 64  # The search for schedulers stops after this many items of a list, as a longer one is data.
 
 
 class SchedulerLike(Protocol):
-    """A scheduler of another make."""
+    """A scheduler that is not one of torch's."""
 
     def step(self) -> object: ...
 
@@ -68,7 +68,7 @@ class Schedulers:
             )
 
     def _options(self) -> list[float] | None:
-        """All numbers in the groups. `None` if reading one would wait for the device."""
+        """All numbers in the parameter groups, or `None` if reading one would wait for the device."""
         groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
         values = [value for group in groups for key, value in group.items() if key != "params"]
         values += [each for value in values if isinstance(value, tuple) for each in value]
@@ -94,13 +94,13 @@ def _is_scheduler(value: object) -> bool:
     has_methods = all(hasattr(type(value), name) for name in ("step", "state_dict", "load_state_dict"))
     if not has_methods or isinstance(value, Optimizer | nn.Module):
         return False
-    # A step has those methods too, and so may a trainer that holds one, or a model.
+    # An OptimizerStep has those methods too, and so may a trainer that holds a step or a model.
     members = (value, *getattr(value, "__dict__", {}).values())
     return not any(isinstance(each, nn.Module) or hasattr(type(each), "accumulation_steps") for each in members)
 
 
 def _referred_to(function: Any) -> list[object]:
-    """What a function names: its variables and defaults, and attributes and members of those."""
+    """The objects that a function refers to: its variables and defaults, and their attributes and members."""
     found: list[object] = []
     while isinstance(function, partial):
         found += (*function.args, *function.keywords.values())
@@ -118,7 +118,7 @@ def _referred_to(function: Any) -> list[object]:
     for cell in function.__closure__ or ():
         try:
             found.append(cell.cell_contents)
-        except ValueError:  # Not assigned yet.
+        except ValueError:  # The variable is not assigned yet.
             continue
     found += [getattr(owner, "__dict__", {}).get(name) for owner in found for name in names]
     return found + [each for value in found if isinstance(value, list | tuple) for each in value[:_MOST_IN_A_LIST]]

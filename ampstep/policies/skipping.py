@@ -50,7 +50,7 @@ class SkipPolicy:
         self.skips_in_a_row = 0
 
     def count_skip(self, result: StepResult) -> AmpStepError | None:
-        """Returns the error to raise once the hooks have run."""
+        """Counts a skip and moves the scale. Returns the error, if any, to raise once the hooks have run."""
         assert result.reason is not None
         self.skips += 1
         self.skips_in_a_row += 1

@@ -16,10 +16,10 @@ from ampstep.tensors.elementwise import Number, where, with_globals
 from ampstep.tensors.tables import BF16, SIGNED8
 
 Constant: TypeAlias = int
-"""Known when a kernel is compiled."""
+"""A number that is known when a kernel is compiled."""
 
 BLOCK = 128
-"""Elements that are next to each other in memory, and share the scale of an 8-bit format."""
+"""The number of elements, next to each other in memory, that share one scale in an 8-bit format."""
 NEAREST = 0x80000
 """The noise that rounds to nearest."""
 
@@ -50,12 +50,12 @@ def random_bits(key: Number, element: Number) -> Number:
 
 
 def _with_room(value: Number) -> Number:
-    """Its bits. A GPU's NaN is all ones, which a carry would turn into -0."""
+    """A value's bits, with room for a carry. A GPU's NaN is all ones, which a carry would turn into -0."""
     return at_most(as_bits(value), 0x7FC00000)
 
 
 def load_master(weight: Number, low: Number, master_bits: Constant) -> Number:
-    """`(weight << 16) + low`, with `low` signed."""
+    """Joins a bf16 weight and its signed low bits into the fp32 master: `(weight << 16) + low`."""
     bits = weight << 16
     if master_bits != 16:
         joined = bits + (low << (32 - master_bits))
@@ -65,9 +65,9 @@ def load_master(weight: Number, low: Number, master_bits: Constant) -> Number:
 
 
 def store_master(value: Number, noise: Number, master_bits: Constant) -> tuple[Number, Number]:
-    """The weight and the low bits. Above 16 bits the weight is the nearest, with ties away from zero.
+    """Splits a master into its bf16 weight and low bits. With low bits the weight is the nearest, ties away from 0.
 
-    With ties to even, an even weight would have 65,537 masters.
+    With ties to even, an even weight would have 65,537 masters, one more than 16 low bits can tell apart.
     """
     bits = _with_room(value)
     if master_bits == 16:
@@ -80,7 +80,7 @@ def store_master(value: Number, noise: Number, master_bits: Constant) -> tuple[N
 
 
 def scale_of(largest: Number) -> Number:
-    """From the bits of a block's largest magnitude: that number, rounded up to 3 bits of mantissa but not to inf."""
+    """A block's scale, from the bits of its largest magnitude: rounded up to 3 bits of mantissa, but not to inf."""
     return where(largest < 0x7F700000, largest + 0xFFFFF, at_most(largest, 0x7FC00000)) >> 20
 
 
@@ -90,7 +90,7 @@ def _below_signed_codes(scale: Number) -> Number:
 
 
 def load_state(code: Number, scale: Number, kind: Constant) -> Number:
-    """An 8-bit code is a float with 3 bits of mantissa, counted down from the block's scale. Code 0 is 0.
+    """Decodes a moment. An 8-bit code is a float with 3 bits of mantissa, counted down from the scale. Code 0 is 0.
 
     SIGNED8 has 4 bits of exponent, and subnormals. UNSIGNED8, which is for squares, has 5 and none.
     """
@@ -108,7 +108,7 @@ def load_state(code: Number, scale: Number, kind: Constant) -> Number:
 
 
 def store_state(value: Number, scale: Number, noise: Number, kind: Constant) -> Number:
-    """A square that is out of reach gets the smallest code, never 0: that would make an update huge."""
+    """Encodes a moment. A square that is too small gets the smallest code, since 0 would make an update huge."""
     if kind == BF16:
         code = (_with_room(value) + (noise >> 4)) >> 16
     else:
@@ -123,12 +123,12 @@ def store_state(value: Number, scale: Number, noise: Number, kind: Constant) -> 
 
 
 def with_plain_nans(values: torch.Tensor) -> torch.Tensor:
-    """For values that no update has computed. A NaN of other bits than arithmetic gives could be stored as a number."""
+    """Gives each NaN the bits that arithmetic would. A NaN from outside an update could be stored as a number."""
     return torch.where(values == values, values, torch.nan)
 
 
 def bound(jit: Callable[[Any], Any], names: Mapping[str, Any]) -> dict[str, Any]:
-    """These functions by name, for an engine that has its own `where`, and `as_bits` to `at_most`, among `names`."""
+    """This module's functions by name, compiled by `jit`. `names` has the engine's `where`, `as_bits` and the like."""
     found: dict[str, Any] = {}
     helpers = _with_room, _below_signed_codes
     for function in (*helpers, random_bits, load_master, store_master, scale_of, load_state, store_state):

@@ -1,4 +1,4 @@
-"""What makes the noise of one parameter in one update differ from all others."""
+"""Keys that make the rounding noise of one parameter in one update differ from all others."""
 
 from collections.abc import Sequence
 

@@ -28,7 +28,7 @@ def state_bits_of(slot: Slot) -> int:
 
 
 def names_of(key: str, kind: int) -> tuple[str, ...]:
-    """Where it is in `optimizer.state`. Codes have a key of their own, so that nobody takes them for values."""
+    """A moment's keys in `optimizer.state`. Codes have a key of their own, so that nobody takes them for values."""
     return (f"{key}_codes", f"{key}_scales") if kind >= SIGNED8 else (key,)
 
 
@@ -45,7 +45,7 @@ class Moment(NamedTuple):
 
     @staticmethod
     def find(state: dict[str, Any], key: str) -> Moment | None:
-        """`None` if there is none in a known format. What the user has put under the plain key comes first."""
+        """The moment under `key`, or `None` if it has no known format. Values under the plain key win over codes."""
         if state.get(key) is None:
             codes, scales = map(state.get, names_of(key, SIGNED8))
             return Moment(codes, scales) if isinstance(codes, Tensor) and isinstance(scales, Tensor) else None
@@ -63,7 +63,7 @@ class Moment(NamedTuple):
 
     @property
     def is_intact(self) -> bool:
-        """Whether the scales can be those of the codes."""
+        """Whether the scales and the codes have dtypes, shapes and layouts that fit each other."""
         if self.scales is None:
             return True
         expected = torch.int16, (blocks_in(self.values.numel()),), True
@@ -80,7 +80,7 @@ class Moment(NamedTuple):
             )
 
     def put(self, state: dict[str, Any], key: str, slot: Slot) -> None:
-        """In place of whatever form `state` had."""
+        """Stores this moment in `state` under `key`, in place of whatever form it had there."""
         if self.scales is None:
             new = {key: slot.distributed(self.values)}
         else:
@@ -92,10 +92,10 @@ class Moment(NamedTuple):
     def converted(
         self, like: Tensor, kind: int, device: torch.device | None = None, key: Table | None = None
     ) -> Moment:
-        """A copy in that format, laid out like `like`. Without a `key` for the noise, it rounds to nearest."""
+        """A copy in the format `kind`, laid out like `like`. Without a `key` for the noise, it rounds to nearest."""
         new, source = Moment.empty(like, kind, device), self
         if self.scales is not None and not same_order(self.values, new.values):
-            source = self.converted(self.values, BF16)  # Which holds every code's value exactly.
+            source = self.converted(self.values, BF16)  # bf16 holds every code's value exactly.
         if source.scales is None and kind in (FP32, source.kind):
             new.values.copy_(source.values.detach())
         elif source.scales is not None and new.scales is not None and kind == source.kind:

@@ -15,12 +15,12 @@ from ampstep.tensors.layout import stretch_of
 from ampstep.tensors.tables import Table, chunks_of
 from ampstep.tensors.transfers import upload
 
-# Elements. About ten temporaries of this length are alive at once. On a CPU they stay in the cache.
+# A pack has at most this many elements. About ten such temporaries are alive at once, and on a CPU they stay cached.
 CAPACITY = {"cpu": 2**17, "other": 2**22}
 
 
 class Piece(NamedTuple):
-    """A stretch of one tensor of a list, in the order of memory. It starts with a block."""
+    """A stretch of one tensor of a list, in the order of memory. It starts where a block does."""
 
     tensor: int
     start: int
@@ -43,16 +43,16 @@ class Pack:
         self._gaps = [-piece.size % BLOCK for piece in pieces]
 
     def cut(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Flat views of its pieces."""
+        """Flat views of this pack's pieces of `tensors`."""
         return [stretch_of(tensors[index], start, size) for index, start, size in self.pieces]
 
     def split(self, matrix: Tensor) -> list[Tensor]:
-        """Views of a matrix that go with those of `cut`."""
+        """Views of a matrix, one for each piece, that match those of `cut`."""
         sizes = [size for piece, gap in zip(self.pieces, self._gaps, strict=True) for size in (piece.size, gap)]
         return list(matrix.view(-1).split_with_sizes(sizes)[::2])
 
     def read(self, tensors: Sequence[Tensor]) -> Tensor:
-        """The matrix, not to be written. The tensors have one dtype, and may be on another device."""
+        """The pieces as a matrix that must not be written. The tensors have one dtype, and may be on another device."""
         parts = self.cut(tensors)
         if any(self._gaps):
             zeros = parts[0].new_zeros(BLOCK)
@@ -63,7 +63,7 @@ class Pack:
         multi_tensor.copy_(self.cut(tensors), self.split(matrix))
 
     def read_bits(self, tensors: Sequence[Tensor]) -> Tensor:
-        """As the formats take it."""
+        """The matrix with each element's stored bits as an int32, which is what `formats.py` takes."""
         matrix = self.read(tensors)
         return (matrix.view(torch.int16) if matrix.dtype is torch.bfloat16 else matrix).int()
 
@@ -82,13 +82,13 @@ class Pack:
         return [stretch_of(scales[piece.tensor], piece.start // BLOCK, rows) for piece, rows in pairs]
 
     def spread(self, table: Tensor) -> Tensor:
-        """From a row for each tensor of the list, rows that broadcast against the matrix."""
+        """Turns a table with a row for each tensor of the list into rows that broadcast against the matrix."""
         if len(self.pieces) == 1:
             return table[self.pieces[0].tensor : self.pieces[0].tensor + 1]
         return table.index_select(0, self._upload(self._each_row[0]))
 
     def noise(self, keys: Table | None) -> Tensor:
-        """For a key per tensor of the list. Without keys, stores round to nearest."""
+        """The rounding noise of each element, from a key per tensor. Without keys, the noise rounds to nearest."""
         if keys is None:
             return torch.full((), formats.NEAREST, dtype=torch.int32, device=self._device)
         owners, firsts, _ = self._each_row
@@ -101,14 +101,14 @@ class Pack:
         return self._upload(self._each_row[1]).unsqueeze(1) + self._lanes()
 
     def without_filling(self, matrix: Tensor) -> Tensor:
-        """Arithmetic may have made something else of the zeros."""
+        """The matrix with its padding set to 0 again, since arithmetic may have changed that."""
         if not any(self._gaps):
             return matrix
         return torch.where(self._lanes() < self._upload(self._each_row[2]).unsqueeze(1), matrix, 0)
 
     @cached_property
     def _each_row(self) -> tuple[Table, Table, Table]:
-        """Its tensor, its first element, and how many elements it has."""
+        """For each row of the matrix: its tensor, its first element, and how many elements it has."""
         tensors, starts, sizes = np.array(self.pieces, dtype=np.int64).T
         pieces, offsets, counts = chunks_of(sizes, range(len(sizes)), BLOCK).T
         return tensors[pieces], starts[pieces] + offsets, counts

@@ -1,4 +1,4 @@
-"""What makes the rounding noise of one step differ from that of the steps before it."""
+"""The salt, a number that makes the rounding noise of one step differ from that of the steps before it."""
 
 from __future__ import annotations
 
@@ -20,32 +20,32 @@ if TYPE_CHECKING:
 SALTS = range(2**32)
 
 _ATTRIBUTE = "_ampstep_last_salt"
-# With a single hash, a rank whose shard never changes could have the maximum every time.
+# The ranks agree by taking maxima. With a single hash, a rank whose shard never changes could win every time.
 _HASHES = 64
 
 
 class Salt:
-    """A number that is settled at a compact step's first update, unless a checkpoint brings it."""
+    """Holds the salt, which is settled at a compact step's first update unless a checkpoint brings it."""
 
     def __init__(self, parameters: ParameterSet) -> None:
         self._parameters = parameters
         self.value: int | None = None
         self.previous: int = max(vars(optimizer).get(_ATTRIBUTE, 0) for optimizer in parameters.optimizers)
-        """That of the last step on these optimizers. SGD counts no steps, and no weight may have moved since."""
+        """The salt of the last step on these optimizers. It tells steps apart when no weight or count has changed."""
 
     @property
     def is_due(self) -> bool:
         return self.value is None and bool(self._parameters.storages)
 
     def seed_after(self, updates: int) -> int:
-        """For the noise of the next update."""
+        """The seed of the next update's rounding noise."""
         return (self.value or 0) + updates
 
     def settle(self, slots: Sequence[Slot], largest: Callable[[Sequence[float]], list[float]] | None) -> None:
-        """From the slots of the first update. It waits for the device once, and `largest` is a collective."""
+        """Derives the salt from the first update's slots. It waits for the device once; `largest` is a collective."""
         terms = checksum_terms(slots) + self._step_count_terms(slots)
         checksum = sum(read(*terms)) if terms else 0
-        # 24 bits each, which ranks that have no fp64 can exchange too.
+        # Each hash has 24 bits, so that ranks without fp64 can exchange it too.
         hashes = (_hashed([self.previous, checksum], _HASHES) >> 8).tolist()
         agreed = hashes if largest is None else largest(hashes)
         self.restore(int(_hashed(agreed, 1)[0]), self.previous)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def has_fp64(device: torch.device) -> bool:
-    """Apple's GPUs have none, and nor have some of Intel's, such as the Arc A series."""
+    """Whether the device has float64. Apple's GPUs do not, and nor do some of Intel's, such as the Arc A series."""
     kind = device.type
     return bool(torch.xpu.get_device_properties(device).has_fp64) if kind == "xpu" else kind != "mps"
 

@@ -1,4 +1,4 @@
-"""What a function of one element needs, so that torch can call it and numba and Triton can compile it."""
+"""Support for functions of one element, which torch can call and numba and Triton can compile."""
 
 from collections.abc import Mapping
 from types import FunctionType
@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 
 Number: TypeAlias = Any
-"""It is one number under numba, a block of them under Triton, and a tensor under torch."""
+"""A value in such a function: one number under numba, a block of them under Triton, and a tensor under torch."""
 
 
 def where(condition: Number, if_true: Number, if_false: Number) -> Number:

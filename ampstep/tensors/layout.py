@@ -26,7 +26,7 @@ class LayoutGuard:
 
 
 class KnownShapes:
-    """The shapes that some tensors have now. A lazy module's have none yet."""
+    """Remembers the shapes that some tensors have now. A lazy module's tensors have none yet, and are left out."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._shapes = {index: tensor.shape for index, tensor in enumerate(tensors) if not is_lazy(tensor)}
@@ -35,7 +35,7 @@ class KnownShapes:
         self._guard = LayoutGuard(self._tensors) if plain else None
 
     def changed(self) -> dict[int, torch.Size] | None:
-        """The old shapes of those that have another, by index. `None` if a quick look finds no change of any kind."""
+        """The old shapes of the tensors that were resized, by index. `None` if a quick look finds no change at all."""
         if self._guard is not None and self._guard.holds_for(self._tensors):
             return None
         pairs = zip(self._shapes.items(), self._tensors, strict=True)
@@ -97,9 +97,9 @@ def span_of(tensor: Tensor) -> tuple[tuple[str, int], int, int] | None:
 
 
 def buffer_of(tensor: Tensor) -> int:
-    """Two results of `data_ptr()` on one device can be compared only if this is the same.
+    """The buffer that a tensor lies in. Two `data_ptr()`s on one device can be compared only if this is the same.
 
-    It is 0 where they are addresses, since two storages may then lie on the same memory, as after `torch.from_numpy`.
+    It is 0 where pointers are addresses, since two storages may then share memory, as after `torch.from_numpy`.
     """
     return 0 if has_addresses(tensor) else tensor.data_ptr() - int(tensor.storage_offset()) * tensor.element_size()
 
@@ -124,5 +124,5 @@ def place_of(tensor: Tensor) -> Place:
 def _address(tensor: Tensor) -> int | None:
     try:
         return tensor.data_ptr()
-    except RuntimeError:  # Sparse, or a subclass that wraps other tensors.
+    except RuntimeError:  # The tensor is sparse, or a subclass that wraps other tensors.
         return None

@@ -18,4 +18,4 @@ class Merge(IntEnum):
 
 class Merger(Protocol):
     def merge(self, how: Merge, wide: Sequence[Tensor], narrow: Sequence[Tensor], batch: object = None) -> None:
-        """`batch` tells apart lists that come in turns, so that an engine can keep its tables for each."""
+        """Merges `narrow` into `wide`. `batch` names lists that recur, so that an engine can keep tables for each."""

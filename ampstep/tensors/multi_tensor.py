@@ -16,7 +16,7 @@ _kind, _is_cpu = attrgetter("device", "dtype"), attrgetter("is_cpu")
 
 
 def indices_by_kind(*lists: Sequence[Tensor]) -> list[list[int]]:
-    """The positions at which the lists have the same devices and dtypes."""
+    """The lists' positions, grouped so that within a group each list has one device and dtype."""
     found: dict[object, list[int]] = {}
     for index, kind in enumerate(zip(*(map(_kind, each) for each in lists), strict=True)):
         found.setdefault(kind, []).append(index)
@@ -53,7 +53,8 @@ def lerp_(targets: Sequence[Tensor], ends: Sequence[Tensor], weight: float) -> N
 
 def increment_(tensors: Sequence[Tensor]) -> None:
     for (alike,) in _alike(tensors):
-        if alike[0].is_cpu:  # There torch would make a tensor of the number for each, which takes four times as long.
+        # On a CPU torch would make a tensor of the number for each, which takes four times as long.
+        if alike[0].is_cpu:
             foreach("add_")(alike, alike[0].new_ones(()), alpha=1)
         else:
             foreach("add_")(alike, 1)
@@ -65,7 +66,7 @@ def zero_(tensors: Sequence[Tensor]) -> None:
 
 
 def mul_(tensors: Sequence[Tensor], factor: float | Tensor) -> None:
-    """A `factor` that is a tensor is 0-d."""
+    """Multiplies in place by a number or a 0-d tensor."""
     for (alike,) in _alike(tensors):
         if isinstance(factor, Tensor):
             dtype = torch.promote_types(alike[0].dtype.to_real(), torch.float32)
@@ -76,7 +77,7 @@ def mul_(tensors: Sequence[Tensor], factor: float | Tensor) -> None:
 
 def clamp_(tensors: Sequence[Tensor], limit: float) -> None:
     for (alike,) in _alike(tensors):
-        if alike[0].is_cpu:  # One pass in place of two.
+        if alike[0].is_cpu:  # On a CPU this takes one pass in place of two.
             for tensor in alike:
                 tensor.clamp_(-limit, limit)
         else:
@@ -85,7 +86,7 @@ def clamp_(tensors: Sequence[Tensor], limit: float) -> None:
 
 
 def norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype | None) -> Sequence[Tensor]:
-    """Each tensor's, computed in `dtype`."""
+    """Each tensor's norm, computed in `dtype`."""
     norm = foreach("norm")
     if len(list(_alike(tensors))) == 1:
         return norm(tensors, order, dtype=dtype)  # type: ignore[no-any-return]

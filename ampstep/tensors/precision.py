@@ -22,12 +22,12 @@ class Precision(Enum):
 
     @property
     def compute_dtype(self) -> torch.dtype | None:
-        """The dtype that it autocasts to."""
+        """The dtype that this mode autocasts to."""
         return _COMPUTE_DTYPES.get(self)
 
     @property
     def with_masters(self) -> "Precision":
-        """The mode that it becomes when there are 16-bit parameters."""
+        """The mode that this one becomes when there are 16-bit parameters."""
         return self if self.compute_dtype is None else _MASTER_MODES[self.compute_dtype]
 
     def check_dtype(self, name: str, dtype: torch.dtype) -> None:
@@ -67,7 +67,7 @@ def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
 
 
 def parse_precision(precision: object) -> Precision | None:
-    """`None` for `"auto"`."""
+    """The mode that a name or a dtype stands for, or `None` for `"auto"`."""
     known = _NAMES | _ALIASES
     if isinstance(precision, str | torch.dtype) and precision in known:
         return known[precision]

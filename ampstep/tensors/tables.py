@@ -17,7 +17,7 @@ Table = NDArray[np.int64]
 
 
 def writer(array: NDArray[Any]) -> Callable[..., None]:
-    """Fills a contiguous array from its arguments. On a cold cache numpy's assignment takes several times as long."""
+    """A function that fills a contiguous array from its arguments, on a cold cache several times faster than numpy."""
     return partial(Struct(f"{array.size}{array.dtype.char}").pack_into, array.data, 0)
 
 

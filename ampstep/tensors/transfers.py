@@ -13,9 +13,9 @@ Measured = Tensor | list[float]
 
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
-    """`tensor.to(device)`, which would wait for all of a GPU's work before an upload.
+    """`tensor.to(device)`, but an upload does not wait for the GPU's queued work.
 
-    fp64 becomes fp32 on a device that has no more.
+    fp64 becomes fp32 on a device that lacks it.
     """
     if tensor.is_cpu and device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
@@ -23,7 +23,7 @@ def moved(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def sendable(tensor: Tensor) -> Tensor:
-    """In a dtype that collectives have."""
+    """The tensor in a dtype that collectives support, which int16 is not."""
     return tensor.int() if tensor.dtype is torch.int16 else tensor
 
 
@@ -37,7 +37,7 @@ def upload_into(target: Tensor, values: Tensor) -> None:
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:
-    """1-D tensors as one. It is on the host only if they all are, or if it is fp64 and their device has none."""
+    """Concatenates 1-D tensors. The result is on the host only if all are, or if it is fp64 and the device has none."""
     if len(parts) == 1:
         return parts[0]
     device, dtype = parts[0].device, parts[0].dtype
@@ -53,7 +53,7 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
 
 
 def read(first: Measured, *rest: Any) -> list[float]:
-    """Fetches them with one transfer. Only the first can be a list."""
+    """Brings all the numbers to the host with one transfer. Only the first argument can be a list."""
     if isinstance(first, list):
         return first + read(*rest) if rest else first
     return joined([first, *rest]).tolist()
@@ -75,7 +75,7 @@ class Download:
         return self._numbers.tolist()
 
     def collect(self) -> list[float]:
-        """For a download that came before another read, and so has most likely arrived."""
+        """Like `wait`, but it asks first: a download that came before another read has most likely arrived."""
         return self._numbers.tolist() if self._arrival is None or self._arrival.query() else self.wait()
 
 

@@ -28,7 +28,7 @@ _SAME_VALUES = (
 
 @dataclass(eq=False)
 class Agreement:
-    """Compares once, in the first call that all ranks make. By then they have loaded and set what they are going to.
+    """Compares the ranks' settings once, in the first call, when they have loaded and set all that they will.
 
     `step_topics` gives the step's own settings as they are at that time.
     """
@@ -76,7 +76,7 @@ class Agreement:
         self.engine.compare(largest)
 
     def _state_of(self, slot: Slot) -> list[Tensor]:
-        """Other people's optimizers may keep state that belongs to one rank."""
+        """The optimizer's state to compare. It is none unless that is torch's, as others may keep state per rank."""
         state = self.parameters.state_of(slot) if is_torchs(self.parameters.owners[slot.group]) else {}
         return [state[key] for key in sorted(state) if isinstance(state[key], Tensor)]
 
@@ -95,7 +95,7 @@ class Agreement:
         return found
 
     def _order(self) -> dict[str, object]:
-        """ZeRO deals the parameters out to the ranks in their order, and LBFGS joins them into one vector."""
+        """The parameters' order, where it matters: ZeRO deals them out by it, and LBFGS joins them into one vector."""
         matters = self.reevaluates or any(map(torch_internals.is_zero_redundancy, self.parameters.optimizers))
         slots = self.parameters.slots if matters else ()
         return {f"the order of the optimizer's parameters, at place {place}": s.name for place, s in enumerate(slots)}
@@ -120,7 +120,7 @@ def _options(optimizer: Optimizer, group: Group) -> Mapping[str, object]:
 
 
 def as_setting(value: object) -> object:
-    """Without what may rightly differ: a tensor's device, an object's address, the last bits of a computed number."""
+    """A value as the ranks compare it, without a tensor's device, an object's address or a number's last bits."""
     if isinstance(value, tuple | list):
         return f"({', '.join(str(as_setting(each)) for each in value)})"
     if value is None or isinstance(value, bool | str):

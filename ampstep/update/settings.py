@@ -19,7 +19,7 @@ from ampstep.update.agreement import as_setting
 
 @dataclass(eq=False)
 class StepSettings:
-    """`arguments` has those of the constructor's that never change. What is left out may differ between ranks."""
+    """The settings that all ranks must share. `arguments` has those arguments of the constructor that never change."""
 
     arguments: Mapping[str, object]
     state: StepState
@@ -53,7 +53,7 @@ class StepSettings:
         ]
 
     def _schedulers(self) -> list[str]:
-        """torch's own come with their numbers. What any other does to the rate shows in the update that it affects."""
+        """Describes the schedulers, and torch's own with their numbers. Others' effects show in each update's rate."""
         found = []
         for each in map(frameworks.bare_scheduler, self.schedulers.all):
             if isinstance(each, LRScheduler):

@@ -1,4 +1,4 @@
-"""What lets a cast model run outside autocast, although its norms, its buffers and its inputs are fp32.
+"""A wrapper that lets a cast model run outside autocast, although its norms, its buffers and its inputs are fp32.
 
 It stands in for a module's `forward`. Hooks could not do it: after Ctrl-C they would leave autocast on.
 """
@@ -35,8 +35,8 @@ class CastForward(ABC):
     ) -> None:
         self._is_outermost = is_outermost
         self._callers_dtype = callers_dtype
-        """For a replica of `nn.DataParallel`, whose thread is told that autocast is on but not in which dtype."""
-        # Weak, or a model that is deleted would keep its memory until the cycle collector runs.
+        """The caller's autocast dtype, for a replica of `nn.DataParallel`, whose thread is not told the dtype."""
+        # The reference is weak, or a deleted model would keep its memory until the cycle collector runs.
         self._module, self._path, self.replaced = weakref.ref(module), parameter.split("."), replaced
 
     def install(self) -> None:
@@ -47,12 +47,12 @@ class CastForward(ABC):
             vars(module)[_SCRIPT] = self.for_script
 
     def for_script(self) -> nn.Module:
-        """`torch.jit.script` reads the source of `forward`, so the module gets its own back."""
+        """Gives the module its own `forward` back, since `torch.jit.script` reads the source of that."""
         unwrap(module := self._living_module())
         return module
 
     def replicate(self) -> nn.Module:
-        """`nn.DataParallel` copies a module's attributes, and the copy's `forward` must be its own."""
+        """Copies the module for `nn.DataParallel`, and gives the copy a `forward` that is bound to it."""
         module = self._living_module()
         replica: nn.Module = getattr(type(module), REPLICATE)(module)
         if vars(replica).get("forward") is self:
@@ -98,7 +98,7 @@ class CastForward(ABC):
 
     @property
     def __wrapped__(self) -> Any:
-        """For `inspect.signature`, by which transformers decides what to pass."""
+        """The real `forward`, for `inspect.signature`, by which transformers decides what to pass."""
         module = self._living_module()
         return self.replaced or MethodType(type(module).forward, module)
 
@@ -112,7 +112,7 @@ class CastForward(ABC):
 
 
 class InAutocast(CastForward):
-    """For a module with 16-bit parameters: it computes as it does in training."""
+    """The `forward` of a module with 16-bit parameters. It enters autocast, to compute as in training."""
 
     _found: tuple[torch.device, list[str]] | None = None
 
@@ -120,12 +120,13 @@ class InAutocast(CastForward):
         if parameter.dtype not in HALF_DTYPES:
             return self._forward(args, kwargs)
         if args and isinstance(args[0], Tensor) and isinstance(self._living_module(), nn.RNNBase):
-            args = args[0].to(parameter.dtype), *args[1:]  # On a CPU it picks its kernel by the dtype before autocast.
+            # On a CPU, an RNN picks its kernel by the dtype that its input has before autocast.
+            args = args[0].to(parameter.dtype), *args[1:]
         with autocast(self._device_types(parameter.device), parameter.dtype):
             return self._forward(args, kwargs)
 
     def _device_types(self, device: torch.device) -> list[str]:
-        """A part may be elsewhere, to save memory. Looking takes long, so that waits until the module has moved."""
+        """The types of device that the parameters are on. Looking is slow, so it is redone only if the module moves."""
         if torch.compiler.is_compiling():
             return [device.type]
         if self._found is None or self._found[0] != device:
@@ -135,7 +136,7 @@ class InAutocast(CastForward):
 
 
 class InFp32(CastForward):
-    """For a module that stayed fp32: 16-bit inputs are widened, and its output has their dtype."""
+    """The `forward` of a module that stayed fp32. It widens 16-bit inputs, and gives the output their dtype."""
 
     def _outside_autocast(self, parameter: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         narrow = [each.dtype for each in (*args, *kwargs.values()) if _is_half(each)]

@@ -1,4 +1,4 @@
-"""A model's buffers."""
+"""Naming a model's buffers, and putting them back after changes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from ampstep.weights.parameters import stable_names
 
 
 def named_buffers(model: nn.Module | None) -> dict[str, Tensor]:
-    """Those in its `state_dict()`."""
+    """The buffers that are in the model's `state_dict()`, by name."""
     if model is None:
         return {}
     names = stable_names(model, model.named_buffers())
@@ -22,7 +22,7 @@ def named_buffers(model: nn.Module | None) -> dict[str, Tensor]:
 
 @contextmanager
 def preserved(model: nn.Module | None) -> Iterator[None]:
-    """Whatever is done to the buffers inside is undone at the end.
+    """Undoes, at the end of the block, whatever was done to the model's buffers inside it.
 
     Only a cache with `persistent=False` that was replaced stays, since its module knows it by its new length.
     """
@@ -38,7 +38,7 @@ def preserved(model: nn.Module | None) -> Iterator[None]:
             for buffer, values in kept:
                 if buffer.shape != values.shape:
                     buffer.data = values
-                # Most are untouched, and some cannot be written, such as an expanded range of positions.
+                # Most buffers are untouched, and some cannot be written, such as an expanded range of positions.
                 elif not _is_unchanged(buffer, values):
                     buffer.detach().copy_(values)
 

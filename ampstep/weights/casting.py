@@ -1,4 +1,4 @@
-"""`cast_model`."""
+"""Casting a model's parameters to 16 bits for the master modes."""
 
 import re
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from ampstep.tensors.layout import Place, place_of, span_of
 from ampstep.tensors.precision import HALF_DTYPES
 from ampstep.weights.autocast_forward import CastForward, InAutocast, InFp32, unwrap
 
-# torch's normalisation layers and most hand-written ones: LayerNorm, BatchNorm2d, LlamaRMSNorm.
+# This matches torch's normalisation layers and most hand-written ones: LayerNorm, BatchNorm2d, LlamaRMSNorm.
 _NORM_CLASS = re.compile(r"Norm(\dd)?$")
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -59,7 +59,7 @@ def _is_norm(module: nn.Module) -> bool:
 
 
 def _has_spectral_norm(module: nn.Module) -> bool:
-    """It multiplies the weight by buffers, with operations that autocast leaves alone."""
+    """Whether the module has a spectral norm, which multiplies weight and buffers in operations that autocast skips."""
     if isinstance(module, ParametrizationList):
         return any(_is_norm(each) and next(each.buffers(), None) is not None for each in module)
     buffers = dict(module.named_buffers(recurse=False))
@@ -67,7 +67,7 @@ def _has_spectral_norm(module: nn.Module) -> bool:
 
 
 def _refuse_sharded(model: nn.Module, dtype: torch.dtype, in_fp32: set[nn.Parameter]) -> None:
-    """Assigning to a DTensor's `.data` changes the dtype that it shows, and leaves its shard as it was."""
+    """Refuses to cast a DTensor. Assigning to its `.data` would change the dtype that it shows, but not its shard."""
     for name, each in model.named_parameters():
         if (
             is_dtensor(each)
@@ -90,7 +90,7 @@ def _cast_parameters(model: nn.Module, dtype: torch.dtype, in_fp32: set[nn.Param
 
 
 def _widen_buffers(module: nn.Module, dtype: torch.dtype) -> None:
-    """A buffer holds what training cannot make up for, such as the frequencies of a rotary embedding."""
+    """Makes buffers fp32 where their dtype does not fit. None is cut to 16 bits, which spoils rotary frequencies."""
     for name, buffer in list(module.named_buffers(recurse=False)):
         # A norm's statistics must have its parameters' dtype.
         if (buffer.dtype in HALF_DTYPES and buffer.dtype != dtype) or (

@@ -1,1 +1,1 @@
-"""Kernels for a CPU. Imported only when they are chosen."""
+"""Kernels for a CPU, imported only when this engine is chosen."""

@@ -28,7 +28,7 @@ class CachedFiles:
             file.unlink(missing_ok=True)
 
     def record(self) -> None:
-        """For files that were found intact or have just been written. A race costs another compilation, no more."""
+        """Writes the checksum of files that are known to be good. A race only costs another compilation."""
         if not self.are_intact():
             draft = self._checksum.with_suffix(f".{os.getpid()}")
             draft.write_bytes(self._digest())

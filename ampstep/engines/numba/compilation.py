@@ -34,7 +34,7 @@ RULE_COMPILER = Compiler(
 
 
 def compile_kernel(function: Callable[[int], None], variant: Sequence[object], **flags: Any) -> Any:
-    """A C function of one address."""
+    """Compiles `function` to a C function that takes one address."""
     # A name of its own gives each variant its own cache file; processes that share one can overwrite each other's.
     function.__qualname__ = "_".join([function.__name__, *map(str, variant), _stamp(inspect.getfile(function))])
     compile_now = partial(numba.cfunc, numba.void(numba.int64), error_model="numpy", **flags)
@@ -52,6 +52,6 @@ def compile_kernel(function: Callable[[int], None], variant: Sequence[object], *
 
 @cache
 def _stamp(kernel_file: str) -> str:
-    """numba's cache notices changes to a kernel's file only, and kernels also bake in code and constants from these."""
+    """A hash of the files whose code and constants a kernel bakes in. numba's cache watches only the kernel's own."""
     modules = binding, formats, inner_loops, memory, options, plan, tables, vectors
     return source_stamp([kernel_file, __file__, *map(inspect.getfile, modules)])

@@ -1,4 +1,4 @@
-"""What the kernels that write do to one chunk, in vectors of a set width.
+"""The loops in which the merge and update kernels work through one chunk, in vectors of a fixed width.
 
 Left to itself, numba widens the formats' int32 arithmetic to 64 bits, and LLVM makes loops of half the speed. So the
 rule and the formats are not compiled here, but called on `Vector`s.
@@ -22,9 +22,9 @@ from ampstep.storage.formats import BLOCK
 from ampstep.tensors.merging import Merge
 from ampstep.tensors.tables import BF16, FP16, FP32, NONE, SIGNED8, UNSIGNED8
 
-# Several of the hardware's vectors at once, since each waits long for its square root and its division.
+# A loop takes several hardware vectors at once, since each waits long for its square root and its division.
 _LANES = 32
-# Elements. The arithmetic keeps the processor too busy to run ahead to the next loads by itself.
+# The loop prefetches this many elements ahead. The arithmetic keeps the processor too busy to run ahead by itself.
 _AHEAD = 256
 
 _FORMATS = formats.bound(lambda function: function, OPERATIONS)
@@ -75,7 +75,7 @@ def update_loop(variant: Variant) -> Any:
 
 
 class _Chunk:
-    """Emits the loops. A block's scale depends on all of its new values, so 8-bit state waits on the stack for that."""
+    """Emits the update's loops. New 8-bit state waits on the stack, since its scale depends on the whole block."""
 
     def __init__(self, builder: Any, variant: Variant, column: Any, tensors: Any, numbers: list[Any]) -> None:
         def entry(row: int) -> Any:
@@ -94,12 +94,12 @@ class _Chunk:
         self._waiting = {place: Array.on_stack(builder, F32, BLOCK) for place in coded}
         self._noise = Array.on_stack(builder, I32, BLOCK)
         self._stretch = BLOCK if coded else _LANES
-        """What is left after the last whole one goes element by element."""
+        """Elements per turn of the outer loop. What is left after the last full turn goes element by element."""
         self._lanes, self._has_extras = _LANES, True
-        """Of the loop that is being emitted. The extras are a limit and L2 decay."""
+        """The width of the loop being emitted, and whether it has the extras: clipping by value and L2 decay."""
 
     def emit(self, first: Any, count: Any) -> None:
-        """`first` starts a block."""
+        """Emits the update of `count` elements from `first`, which must be the start of a block."""
         builder = self._builder
         whole_blocks, end = builder.add(first, builder.and_(count, I64(-self._stretch))), builder.add(first, count)
         _, limit, _, l2 = (Vector.filled(builder, each, 1) for each in self._numbers[:4])
@@ -137,7 +137,7 @@ class _Chunk:
                 self._state[place].store(index, _FORMATS["store_state"](values, scale, noise, self._kinds[place]))
 
     def _streamed(self) -> list[Array]:
-        """Those of which a turn of the loop takes at most a cache line. The hardware sees the wider ones coming."""
+        """The arrays to prefetch, of which a turn reads at most a cache line. The hardware prefetches wider ones."""
         weights = [self._weight] * (self._variant.weight_kind != NONE) + [self._target] * (
             self._variant.master_bits > 16
         )
@@ -153,7 +153,7 @@ class _Chunk:
         return Vector.filled(self._builder, scalar, self._lanes)
 
     def _update(self, index: Any, scales: dict[int, Vector], noise: Vector) -> dict[int, Vector]:
-        """Stores all but the new 8-bit state, which it returns."""
+        """Emits the update of one vector, and stores all but the new 8-bit state, which it returns."""
         _, _, keep, _, *coefficients = map(self._filled, self._numbers)
         weight = self._load_weight(index) * keep
         grad = self._load_gradient(index, weight)
@@ -175,7 +175,7 @@ class _Chunk:
         if not self._has_extras:
             return grad
         grad = where(grad > limit, limit, where(grad < limit * -1.0, limit * -1.0, grad))
-        return where(l2 != 0, grad + l2 * weight, grad)  # Not `grad + 0 * weight`: that may be a mask's infinity.
+        return where(l2 != 0, grad + l2 * weight, grad)  # `0 * weight` would be NaN for a mask's infinity.
 
     def _load_weight(self, index: Any) -> Vector:
         bits, kind = self._variant.master_bits, self._variant.weight_kind
@@ -202,14 +202,14 @@ def _unless_edited(master: Vector, weight: Vector, kind: int) -> Vector:
 
 
 def _widened(loaded: Vector) -> Vector:
-    """From fp32, fp16, or the bits of bf16."""
+    """The fp32 values of a vector of fp32, of fp16, or of the bits of bf16."""
     if not loaded.is_float:
         return _as_value(loaded << 16)
     return loaded if loaded.value.type.element == F32 else loaded.cast("fpext", F32)
 
 
 def _rounded(values: Vector, kind: int) -> Vector:
-    """As torch rounds a whole master: to nearest, ties to even. The carry would make numbers of some NaNs."""
+    """Rounds to 16 bits as torch does, ties to even. NaN is handled apart, since the carry could make it a number."""
     if kind == FP16:
         return values.cast("fptrunc", ir.HalfType())
     bits = _as_bits(values)

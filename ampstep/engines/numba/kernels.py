@@ -29,14 +29,15 @@ from ampstep.engines.rules.binding import source_stamp
 from ampstep.tensors.elementwise import with_globals
 from ampstep.tensors.merging import Merge
 
-# Fields of a task, all int64. CHUNKS: rows as from `chunks_of`. TABLE: addresses, one column for each of TENSORS.
+# These are a task's int64 fields. CHUNKS points to rows as from `chunks_of`, and TABLE to addresses, with one column
+# for each of TENSORS.
 NEXT, COUNT, CHUNKS, TABLE, TENSORS, DATA = range(6)
 TASK_FIELDS = 6
 
 # Squares are summed in fp32 over this many elements, and those sums in fp64.
 _BLOCK = 4096
 
-# Each kernel gets its own. In a closure, they would keep numba from finding it in its cache.
+# `with_globals` replaces these for each kernel. In a closure, they would keep numba from finding it in its cache.
 rule_coefficients: Any = None
 inner_loop: Any = None
 _coefficients_of = cache(RULE_COMPILER.coefficients)
@@ -44,7 +45,7 @@ _coefficients_of = cache(RULE_COMPILER.coefficients)
 
 @cache
 def measure_kernel(kind: int, peaks: bool) -> Any:
-    """DATA receives the sum of squares and the largest magnitude of each chunk."""
+    """The kernel that writes the sum of squares and the largest magnitude of each chunk to DATA."""
 
     def measure(task: int) -> None:
         chunks, table, results = load_i64(task, CHUNKS), load_i64(task, TABLE), load_i64(task, DATA)
@@ -73,7 +74,7 @@ def measure_kernel(kind: int, peaks: bool) -> Any:
 
 @cache
 def merge_kernel(how: Merge, kind: int) -> Any:
-    """TABLE has a row of fp32 addresses, then one of 16-bit addresses."""
+    """The kernel that merges 16-bit tensors into fp32 ones. TABLE has a row of fp32 addresses, then one of 16-bit."""
 
     def merge(task: int) -> None:
         chunks, table = load_i64(task, CHUNKS), load_i64(task, TABLE)
@@ -90,7 +91,7 @@ def merge_kernel(how: Merge, kind: int) -> Any:
 
 @cache
 def count_kernel() -> Any:
-    """Adds 1 to each step count. It runs on one thread, before the update."""
+    """The kernel that adds 1 to each step count. It runs on one thread, before the update."""
 
     def count(task: int) -> None:
         table, tensors = load_i64(task, TABLE), load_i64(task, TENSORS)
@@ -104,7 +105,7 @@ def count_kernel() -> Any:
 
 @cache
 def apply_kernel(variant: Variant) -> Any:
-    """TABLE is `Plan.table`, and DATA is the `option_table`."""
+    """The kernel that updates weights and state. TABLE is `Plan.table`, and DATA is the `option_table`."""
     formula, gradient_kind, weight_kind, master_bits, _ = variant
     counts_steps = formula.rule.counts_steps
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-# Below these many elements per thread, waking another costs more than it saves.
+# Below this many elements per thread, waking another thread costs more than it saves.
 _OPENMP_GRAIN = 2**15
 _POOL_GRAIN = 2**18
 
@@ -36,7 +36,7 @@ class Threads:
         if threads < 2:
             kernel.ctypes(task)
         elif os.getpid() == _IMPORTED_IN and (parallel := _torch_openmp()) is not None:
-            # Always the whole team: libgomp ends the threads that a smaller one leaves out.
+            # The whole team always runs, since libgomp ends the threads that a smaller team leaves out.
             parallel(kernel.address, task, torch.get_num_threads(), 0)
         else:
             self._run_on_pool(kernel.ctypes, task, min(threads, elements // _POOL_GRAIN) - 1)
@@ -54,7 +54,7 @@ class Threads:
             function(task)
             wait(calls)
         finally:
-            # Even when interrupted: the caller is about to free the memory that the helpers work on.
+            # Wait even when interrupted, since the caller is about to free the memory that the pool works on.
             wait(calls)
 
 

@@ -26,7 +26,7 @@ def _comparison(condition: str) -> Callable[["Vector", object], "Vector"]:
 
 
 class Vector:
-    """The result of an instruction: some lanes of one type. Its arithmetic is strict IEEE, or wraps."""
+    """The result of an LLVM instruction: some lanes of one type. Floats are strict IEEE, and integers wrap."""
 
     def __init__(self, builder: Any, value: Any) -> None:
         self.builder, self.value = builder, value
@@ -39,7 +39,7 @@ class Vector:
         return Vector(builder, builder.shuffle_vector(one, one, ir.VectorType(I32, lanes)([0] * lanes)))
 
     def like(self, number: object) -> "Vector":
-        """A Python number in each lane, or the `Vector` that is given."""
+        """`number` in each lane of a vector of this type. A `Vector` is returned as it is."""
         if isinstance(number, Vector):
             return number
         return Vector(self.builder, self.value.type([self.value.type.element(number)] * self.lanes))
@@ -51,7 +51,7 @@ class Vector:
         return self.then(instruction, self.value, ir.VectorType(element_type, self.lanes))
 
     def call(self, intrinsic: str, *others: object) -> "Vector":
-        """One of LLVM's that takes and returns this type."""
+        """Calls an LLVM intrinsic that takes and returns this vector's type."""
         arguments = [self.value, *(self.like(other).value for other in others)]
         return Vector(self.builder, self._call(intrinsic, self.value.type, arguments))
 
@@ -60,7 +60,7 @@ class Vector:
         return self.builder.extract_element(self.value, I32(0))
 
     def largest(self) -> "Vector":
-        """Of integers, in each lane."""
+        """A vector that has the largest of this one's integers in every lane."""
         scalar = self._call("vector.reduce.smax", self.value.type.element, [self.value])
         return Vector.filled(self.builder, scalar, self.lanes)
 
@@ -92,7 +92,7 @@ OPERATIONS: dict[str, Callable[..., Vector]] = {
     "sqrt": lambda x: x.call("sqrt"),
     "where": where,
 }
-"""Those of the rules' `update` and of the formats."""
+"""The operations that the rules' `update` and the compact formats call, for `Vector`s."""
 
 
 class Array:
@@ -113,7 +113,7 @@ class Array:
         return self._builder.bitcast(element, ir.VectorType(self._type, lanes).as_pointer())
 
     def load(self, index: Any, lanes: int) -> Vector:
-        """Narrow integers are widened to int32."""
+        """Loads `lanes` elements from `index` on. Narrow integers are widened to int32."""
         loaded = Vector(self._builder, self._builder.load(self._at(index, lanes), align=1))
         return loaded.cast("sext", I32) if self._type in (I8, I16) else loaded
 
@@ -127,7 +127,7 @@ class Array:
         address = self._builder.bitcast(self._builder.gep(self._start, [index]), I8.as_pointer())
         signature = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
         function = cgutils.get_or_insert_function(self._builder.module, signature, "llvm.prefetch.p0")
-        self._builder.call(function, [address, I32(0), I32(3), I32(1)])  # To read, into all caches, as data.
+        self._builder.call(function, [address, I32(0), I32(3), I32(1)])  # The flags mean: read, all caches, data.
 
 
 class Variable:

@@ -41,7 +41,7 @@ RULE = Rule(
     optimizers=(AdamW, Adam),
     state=("exp_avg", "exp_avg_sq", "max_exp_avg_sq"),
     squares=("exp_avg_sq", "max_exp_avg_sq"),
-    # A maximum keeps the highest of all rounding errors, both its own and those of the average.
+    # A running maximum would keep the highest of all rounding errors, both its own and those of the average.
     needs_fp32={"amsgrad": ("exp_avg_sq", "max_exp_avg_sq")},
     switches={"amsgrad": "max_exp_avg_sq"},
     options=lambda group: (group["lr"], *group["betas"], group["eps"]),

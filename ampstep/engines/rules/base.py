@@ -1,4 +1,4 @@
-"""What a rule is, and the few operations beyond arithmetic that its functions may use.
+"""A rule is an optimizer's update as plain functions. They may use arithmetic and the few operations here.
 
 The operations here work on torch tensors, so a rule can be called and tested as it stands. Each engine replaces them
 with its own when it compiles the rule.
@@ -15,7 +15,7 @@ from ampstep.tensors.elementwise import Number
 from ampstep.tensors.tables import BF16, FP32, NONE, SIGNED8, UNSIGNED8
 from ampstep.weights.parameters import Group
 
-# The room that any rule has. The kernels spell out this many arguments, so raising one means adding to them.
+# No rule may need more than this. The kernels spell out this many arguments, so raising one means adding to them.
 MAX_STATE, MAX_OPTIONS, MAX_COEFFICIENTS = 3, 4, 6
 
 
@@ -24,12 +24,12 @@ def sqrt(x: Number) -> Number:
 
 
 def divide(x: Number, y: Number) -> Number:
-    """For `update`: on a GPU, `/` in fp32 is only approximate."""
+    """An exact division, for a rule's `update`. On a GPU, `/` in fp32 is only approximate."""
     return x / y
 
 
 def power(base: Number, exponent: Number) -> Number:
-    """For a base of 0 or more and an exponent above 0."""
+    """`base ** exponent`, for a base of 0 or more and an exponent above 0."""
     return base**exponent
 
 
@@ -47,7 +47,7 @@ class Rule:
 
     name: str
     optimizers: tuple[type[Optimizer], ...]
-    """Exactly these classes. A subclass may compute anything."""
+    """The classes that the rule stands for. Their subclasses do not count, since those may compute anything."""
     state: tuple[str, ...]
     """The keys of all state that has the parameter's shape."""
     options: Callable[[Group], Sequence[Number]]
@@ -87,19 +87,19 @@ class Formula(NamedTuple):
         return "_".join([self.rule.name, *(o for o, on in zip(self.rule.switches, self.switches, strict=True) if on)])
 
     def kind_of(self, key: str, state_bits: int) -> int:
-        """How that state is stored."""
+        """The format in which the state under `key` is stored."""
         is_on = dict(zip(self.rule.switches, self.switches, strict=True))
         if state_bits == 32 or any(is_on[switch] and key in keys for switch, keys in self.rule.needs_fp32.items()):
             return FP32
         return BF16 if state_bits == 16 else UNSIGNED8 if key in self.rule.squares else SIGNED8
 
     def kinds(self, state_bits: int) -> tuple[int, ...]:
-        """For each of the MAX_STATE places that a kernel has for state. NONE where it is not in use."""
+        """The format of each of a kernel's MAX_STATE state tensors, or NONE where one is not in use."""
         kinds = [self.kind_of(key, state_bits) if key in self.state else NONE for key in self.rule.state]
         return (*kinds, *[NONE] * (MAX_STATE - len(kinds)))
 
     @property
     def state(self) -> tuple[str, ...]:
-        """The keys of the state that it uses."""
+        """The keys of the state that is in use under these switches."""
         unused = [key for key, on in zip(self.rule.switches.values(), self.switches, strict=True) if not on]
         return tuple(key for key in self.rule.state if key not in unused)

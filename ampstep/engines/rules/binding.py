@@ -24,21 +24,24 @@ class Compiler:
     operations: Mapping[str, Any]
 
     def coefficients(self, rule: Rule) -> Any:
-        """`(step, *MAX_OPTIONS) -> MAX_COEFFICIENTS`."""
+        """Compiles the rule's `coefficients` as `(step, *MAX_OPTIONS) -> MAX_COEFFICIENTS`."""
         options, used = _OPTIONS[: arity(rule.coefficients) - 1], _coefficients_of(rule)
         call = _Signature(["step", *options], used)
         padded = _Signature(["step", *_OPTIONS], used + ["step"] * (MAX_COEFFICIENTS - len(used)))
         return self._adapted(f"{rule.name}_coefficients", rule.coefficients, call, padded)
 
     def update(self, formula: Formula) -> Any:
-        """`(weight, grad, *MAX_STATE, *MAX_COEFFICIENTS) -> (weight, *MAX_STATE)`, with the switches as constants."""
+        """Compiles the rule's `update` as `(weight, grad, *MAX_STATE, *MAX_COEFFICIENTS) -> (weight, *MAX_STATE)`.
+
+        The formula's switches become constants.
+        """
         rule, state = formula.rule, _STATE[: len(formula.rule.state)]
         arguments = ["weight", "grad", *state, *_coefficients_of(rule), *map(str, formula.switches)]
         padded = _Signature(["weight", "grad", *_STATE, *_COEFFICIENTS], ["weight", *_STATE])
         return self._adapted(formula.name, rule.update, _Signature(arguments, ["weight", *state]), padded)
 
     def _adapted(self, name: str, function: Any, call: "_Signature", padded: "_Signature") -> Any:
-        """The adapter is written as text, since triton reads source code and its older releases have no `*args`."""
+        """Wraps `function` in the padded signature, as text: triton reads source, and older ones have no `*args`."""
         # The compilers' caches go by name, and do not notice every change to a function that a kernel calls.
         name = f"{name}_{source_stamp([inspect.getfile(function), __file__])}"
         source = (

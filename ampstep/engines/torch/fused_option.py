@@ -59,7 +59,7 @@ def make_safe(update: Update) -> set[int]:
 
 
 def _plainly_safe(optimizers: Sequence[Optimizer], gradients: Gradients) -> bool:
-    """The common case, without a Python loop: every parameter has the same kinds of state, and all is contiguous."""
+    """A quick test for the common case: every parameter has the same kinds of state, and all is contiguous."""
     for optimizer in optimizers:
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         states = states_of(optimizer, weights)
@@ -69,7 +69,7 @@ def _plainly_safe(optimizers: Sequence[Optimizer], gradients: Gradients) -> bool
             shaped = chain.from_iterable(map(itemgetter(key), states) for key in states[0] if key != "step")
             if not all(map(Tensor.is_contiguous, chain(weights, shaped))):
                 return False
-        except (IndexError, KeyError, RuntimeError, TypeError):  # No parameters, or state that is no dense tensor.
+        except (IndexError, KeyError, RuntimeError, TypeError):  # There are no parameters, or state is not dense.
             return False
     return not any_sparse(gradients.tensors) and all(map(Tensor.is_contiguous, gradients.tensors))
 
@@ -90,7 +90,7 @@ def grad_scale(update: Update) -> Tensor | None:
     # grad_scale is fp32, which would cost an fp64 model its digits.
     if dtypes_of(tensors) != {torch.float32}:
         return None
-    # torch would send it to other devices without waiting for it to arrive.
+    # torch would send grad_scale to other devices without waiting for it to arrive.
     if len({tensor.device for tensor in tensors}) > 1:
         return None
     return torch.full((), 1 / factor, dtype=torch.float32, device=tensors[0].device)

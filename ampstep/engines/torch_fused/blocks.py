@@ -8,7 +8,8 @@ from torch import Tensor
 from ampstep.compat.inference import outside_inference_mode
 from ampstep.tensors.layout import stretch_of
 
-# Elements. On a CPU a block stays in the cache between its passes. On a GPU it outlasts the host's launches for it.
+# A block has at most this many elements. On a CPU it then stays in the cache between its passes, and on a GPU its
+# work takes longer than the host needs to launch it.
 CAPACITY = {"cpu": 2**20, "cuda": 2**24}
 # A tensor that starts on a multiple of this many elements gets vector loads.
 _ALIGNMENT = 8
@@ -21,7 +22,7 @@ class Scratch:
         self._buffers: dict[tuple[torch.device, int], Tensor] = {}
 
     def buffer(self, size: int, width: int, device: torch.device) -> Tensor:
-        """At least `size` elements of `width` bytes, as bytes."""
+        """A byte tensor with room for at least `size` elements of `width` bytes."""
         known = self._buffers.get((device, width))
         if known is None or known.numel() < size * width:
             known = self._buffers[device, width] = torch.empty(size * width, dtype=torch.uint8, device=device)
@@ -54,7 +55,7 @@ class Block:
         return [stretch_of(each, self._stretch.start, self.size) for each in members]
 
     def staged(self, dtype: torch.dtype, width: int | None = None) -> tuple[Tensor, list[Tensor]]:
-        """Room for it in the scratch buffer of that `width`: as one flat tensor, and as views shaped like `pick`'s."""
+        """This block's room in the scratch buffer of that `width`: one flat tensor, and views shaped like `pick`'s."""
         key = dtype, width or dtype.itemsize
         buffer, known = self._room.buffer(key[1]), self._staged.get(key)
         if known is None or known[0] is not buffer:
@@ -71,7 +72,7 @@ class Block:
 
 
 class _Room:
-    """What the blocks of one list share of the scratch."""
+    """The scratch buffers as the blocks of one list use them, sized for the longest of those blocks."""
 
     def __init__(self, scratch: Scratch, device: torch.device) -> None:
         self._scratch, self._device, self.size = scratch, device, 0
@@ -82,7 +83,7 @@ class _Room:
 
 
 def blocks_of(like: Sequence[Tensor], indices: Iterable[int], scratch: Scratch) -> list[Block]:
-    """Blocks that cover the chosen dense tensors, but for empty ones."""
+    """Blocks that cover the dense tensors at `indices`. Empty tensors are left out."""
     capacity, room = CAPACITY[like[0].device.type], _Room(scratch, like[0].device)
     blocks: list[Block] = []
     packs: list[list[int]] = []

@@ -12,7 +12,7 @@ from ampstep.weights.parameters import states_of
 
 
 class Counts:
-    """Gives the kernels copies. The optimizer's own stay where they are, and move only when the update is certain."""
+    """Gives the kernels copies of the step counts. The optimizer's own advance only when the update is certain."""
 
     def __init__(self, plan: Plan) -> None:
         steps = [state["step"] for state in states_of(plan.optimizer, plan.weights)]

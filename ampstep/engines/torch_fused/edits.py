@@ -12,7 +12,7 @@ from ampstep.tensors.layout import flattened
 
 
 def any_edited(block: Block, masters: list[Tensor], weights: list[Tensor]) -> Tensor:
-    """A flag on the device. It is also set by a weight that is not finite."""
+    """A flag on the device that tells whether a weight was edited. A weight that is not finite sets it too."""
     flat, rounded = block.staged(weights[0].dtype)
     multi_tensor.copy_(rounded, masters)
     multi_tensor.sub_(rounded, weights)
@@ -20,7 +20,7 @@ def any_edited(block: Block, masters: list[Tensor], weights: list[Tensor]) -> Te
 
 
 def adopt(block: Block, masters: list[Tensor], weights: list[Tensor]) -> None:
-    """Copies them into the masters. It does not wait for a GPU."""
+    """Copies the edited elements of the weights into the masters, without waiting for a GPU."""
     if masters[0].is_cpu and _are_roundings(block, masters, weights):
         return
     if len(masters) == 1:
@@ -38,7 +38,7 @@ def _adopt_one(master: Tensor, weight: Tensor) -> None:
 
 
 def _are_roundings(block: Block, masters: list[Tensor], weights: list[Tensor]) -> bool:
-    """On a CPU, `where` is slow and asking costs no wait."""
+    """Whether no weight was edited. Asking first pays on a CPU, where `where` is slow and reading costs no wait."""
     rounded, views = block.staged(weights[0].dtype)
     multi_tensor.copy_(views, masters)
     if len(weights) == 1:
@@ -46,5 +46,5 @@ def _are_roundings(block: Block, masters: list[Tensor], weights: list[Tensor]) -
     else:
         seen, views = block.staged(weights[0].dtype, width=4)
         multi_tensor.copy_(views, weights)
-    # Faster than `torch.equal`, which has no vector instructions.
+    # This is faster than `torch.equal`, which has no vector instructions.
     return not rounded.view(torch.uint8).bitwise_xor_(seen.view(torch.uint8)).amax()

@@ -1,4 +1,4 @@
-"""The default where the package's own kernels are absent or have failed. It launches only kernels of torch's."""
+"""The default engine where the package's own kernels are absent or have failed. It launches only torch's kernels."""
 
 from collections.abc import Sequence
 
@@ -22,8 +22,8 @@ from ampstep.gradients.norms import Forecast, NormLimit
 from ampstep.tensors import multi_tensor
 from ampstep.tensors.merging import Merge
 
-# Looking for edits on a GPU moves a third of the bytes that adopting them does, but one that is found costs the update
-# that was queued. Whoever edits weights tends to do so again, so this many updates then adopt without looking.
+# On a GPU, looking for edited weights moves a third of the bytes that copying edits into the masters does, but a find
+# wastes the queued update. Whoever edits weights tends to do so again, so this many updates then copy without looking.
 _UPDATES_THAT_EXPECT_EDITS = 100
 
 

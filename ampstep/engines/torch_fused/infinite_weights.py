@@ -16,7 +16,7 @@ from ampstep.weights.parameters import Slot
 
 
 class InfiniteWeights:
-    """Looks at each weight once, before its first update and after a load. The answer comes with the read."""
+    """Checks each weight before its first update and after a load. The answer arrives with the update's own read."""
 
     def __init__(self) -> None:
         self._seen: set[Slot] = set()

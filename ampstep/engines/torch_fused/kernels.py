@@ -47,7 +47,7 @@ class Settings(NamedTuple):
     decay: float
     decouples: bool
     decays_apart: bool
-    """In a launch of its own, before the kernel."""
+    """Whether the decay takes a launch of its own, before the optimizer's kernel."""
     maximize: bool
     is_first: bool
     scale: int
@@ -75,14 +75,14 @@ class Settings(NamedTuple):
 
 
 class Lists(NamedTuple):
-    """Dense fp32 tensors on one device. Those at one position have the same layout, which a CPU does not check."""
+    """A kernel's lists of dense fp32 tensors on one device. Layouts must match by position; a CPU does not check."""
 
     weights: list[Tensor]
     gradients: list[Tensor]
     state: Sequence[list[Tensor]]
-    """For each key of the formula."""
+    """A list of tensors for each state key of the formula."""
     counts: list[Tensor]
-    """Including this update."""
+    """The step counts, with this update included."""
 
 
 def run(settings: Settings, lists: Lists, grad_scale: Tensor | None, found_inf: Tensor | None) -> None:
@@ -109,7 +109,7 @@ def run(settings: Settings, lists: Lists, grad_scale: Tensor | None, found_inf: 
 
 
 def run_adam_unfused(settings: Settings, lists: Lists, grad_scale: Tensor | None) -> None:
-    """For a huge gradient: the rule itself, one tensor at a time."""
+    """Runs Adam's rule one tensor at a time, for a gradient so huge that the fused kernel would make NaN."""
     lr, decay = float(settings.lr), settings.decay
     for weight, gradient, count, *state in zip(lists.weights, lists.gradients, lists.counts, *lists.state, strict=True):
         gradient = gradient if grad_scale is None else gradient / grad_scale

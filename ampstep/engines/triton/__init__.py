@@ -1,1 +1,1 @@
-"""Kernels for CUDA. Imported only when they are chosen."""
+"""Kernels for CUDA, imported only when this engine is chosen."""

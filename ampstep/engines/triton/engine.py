@@ -25,9 +25,9 @@ from ampstep.tensors.merging import Merge
 from ampstep.tensors.tables import Table, chunks_of
 from ampstep.tensors.transfers import Download, moved
 
-# Elements. It is a multiple of the kernels' block, so that each chunk of an aligned tensor is aligned.
+# A chunk's length in elements is a multiple of the kernels' block, so that each chunk of an aligned tensor is aligned.
 CHUNK = 2**13
-# From this many elements in all, chunks are longer.
+# A model with at least this many elements gets longer chunks.
 LARGE_SET = 2**27
 # On older cards Triton's compiler may end the process in place of raising, which no trial could catch.
 _OLDEST_CAPABILITY = 7, 0
@@ -42,7 +42,10 @@ class _Check(NamedTuple):
 
 
 def _chunks(sizes: Sequence[int], indices: Sequence[int]) -> Table:
-    """A large model gets chunks up to 8 times as long. Its tables are made anew whenever other parameters are used."""
+    """The table of chunks. A large model gets up to 8 times longer chunks, which keeps the table quick to make.
+
+    It is made anew whenever a different set of parameters is used.
+    """
     return chunks_of(sizes, indices, CHUNK << min(3, (sum(sizes) // LARGE_SET).bit_length()))
 
 
@@ -167,7 +170,7 @@ class TritonEngine(FusedEngine):
     def _decide_in_kernel(
         self, parts: Sequence[Update], forecast: Forecast, limit: NormLimit
     ) -> tuple[list[float], bool]:
-        """The usual case takes no launch beyond those of the kernels."""
+        """Lets `kernels.decide` work out the clip factor and the skip, so the usual case takes no extra launch."""
         (squares, *_, loss), first = forecast.numbers, 0
         loss = moved(loss, squares.device)
         download = Download(*forecast.numbers[:-1], loss)
@@ -207,5 +210,5 @@ class TritonEngine(FusedEngine):
 
 
 def _needs_only_squares(forecast: Forecast, limit: NormLimit) -> bool:
-    """On several ranks, and for another norm than L2, the decision takes more than `kernels.decide` knows."""
+    """Whether `kernels.decide` can decide alone, which it cannot on several ranks or for another norm than L2."""
     return forecast.divisor is None and limit.order == 2

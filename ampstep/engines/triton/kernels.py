@@ -46,13 +46,13 @@ OWN, OPTION_COLUMNS = map(tl.constexpr, (options.OWN, options.OPTION_COLUMNS))
 # there on, and then these.
 SECOND_FACTOR, GO, ROW_LENGTH = (tl.constexpr(options.OWN + MAX_COEFFICIENTS + index) for index in range(3))
 
-# Fields of the `check` argument of `decide`. From SCALE_OF on there is one for each group.
+# These are the fields of the `check` argument of `decide`. From SCALE_OF on there is one for each group.
 JUDGE, UNSCALE, MAX_NORM, NORM_EPSILON, PER_GROUP, MEASURED, FIRST, SCALE_OF = map(tl.constexpr, range(8))
-# Values of JUDGE, which says who works out the clip factor and the skip.
+# These are the values of JUDGE, which says who works out the clip factor and the skip.
 BY_HOST, BY_KERNEL, BY_TORCH = map(tl.constexpr, range(3))
 
 LANES = tl.constexpr(128)
-"""Tensors, or partial sums, per turn of a loop."""
+"""The number of tensors, or of partial sums, that a loop takes per turn."""
 TINY_FACTOR = tl.constexpr(base.TINY_FACTOR)
 
 
@@ -67,11 +67,11 @@ def _own_chunk(chunks: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 def measure(
     chunks: tl.tensor, addresses: tl.tensor, partials: tl.tensor, KIND: tl.constexpr, PEAKS: tl.constexpr
 ) -> None:
-    """A row of `partials` receives the sum of squares and the largest magnitude of each chunk."""
+    """Writes the sum of squares and the largest magnitude of each chunk to its row of `partials`."""
     tensor, first, end = _own_chunk(chunks)
     gradient = address_of(addresses + tensor, first, KIND)
     whole_end = end_of_whole_blocks(gradient, end)
-    # Lane by lane, and added up only at the end, so that the sum is the same whichever loop a block went through.
+    # Each lane keeps its own sum until the end, so that the total is the same whichever loop a block went through.
     squares = tl.full([BLOCK], 0, tl.float32)
     peaks = tl.full([BLOCK], 0, tl.int32)  # The bits of magnitudes are in the order of their values.
     at = tl.full([], 0, tl.int32)
@@ -109,7 +109,7 @@ def total(spans: tl.tensor, partials: tl.tensor, results: tl.tensor, PEAKS: tl.c
 
 @triton.jit(do_not_specialize=["chunks", "table", "tensors"])
 def merge(chunks: tl.tensor, table: tl.tensor, tensors: tl.tensor, HOW: tl.constexpr, KIND: tl.constexpr) -> None:
-    """`table` has a row of fp32 addresses, then one of 16-bit addresses."""
+    """Merges 16-bit tensors into fp32 ones. `table` has a row of fp32 addresses, then one of 16-bit addresses."""
     tensor, first, end = _own_chunk(chunks)
     wide = address_of(table + tensor, first, FP32)
     narrow = address_of(table + tensors + tensor, first, KIND)
@@ -174,9 +174,9 @@ def decide(
     `groups` is the `option_table`. `table` is `Plan.table`, but with no address for a step count that lives on the
     host; `counts` has the values of those, and -1 for a rule that keeps none.
 
-    BY_HOST, the options have the final factor. BY_KERNEL, `numbers` are the sums of squares and `verdict` is the loss,
-    and all must be finite. BY_TORCH, they are a `DeviceDecision`'s scales and its `found_inf`, which must be 0. If the
-    update is declined, GO is 0 and no step is counted.
+    If JUDGE is BY_HOST, the options hold the final factor. If it is BY_KERNEL, `numbers` are the sums of squares and
+    `verdict` is the loss, and all must be finite. If it is BY_TORCH, they are a `DeviceDecision`'s scales and its
+    `found_inf`, which must be 0. If the update is declined, GO is 0 and no step is counted.
     """
     group = tl.program_id(0)
     options = groups + OPTION_COLUMNS * group
@@ -281,9 +281,9 @@ def apply(
                     p = tl.where(rounded == seen, p, seen)
 
             p *= keep
-            # These would make a number of a NaN, but no update is run on one.
+            # `minimum` and `maximum` would turn a NaN into a number, but no update is run on a NaN.
             g = tl.minimum(tl.maximum(g * factor * second_factor, -limit), limit)
-            g = tl.where(l2 != 0, g + l2 * p, g)  # Not `g + 0 * p`: a weight may be a mask's infinity.
+            g = tl.where(l2 != 0, g + l2 * p, g)  # `0 * p` would be NaN for a mask's infinity.
             p, s0, s1, s2 = UPDATE(p, g, s0, s1, s2, c0, c1, c2, c3, c4, c5)
             noise = random_bits(key, first.to(tl.int32) + at + lanes)
             store_state(state0, scales0, at, lanes, end, s0, noise, KIND0, part == 0)

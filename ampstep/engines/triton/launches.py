@@ -1,4 +1,4 @@
-"""The builds of the kernels. The engine, the trial and the tests all launch these, so all run the same code."""
+"""The compiled forms of the kernels. The engine, the trial and the tests launch these, so all run the same code."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -74,7 +74,7 @@ def apply(variant: Variant) -> Build:
 
 
 def upload(device: torch.device, *arrays: NDArray[np.int64] | NDArray[np.float64]) -> list[Tensor]:
-    """Flat copies on the device, made with one transfer that the host does not wait for.
+    """Flat copies of the arrays on the device, made with one transfer that the host does not wait for.
 
     Both ends are new memory each time. torch reuses a pinned block only after its transfer is done, and a device block
     only for later work on the same stream, so nothing is overwritten in flight.
@@ -86,7 +86,7 @@ def upload(device: torch.device, *arrays: NDArray[np.int64] | NDArray[np.float64
 
 @contextmanager
 def launching_on(device: torch.device) -> Iterator[None]:
-    """Triton launches on the current stream of the current device, wherever the arguments are."""
+    """Makes `device` current, since Triton launches on the current device wherever the arguments are."""
     # The interpreter computes with numpy, which warns of the overflows that a loss scale makes routine.
     with np.errstate(all="ignore") if IS_INTERPRETED else torch.cuda.device(device):
         yield

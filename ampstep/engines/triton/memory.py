@@ -35,7 +35,7 @@ def address_of(entry: tl.tensor, element: tl.tensor, KIND: tl.constexpr) -> tl.t
 
 @triton.jit
 def end_of_whole_blocks(addresses: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """`addresses` are those of a chunk in all its tensors, joined with `|`. If one is not aligned, no block is."""
+    """Where a chunk's whole blocks end, or 0 if it is misaligned. `addresses` is the `|` of those in its tensors."""
     return tl.where((addresses & 15) == 0, end // BLOCK * BLOCK, 0)
 
 
@@ -78,7 +78,7 @@ def store(
 
 @triton.jit
 def round_to(values: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """To nearest, ties to even: the 16 bits, and the fp32 value that they stand for."""
+    """Rounds to nearest, ties to even. Returns the 16 bits, and the fp32 value that they stand for."""
     if KIND == FP16:
         narrow = values.to(tl.float16)
         rounded = narrow.to(tl.float32)

@@ -40,7 +40,7 @@ def require(device: torch.device, kernel: str, attempt: Callable[..., None], *bu
     """Raises `TrialFailed`, unless the kernel passes. A pass lasts for the process, as the compiled code does."""
     if IS_INTERPRETED:
         return
-    # An error that the user's own kernels have left on the device comes out here, and is not laid to ours.
+    # An error that the user's own kernels have left on the device comes out here, and is not blamed on ours.
     torch.cuda.current_stream(device).synchronize()
     way_out = f"start again with the environment variable {ENGINE_VARIABLE}=torch-fused, which engine='auto' obeys"
     logger.info("Trying the triton kernel %r on %s. If the process ends here, %s.", kernel, device, way_out)
@@ -49,7 +49,7 @@ def require(device: torch.device, kernel: str, attempt: Callable[..., None], *bu
         with keeping_signal_handlers(), launching_on(device):
             attempt(device, *build)
     except torch.OutOfMemoryError:
-        raise  # It says nothing of the kernel, and a framework may retry with a smaller batch.
+        raise  # This says nothing of the kernel, and a framework may retry with a smaller batch.
     except Exception as error:
         cause = f"the triton kernel {kernel!r} failed its trial on {device} ({_summary(error)})"
         if not _still_works(device):
@@ -60,7 +60,7 @@ def require(device: torch.device, kernel: str, attempt: Callable[..., None], *bu
 
 
 def _summary(error: BaseException) -> str:
-    """Triton wraps an error once for each function that it was compiling, and each wrapper quotes the source."""
+    """The root cause in one line. Triton wraps an error, and quotes source, for each function that it was compiling."""
     while error.__cause__ is not None:
         error = error.__cause__
     text = " ".join(str(error).split())
@@ -69,7 +69,7 @@ def _summary(error: BaseException) -> str:
 
 
 def _still_works(device: torch.device) -> bool:
-    """After an illegal access or instruction, CUDA answers every later call of the process with that error."""
+    """Whether the GPU is usable. After an illegal access or instruction, CUDA fails every later call of the process."""
     try:
         torch.cuda.current_stream(device).synchronize()
     except RuntimeError:

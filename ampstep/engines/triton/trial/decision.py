@@ -14,10 +14,10 @@ from ampstep.engines.rules.binding import arity
 from ampstep.engines.triton import kernels, launches
 from ampstep.engines.triton.trial.scratch import Scratch, compare, doubles, uniform
 
-# One more turn than a warp's loop takes at once.
+# This many tensors make the kernel's loop take a second turn.
 _TENSORS = 131
 _UNSCALE, _MAX_NORM, _EPSILON = 0.25, 1.5, 0.125
-# A row of the option table for each of two groups. Any rule can take these as its own options.
+# These are the option table's rows for two groups. Any rule can take them as its own options.
 _GROUPS = [
     (_UNSCALE, 1.25, 0.9375, 0.0625, 0.25, 0.75, 0.875, 0.125),
     (-_UNSCALE, math.inf, 0.5, 0, 0.5, 0.9, 0.999, 0),
@@ -25,7 +25,7 @@ _GROUPS = [
 
 
 def coefficients_for(rule: Rule, steps: Tensor, options: Sequence[float]) -> list[Tensor]:
-    """In fp64, each with the shape of `steps`."""
+    """The rule's coefficients in fp64, each with the shape of `steps`."""
     count = arity(rule.coefficients) - 1
     return [each.double().expand_as(steps) for each in rule.coefficients(steps, *doubles(options[:count]))]
 
@@ -54,7 +54,7 @@ def try_decide(device: torch.device, rule: Rule) -> None:
 def _try(
     device: torch.device, rule: Rule, check: list[float], numbers: Tensor, verdict: float, clips: list[float] | None
 ) -> None:
-    """`clips` has the factor that each group should get. With `None`, the update should be declined."""
+    """Launches `decide` once. `clips` has the factor that each group should get, or is `None` for a declined update."""
     scratch, index = Scratch(device), np.arange(_TENSORS)
     # A third of the tensors count their steps on the device, a third on the host, and a third not at all.
     counts, on_device, has_none = index**2, index % 3 == 0, index % 3 == 2

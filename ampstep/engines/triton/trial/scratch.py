@@ -14,10 +14,10 @@ from torch import Tensor
 from ampstep.tensors.tables import Table, chunks_of
 
 CHUNK = 2048
-"""Elements. It is shorter than the engine's, so that a small tensor has several chunks."""
+"""A chunk's length in elements. It is shorter than the engine's, so that a small tensor has several chunks."""
 
 TOLERANCE = 1e-5
-"""The kernels should give torch's very bits. This lets a card pass whose assembler fuses a product with a sum."""
+"""The kernels should match torch bit for bit. This lets a card pass whose assembler fuses a product with a sum."""
 
 _CAPACITY = 2**18
 # In each floating-point format these bytes are a large number, so a load of one shows as plainly as a store.
@@ -66,7 +66,7 @@ class Scratch:
 
 
 def uniform(size: int, low: float, high: float, seed: int) -> Tensor:
-    """In fp32, with signs that depend only on the position. Terms of one sign do not cancel, so errors stay small."""
+    """Random fp32 values whose signs depend only on the position, so that sums do not cancel and errors stay small."""
     signs = np.where(np.arange(size) % 3 == 0, -1.0, 1.0)
     return torch.from_numpy((np.random.default_rng(seed).uniform(low, high, size) * signs).astype(np.float32))
 
@@ -80,7 +80,7 @@ def chunks_for(sizes: Sequence[int]) -> Table:
 
 
 def compare(name: str, found: Tensor, expected: Tensor, step: float = 0.0) -> None:
-    """`step` is the relative spacing of a format that rounds. A few values may lie on the other side of a boundary."""
+    """Raises `WrongResult` unless the values agree. A few may be off by `step`, their format's relative spacing."""
     ours, theirs = (each.reshape(-1).double().numpy() for each in (found, expected))
     # The absolute bound is two steps of fp32's subnormals.
     near, within_a_step = (np.isclose(ours, theirs, rtol, 2.0**-148) for rtol in (TOLERANCE, TOLERANCE + step))

@@ -10,14 +10,14 @@ from ampstep.engines.triton.trial.scratch import CHUNK, Scratch, WrongResult, ch
 from ampstep.storage.moments import DTYPES
 from ampstep.tensors.merging import Merge
 
-# Two chunks with whole blocks and a rest, two tensors long enough for a whole block if they were aligned, and scraps.
+# The sizes give two chunks with whole blocks and a rest, two tensors that fill a block if aligned, and tiny ones.
 _SIZES = [CHUNK + 1024 + 131, 1029, 1025, 1, 0]
 
 
 def try_measure(device: torch.device, kind: int, peaks: bool) -> None:
     scratch = Scratch(device)
     gradients = [uniform(size, 0.5, 2, seed).to(DTYPES[kind]) for seed, size in enumerate(_SIZES)]
-    # The skip rests on these two reaching the sum.
+    # An infinity and a NaN must reach the sum, or no window would be skipped.
     gradients += [doubles([1, poison, 1]).to(DTYPES[kind]) for poison in (math.inf, math.nan)]
     placed = [scratch.add(each, is_output=False, is_aligned=index != 1) for index, each in enumerate(gradients)]
     chunks = chunks_for(list(map(len, gradients)))
@@ -56,7 +56,7 @@ def try_merge(device: torch.device, how: Merge, kind: int) -> None:
     wide = [uniform(size, 1, 2, seed) for seed, size in enumerate(_SIZES)]
     narrow = [each.to(DTYPES[kind]) for each in wide]
     for each in narrow:
-        each[::5] *= 3  # These are the edits.
+        each[::5] *= 3  # These stand for the user's edits.
     outputs = [scratch.add(each, is_output=True, is_aligned=index != 1) for index, each in enumerate(wide)]
     inputs = [scratch.add(each, is_output=False, is_aligned=index != 2) for index, each in enumerate(narrow)]
     chunks = chunks_for(_SIZES)

@@ -35,9 +35,9 @@ class _Case(NamedTuple):
     l2: float = 0.0
     options: tuple[float, ...] = (0.25, 0.75, 0.875, 0.125)
     magnitude: float = 1.0
-    """That of the true gradient and of the state."""
+    """The magnitude of the true gradient and of the state."""
     is_spread: bool = False
-    """Every seventh gradient and moment is so much smaller that it has one of the 8-bit subnormal codes."""
+    """Whether every seventh gradient and moment is so much smaller that it gets a subnormal 8-bit code."""
     goes: bool = True
 
 
@@ -72,10 +72,10 @@ class _Parameter:
     @staticmethod
     def drawn(variant: Variant, case: _Case) -> "_Parameter":
         rule, size = variant.formula.rule, case.size
-        # Its sign is the opposite of the gradient's, so that the update adds to its magnitude.
+        # The master's sign is the opposite of the gradient's, so that the update adds to its magnitude.
         master = uniform(size, -2, -1, 0)
         if size > 3 and not case.l2:
-            master[3] = -math.inf  # A mask holds these.
+            master[3] = -math.inf  # A mask holds infinities.
         spread = doubles(np.where((np.arange(size) % 7 == 0) & case.is_spread, 2.0**-15, 1)).float()
         tensors = {GRAD: (uniform(size, 1, 2, 1) * spread).to(DTYPES[variant.gradient_kind])}
         if variant.weight_kind in (FP16, BF16):
@@ -95,7 +95,7 @@ class _Parameter:
         return _Parameter(variant, tensors)
 
     def update(self, row: Tensor, key: int) -> None:
-        """`row` is what `decide` would have written for it."""
+        """Applies the update in torch. `row` is what `decide` would have written for this parameter."""
         pack, tensors, formula = self._pack, self.tensors, self._variant.formula
         weight = self._master()
         if self._split is None and WEIGHT in tensors:
@@ -122,7 +122,7 @@ class _Parameter:
         return self._pack.read([self.tensors[TARGET]]) if self._split is None else self._split.load(self._pack)
 
     def values(self) -> dict[tuple[str, float], Tensor]:
-        """All that it stores, in fp32, by its name and the spacing of its format."""
+        """All that the parameter stores, in fp32, keyed by its name and the spacing of its format."""
         variant = self._variant
         found = {("the weights", _MASTER_STEPS[variant.master_bits]): self._master()}
         if WEIGHT in self.tensors:
@@ -133,7 +133,7 @@ class _Parameter:
 
 
 def _row_for(variant: Variant, case: _Case) -> Tensor:
-    """The places that the rule has no coefficient for are NaN."""
+    """The row that `decide` would write for a case. The places that the rule has no coefficient for are NaN."""
     row = doubles([math.nan] * kernels.ROW_LENGTH.value)
     row[FACTOR], row[kernels.SECOND_FACTOR.value], row[kernels.GO.value] = 0.375 * case.magnitude, 2, case.goes
     row[LIMIT], row[KEEP], row[L2] = case.limit, 0.9375, case.l2
