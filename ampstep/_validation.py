@@ -1,4 +1,4 @@
-"""Checks of numbers and losses that users pass in."""
+"""Checks of the arguments and losses that users pass in."""
 
 import math
 import numbers
@@ -46,6 +46,15 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
     return operator.index(value)
 
 
+def flag(name: str, value: object) -> bool:
+    """`value` as a bool. Unlike `bool()`, this refuses a string such as "no", which would count as true."""
+    # `item` unwraps a numpy scalar, or an array or tensor of one element.
+    plain = value.item() if hasattr(value, "item") and math.prod(getattr(value, "shape", (0,))) == 1 else value
+    if plain is None or (isinstance(plain, numbers.Real) and plain in (0, 1)):
+        return bool(plain)
+    raise TypeError(f"{name} must be True or False, got {value!r}. Pass {name}=True or {name}=False.")
+
+
 def one_of(name: str, value: T, choices: Sequence[T]) -> T:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}.")
@@ -53,7 +62,7 @@ def one_of(name: str, value: T, choices: Sequence[T]) -> T:
 
 
 def usable_device(name: str | None) -> torch.device:
-    """A command's `--device`. By default CUDA, if there is one."""
+    """The device that a command's `--device` names, checked to work. The default is CUDA, if there is one."""
     if name is None:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
@@ -86,7 +95,7 @@ def checked_loss(loss: object, *, may_be_constant: bool = False) -> Tensor:
         if not terms:
             raise ValueError("loss is empty. Pass at least one tensor.")
         with torch.enable_grad():
-            # Summed in at least fp32: two finite fp16 losses can overflow.
+            # The sum is at least fp32, since two finite fp16 losses can overflow.
             wide = [_as_addend(term, terms[0].device) for term in terms]
             total = sum(wide[1:], wide[0])
     else:
