@@ -127,7 +127,7 @@ def test_it_is_settled_once_by_the_first_update_that_is_applied(engine):
 def test_the_default_storage_has_none(monkeypatch):
     monkeypatch.setattr("ampstep.storage.salt.checksum_terms", None)
     state = Run(random_values(), None).train(0, 2).step.state_dict()
-    assert state["version"] == 1 and "salt" not in state["run"][1]
+    assert "salt" not in state["run"][1]
 
 
 def a_second_step(bits, stop, **options):

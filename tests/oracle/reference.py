@@ -23,7 +23,6 @@ class Weight:
     edited: bool = False  # The master need not show an edit until the next update.
     master_bits: int = 0  # Above 0 if the master is split.
 
-    _unedited = None  # A whole master, as it is until it shows the edits.
     _rounding = (None, None, None)  # Of which value and bits. No value is ever changed in place.
 
     def in_model(self):
