@@ -60,7 +60,7 @@ from ampstep.weights.parameters import ParameterSet
 
 @dataclass(frozen=True, eq=False)
 class Components:
-    """What the step's own methods call. It is handed to nothing else."""
+    """The objects that the step's own methods call. No other object is given this one."""
 
     precision: Precision
     state: StepState
@@ -103,7 +103,7 @@ def build(
     on_stray_grad: str,
     storage: object = None,
 ) -> Components:
-    # First everything that can be refused.
+    # Everything that can be refused comes first, so that a refusal changes nothing.
     given = listed_optimizers(optimizer)
     frameworks.refuse_unsupported(given, model)
     optimizers = checked_optimizers(list(map(frameworks.bare_optimizer, given)))

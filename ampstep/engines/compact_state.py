@@ -27,7 +27,7 @@ _ATTRIBUTE = "_ampstep_fp32_form"
 
 
 class CompactState:
-    """Converts whatever state it is shown, so it also serves a step that takes over from one with another storage."""
+    """Converts optimizer state from any format, so a step can also take over from one with another storage."""
 
     def __init__(self, parameters: ParameterSet, log: Log) -> None:
         self._parameters, self._log = parameters, log
@@ -58,7 +58,7 @@ class CompactState:
 
     @outside_inference_mode
     def fit(self, slots: Sequence[Slot], seed: int | None = None) -> None:
-        """Converts one tensor at a time. It rounds with the noise of an update's `seed`, or else to nearest."""
+        """Brings their state into the step's format. It rounds with the noise of an update's `seed`, or to nearest."""
         if not (converted := {each for each in self._parameters.optimizers if _ATTRIBUTE in vars(each)}):
             return
         for slot in slots:
@@ -80,7 +80,7 @@ class CompactState:
 
     @contextmanager
     def in_fp32(self, slots: Sequence[Slot], seed: int) -> Iterator[None]:
-        """Around `optimizer.step()`, where no rule can stand in for it."""
+        """Inside, their state is fp32, so that the optimizer's own `step()` can run on it."""
         slots = [slot for slot in slots if slot.storage is not None]
         if names := [slot.name for slot in slots if slot.split_bits or (state_bits_of(slot) < 32 and self.kinds(slot))]:
             self._log.warn_once(
@@ -98,7 +98,7 @@ class CompactState:
             self.fit(slots, seed)
 
     def _before_load(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-        """torch would copy all of the state to the device at once, rounded to the weights' dtype."""
+        """Hides the moments from torch, which would copy all to the device at once in the weights' dtype."""
         keys, states = RULE_OF[type(optimizer)].state, {}
         for index, state in state_dict["state"].items():
             states[index] = dict(state) if isinstance(state, dict) else state
@@ -106,7 +106,7 @@ class CompactState:
                 if _is_real(state.get(key)):
                     states[index][key] = _Held(state[key])
                 elif (coded := Moment.find(state, key)) is not None and coded.is_intact:
-                    # From a copy of a compact optimizer, which has no hook to widen it.
+                    # These codes come from a copy of a compact optimizer, which has no hook to widen them.
                     states[index] = {k: v for k, v in states[index].items() if k not in names_of(key, SIGNED8)}
                     states[index][key] = _Held(coded.converted(coded.values, BF16).values)
         state_dict["state"] = states
@@ -133,7 +133,7 @@ class CompactState:
 
 @dataclass
 class _Held:
-    """torch's loading leaves alone what is no tensor."""
+    """Wraps a tensor, since `Optimizer.load_state_dict` leaves other objects as they are."""
 
     value: Tensor
 
@@ -157,7 +157,7 @@ class _Fp32Form:
 
 
 def _in_torchs_form(state: dict[str, Any], keys: Sequence[str], slot: Slot) -> dict[str, Any]:
-    """A copy of `state`. What it widens goes to the CPU, but for shards, which frameworks gather."""
+    """A copy of `state` in fp32. Widened tensors go to the CPU, except for shards, which frameworks gather."""
     state = dict(state)
     for key in keys:
         if (moment := Moment.find(state, key)) is not None:
@@ -179,7 +179,7 @@ def as_stored(optimizer: Optimizer) -> Iterator[None]:
 
 
 def _has_codes(optimizer: Optimizer) -> bool:
-    """As after unpickling."""
+    """Whether the optimizer has 8-bit state already, as it may after unpickling."""
     if type(optimizer) not in RULE_OF:
         return False
     names = [names_of(key, SIGNED8)[0] for key in RULE_OF[type(optimizer)].state]

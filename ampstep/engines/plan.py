@@ -39,7 +39,7 @@ class Variant(NamedTuple):
     weight_kind: int
     """The kind of a 16-bit weight, which has a master. NONE for an fp32 weight."""
     master_bits: int = 0
-    """Above 0 if that master is split."""
+    """The bits of a split master, and otherwise 0."""
     state_bits: int = 32
 
     @staticmethod
@@ -86,7 +86,7 @@ class Plan:
         self.device = update.gradients.tensors[0].device
         self.sizes = [tensor.numel() for tensor in update.gradients.tensors]
         self.table = np.zeros((ROWS, len(self.slots)), dtype=np.int64)
-        """GROUP counts within the optimizer. FRESH marks new state, until the engine has updated it once."""
+        """Its row GROUP numbers the optimizer's own groups, and FRESH marks state that has had no update yet."""
         self.variants: dict[Variant, list[int]] = {}
         self.launch_data: Any = None
         """What an engine derives from the table."""

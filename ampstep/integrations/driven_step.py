@@ -18,7 +18,7 @@ from ampstep.tensors.transfers import sendable
 
 
 def checked_options(options: object, owned: Mapping[str, str]) -> dict[str, Any]:
-    """Arguments for the step. `owned` has those that the framework sets, each with where to set it instead."""
+    """Checks arguments for the step. `owned` names those that the framework sets, and where to set each instead."""
     if not isinstance(options, Mapping):
         raise TypeError(f"step_options must be a dict of OptimizerStep's keyword arguments, got {options!r}.")
     parameters = inspect.signature(OptimizerStep).parameters.values()
@@ -52,14 +52,17 @@ class BeforeUpdate(Hook):
 
 
 class DrivenStep(OptimizerStep):
-    """The methods that it adds are for the integrations, and are not public."""
+    """A step with further methods, which are for the integrations and are not public."""
 
     @property
     def reevaluates(self) -> bool:
         return self._inner.state.reevaluates
 
     def close_after_next(self, closes: bool | None) -> None:
-        """`None`: `flush()` is going to. A window that a micro-batch closes overlaps DDP's reduction with that pass."""
+        """Says whether the next micro-batch closes the window, so that DDP's reduction can overlap its backward pass.
+
+        With `None`, only `flush()` closes it.
+        """
         self.accumulation_steps = None if closes is None else self.pending + (1 if closes else 2)
 
     def feed(self, loss: Loss, closes: bool, weight: float | Tensor = 1.0) -> StepResult:
@@ -67,7 +70,7 @@ class DrivenStep(OptimizerStep):
         return self(loss, weight=weight)
 
     def dilute(self, micro_batches: int) -> None:
-        """As if that many more micro-batches of weight 1 had given a gradient of 0."""
+        """Counts that many more micro-batches, each of weight 1 and with a gradient of 0."""
         self._inner.micro_batches.dilute(micro_batches)
 
     @outside_inference_mode
@@ -78,7 +81,7 @@ class DrivenStep(OptimizerStep):
             return
         inner.engines.release_memory()
         inner.weights.publish_edits()
-        # Not the others: after training, a model may be cast to a dtype that the step would refuse.
+        # After training, a model may be cast to a dtype that the step would refuse, so those weights are left out.
         placed = inner.parameters.slots_with_masters()
         inner.weights.refresh([slot for slot in placed if slot.parameter.dtype is inner.precision.compute_dtype])
         for slot in inner.parameters.slots:
@@ -103,7 +106,7 @@ class DrivenStep(OptimizerStep):
 
     @outside_inference_mode
     def state_beside_optimizer(self) -> dict[str, Any]:
-        """For a checkpoint that has the optimizer's `state_dict()` already. Rank 0's serves any number of ranks."""
+        """The state to save beside the optimizer's own `state_dict()`. Rank 0's loads on any number of ranks."""
         inner = self._current()
         # Frameworks load sharded state into tensors of the weights' dtype, which would round that of masters. For an
         # optimizer that has no state yet, they save that of a made-up update.
@@ -118,7 +121,7 @@ class DrivenStep(OptimizerStep):
 
 
 def _whole(state: Any, keeps: bool) -> Any:
-    """Gathers one tensor at a time. Only the rank that `keeps` them ever holds more."""
+    """Gathers the sharded tensors of `state` one at a time. Only the rank that `keeps` them holds them all."""
     if isinstance(state, dict):
         return {key: _whole(value, keeps) for key, value in state.items()}
     if not torch_internals.is_dtensor(state):

@@ -37,7 +37,7 @@ def checked_reevaluation(optimizers: list[Optimizer], asked: bool | None, *, cli
 
 
 class _Abandoned(BaseException):
-    """Unwinds `optimizer.step` from inside the closure. Not an Exception, so that no optimizer catches it."""
+    """Unwinds `optimizer.step` from inside the closure. It is no Exception, so no optimizer catches it."""
 
     def __init__(self, decision: Decision) -> None:
         self.decision = decision
@@ -80,7 +80,7 @@ def _copied(value: Any, share_lists: bool) -> Any:
 
 
 class Reevaluation:
-    """One update. `evaluate()` computes the loss and the decision at the model's current weights."""
+    """Makes one update. `evaluate()` computes the loss and the decision at the model's current weights."""
 
     def __init__(self, first: Decision, evaluate: Callable[[], Decision], weights: ModelWeights, ranks: Ranks) -> None:
         self._first, self._evaluate, self._weights, self._ranks = first, evaluate, weights, ranks
@@ -130,7 +130,7 @@ class Reevaluation:
         return torch.tensor(decision.loss, dtype=torch.float64, device="cpu")
 
     def _asks_for_the_first(self) -> bool:
-        """LBFGS begins by asking for the evaluation that has just been made."""
+        """Whether the first evaluation can serve this call of the closure. LBFGS begins by asking for it again."""
         unasked, self._unasked = self._unasked, None
         if unasked is None:
             return False

@@ -9,7 +9,7 @@ from ampstep.weights.parameters import ParameterSet, Slot
 
 @contextmanager
 def gradients_on_model(parameters: ParameterSet, slots: Sequence[Slot]) -> Iterator[None]:
-    """Inside, a weight's `.grad` is the very tensor that its master has. What is put there instead counts."""
+    """Inside, a weight's `.grad` is the very tensor that its master has. A new `.grad` replaces both."""
     shown = {
         slot: grad
         for slot in slots

@@ -1,4 +1,4 @@
-"""From true gradients and a clipping to changed weights."""
+"""Applying an update that has been decided: from the gradients and their clipping to changed weights."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -106,7 +106,7 @@ class Updater:
         compact, rest = ([], None) if rest is None else self._engines.compact_parts(rest)
         if rest is not None:
             if 0 < len(rest.gradients.slots) < len(update.gradients.slots):
-                update.gradients.tensors.clear()  # So that each 16-bit gradient is freed as it is widened.
+                update.gradients.tensors.clear()  # Each 16-bit gradient is then freed as it is widened.
             rest.gradients.make_editable()
         return partial(self._apply, parts, compact, rest)
 
@@ -118,7 +118,7 @@ class Updater:
         return is_new
 
     def _apply(self, parts: list[Update], compact: list[Update], rest: Update | None) -> None:
-        # These two come first. They may read gradients whose memory is that of one which the rest edits.
+        # The rest comes last, since it edits its gradients, and those may share memory with the other parts'.
         if (engine := self._engines.fused) is not None:
             for part in parts:
                 engine.apply(part)
@@ -148,9 +148,9 @@ class Updater:
             parameters.restore_grad_dtypes()
 
     def prepare_on_device(self, forecast: Forecast, limit: NormLimit) -> Callable[[], tuple[list[float], bool]] | None:
-        """`None` if the device cannot take all of the update without the host's word.
+        """Returns an action with which the device decides and applies the update, or `None` if it needs the host.
 
-        The action reads the forecast's numbers, and also returns whether the update has been applied.
+        The action returns the forecast's numbers, and whether the update has been applied.
         """
         engine, gradients = self._engines.fused, forecast.gradients
         if engine is None or gradients.unscale < TINY_FACTOR or not engine.can_decide(forecast, limit):

@@ -174,8 +174,8 @@ class ModelWeights:
 
     def catch_up(self) -> None:
         """Takes in what user code and other steps have done to the masters. The engines look for edits themselves."""
-        self._fit([])
         if shared := self._shared():
+            self._fit([])
             swapping.keep_replacements(shared)
         self.publish_edits()
 

@@ -45,7 +45,7 @@ class Slot:
     saved: SavedMaster | None = field(default=None, repr=False)
     """As `Master.saved`, for a parameter that had a master in the checkpoint's run and has none in this one."""
     buffer: Tensor | None = field(default=None, repr=False)
-    """Where 16-bit gradients are summed in fp32. Kept between windows, since fresh memory costs page faults."""
+    """Where 16-bit gradients are summed in fp32. It outlasts a window, since fresh memory costs page faults."""
     position: int = 0
     """Index into `ParameterSet.in_model_order`."""
     storage: Compact | None = None
@@ -96,7 +96,7 @@ class Slot:
         )
 
     def distributed(self, shard: Tensor) -> Tensor:
-        """A local tensor as the kind of tensor that the parameter is, on the same memory."""
+        """Wraps this rank's shard in a DTensor if the parameter is one. It stays on the same memory."""
         return torch_internals.spread_like(shard, self.parameter) if self.sharded else shard
 
 
@@ -332,7 +332,7 @@ class ParameterSet:
             self.set_grad(holder, tensor)
 
     def set_grad(self, holder: Tensor, grad: Tensor) -> None:
-        """`grad` may be wider than `holder`: torch checks its dtype only when it is assigned."""
+        """Sets `.grad`, even to a wider dtype than `holder` has. torch compares the two only in the assignment."""
         if grad.dtype is holder.dtype:
             self._assign_grad(holder, grad)
             return
@@ -375,7 +375,7 @@ def states_of(optimizer: Optimizer, parameters: list[Tensor]) -> list[dict[str, 
 
 
 def _in_model_order(slots: list[Slot], model: nn.Module | None) -> list[Slot]:
-    """Each group comes where its first parameter does. Parameters outside the model come last, as they were given."""
+    """Sorts the groups by their first parameter, and each by the model's order. Others' parameters come last."""
     places = {name: place for place, name in enumerate(model_names(model).values())}
     groups: dict[int, list[Slot]] = {}
     for slot in sorted(slots, key=lambda slot: places.get(slot.name, len(places))):

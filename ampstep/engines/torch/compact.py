@@ -49,7 +49,7 @@ def _is_plain(tensor: Tensor) -> bool:
 
 @torch.no_grad()
 def apply(update: Update) -> None:
-    """For one optimizer and gradients that are `covered`. It reads nothing from the device."""
+    """Updates the `covered` parameters of one optimizer, and reads nothing from the device."""
     gradients, formulas = update.gradients, formulas_of(update)
     fresh = optimizer_state.complete(update.parameters, gradients.slots, formulas)
     alike: dict[tuple[Variant, int, torch.device], list[int]] = {}
@@ -71,7 +71,7 @@ def apply(update: Update) -> None:
 
 
 class _Batch:
-    """Tensors of one variant, group and device. `options` is that group's row of the `option_table`."""
+    """Updates tensors of one variant, group and device. `options` is that group's row of `option_table`."""
 
     def __init__(self, update: Update, variant: Variant, options: Sequence[float | Tensor]) -> None:
         self._update, self._variant, self._rule = update, variant, variant.formula.rule
@@ -104,7 +104,7 @@ class _Batch:
         return torch.stack(steps)
 
     def _numbers(self, steps: Tensor) -> Tensor:
-        """A row per tensor: what decay keeps, and the rule's coefficients. The host's, unless the device has a part."""
+        """A row per tensor of what decay keeps and the rule's coefficients. The host computes them if it can."""
         device, group = self._weights[0].device, self._update.parameters.groups[self._slots[0].group]
         own = len(self._rule.options(group))
         options = [self._options[KEEP], *self._options[OWN : OWN + own]]
