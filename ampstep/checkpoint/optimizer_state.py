@@ -5,7 +5,8 @@ replaces the dicts that wrappers such as SAM share with their inner optimizer.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ from ampstep.weights.state_probe import StateProbe, has_shape_of
 
 # How an optimizer runs on this machine, rather than what it computes. The loading run keeps its own.
 _LOCAL_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable")
-_PARAMETER_KEY = "parameter"
+_PARAMETER_KEY, _STATE_KEY = "parameter", "optimizer_state"
 
 
 class OptimizerSection(Section):
@@ -59,6 +60,13 @@ class OptimizerSection(Section):
 def _describe_optimizers(parameters: ParameterSet) -> list[dict[str, Any]]:
     """All but the state per parameter."""
     keys = {slot.parameter: (_PARAMETER_KEY, slot.name) for slot in parameters.slots}
+    # A wrapper's `state_dict()` often repeats the state of the optimizers in its list, which must not be saved twice.
+    direct = [each for optimizer in parameters.optimizers for each in state_holders(optimizer, in_containers=False)]
+    references = {
+        id(holder.state[slot.parameter]): (_STATE_KEY, _key(slot.name, level))
+        for slot, level, holder, _ in _entries(parameters)
+        if holder not in direct and holder.state.get(slot.parameter)
+    }
     return [
         {
             "classes": [type(holder).__name__ for holder in _holders(optimizer)],
@@ -70,7 +78,7 @@ def _describe_optimizers(parameters: ParameterSet) -> list[dict[str, Any]]:
                 _rekeyed({key: value for key, value in holder.state.items() if not isinstance(key, Tensor)}, keys)
                 for holder in _holders(optimizer)
             ],
-            "extras": _rekeyed(_extras(optimizer), keys),
+            "extras": _rekeyed(_replaced(_extras(optimizer), lambda each: references.get(id(each), each)), keys),
         }
         for optimizer in parameters.optimizers
     ]
@@ -83,9 +91,24 @@ def _rekeyed(value: Any, keys: Mapping[Any, Any]) -> Any:
     return {keys.get(key, key): _rekeyed(item, keys) for key, item in value.items()}
 
 
-def _holders(optimizer: Optimizer) -> list[Optimizer]:
+def _replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
+    """`value` with `replace` applied to all that it holds in dicts, lists and tuples."""
+    if (new := replace(value)) is not value:
+        return new
+    if type(value) is dict:
+        return {key: _replaced(item, replace) for key, item in value.items()}
+    return type(value)(_replaced(item, replace) for item in value) if type(value) in (list, tuple) else value
+
+
+def _holders(optimizer: Optimizer, saved: Mapping[str, Any] | None = None) -> list[Optimizer]:
+    """The optimizers whose state is in a checkpoint. `saved` is the entry of `run.optimizers` that is being loaded."""
     # ZeRO's own `state` is only for consolidating; without it, checkpoints move between ZeRO and a plain optimizer.
-    return [holder for holder in state_holders(optimizer) if not torch_internals.is_zero_redundancy(holder)]
+    direct, every = (
+        [each for each in state_holders(optimizer, in_containers) if not torch_internals.is_zero_redundancy(each)]
+        for in_containers in (False, True)
+    )
+    # An earlier release's checkpoint does not list the optimizers in a container. Their state is in its `extras`.
+    return direct if saved is not None and len(saved["classes"]) == len(direct) else every
 
 
 def _extras(optimizer: Optimizer) -> dict[str, Any]:
@@ -98,11 +121,13 @@ def _extras(optimizer: Optimizer) -> dict[str, Any]:
         return {key: value for key, value in optimizer.state_dict().items() if key not in ("state", "param_groups")}
 
 
-def _entries(parameters: ParameterSet) -> Iterator[tuple[Slot, int, Optimizer, Group]]:
+def _entries(
+    parameters: ParameterSet, described: Sequence[Mapping[str, Any]] = ()
+) -> Iterator[tuple[Slot, int, Optimizer, Group]]:
     """Each place where state may be on this rank: under ZeRO, only for its own share of the parameters."""
     slots = {slot.parameter: slot for slot in parameters.slots}
-    for optimizer in parameters.optimizers:
-        for level, holder in enumerate(_holders(optimizer)):
+    for optimizer, saved in zip_longest(parameters.optimizers, described):
+        for level, holder in enumerate(_holders(optimizer, saved)):
             for group in holder.param_groups:
                 yield from ((slots[p], level, holder, group) for p in group["params"] if p in slots)
 
@@ -157,10 +182,11 @@ def _prepare_load(
     states: Mapping[str, Any],
     names: Mapping[Slot, str],
 ) -> Callable[[], None]:
-    described, entries = run["optimizers"], []
+    described, entries, places = run["optimizers"], [], {}
     dtypes = {saved["name"]: saved["dtype"] for saved in run["parameters"]}
-    for slot, level, holder, group in _entries(parameters):
+    for slot, level, holder, group in _entries(parameters, described):
         key = _key(names[slot], level)
+        places[key] = holder, slot.parameter
         if key not in states and holder is not parameters.owners[slot.group]:
             raise mismatch(
                 f"optimizer_state.{key} is missing",
@@ -172,11 +198,17 @@ def _prepare_load(
 
     keys = {(_PARAMETER_KEY, name): slot.parameter for slot, name in names.items()}
 
+    def referenced(value: Any) -> Any:
+        if type(value) is tuple and len(value) == 2 and type(value[0]) is str and value[0] == _STATE_KEY:
+            holder, parameter = places[value[1]]
+            return holder.state[parameter]
+        return value
+
     def load() -> None:
         for optimizer, saved in zip(parameters.optimizers, described, strict=True):
             options = [group["options"] for group in saved["groups"]]
             _load_options(optimizer.param_groups, options, parameters.slots[0].parameter.device)
-            for holder, shared in zip(_holders(optimizer), saved["shared_state"], strict=True):
+            for holder, shared in zip(_holders(optimizer, saved), saved["shared_state"], strict=True):
                 for key in [key for key in holder.state if not isinstance(key, Tensor)]:
                     del holder.state[key]
                 holder.state.update(_rekeyed(copy.deepcopy(shared), keys))
@@ -186,8 +218,9 @@ def _prepare_load(
             compact.fit([slot])
         for optimizer, saved in zip(parameters.optimizers, described, strict=True):
             if saved["extras"]:
-                with weights.fp32_weights():  # Or it would round its state to the weights' dtype.
-                    optimizer.load_state_dict(optimizer.state_dict() | _rekeyed(copy.deepcopy(saved["extras"]), keys))
+                extras = _replaced(_rekeyed(copy.deepcopy(saved["extras"]), keys), referenced)
+                with weights.fp32_weights():  # Outside this block, torch would round the state to the weights' dtype.
+                    optimizer.load_state_dict(optimizer.state_dict() | extras)
         parameters.refresh()
 
     return load
@@ -197,7 +230,7 @@ def check_optimizers(parameters: ParameterSet, described: list[dict[str, Any]]) 
     if len(described) != len(parameters.optimizers):
         raise mismatch(f"it has {len(described)} optimizers, and the step has {len(parameters.optimizers)}")
     for optimizer, saved in zip(parameters.optimizers, described, strict=True):
-        classes = [type(holder).__name__ for holder in _holders(optimizer)]
+        classes = [type(holder).__name__ for holder in _holders(optimizer, saved)]
         if saved["classes"] != classes:
             raise mismatch(f"its optimizer is {' around '.join(saved['classes'])}, not {' around '.join(classes)}")
         sizes, own = [group["size"] for group in saved["groups"]], [len(g["params"]) for g in optimizer.param_groups]

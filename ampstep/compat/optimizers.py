@@ -76,16 +76,30 @@ def ignores_order(optimizer: Optimizer) -> bool:
     return is_torchs(optimizer) and not needs_closure(optimizer)
 
 
-def with_inner(optimizer: Optimizer) -> list[Optimizer]:
-    """`optimizer`, then those that it wraps: SAM's base optimizer, ZeRO's local one, a framework's original."""
+def with_inner(optimizer: Optimizer, in_containers: bool = True) -> list[Optimizer]:
+    """`optimizer`, then those that it wraps: SAM's base optimizer, ZeRO's local one, a framework's original.
+
+    With `in_containers`, the result also has those that it keeps in a list, a tuple or a dict.
+    """
     found = [optimizer]
     for outer in found:
-        for value in vars(outer).values():
-            if isinstance(value, Optimizer) and not any(value is known for known in found):
-                found.append(value)
+        for name, value in vars(outer).items():
+            # `state` has an entry for each parameter, and never holds an optimizer.
+            is_container = in_containers and name != "state" and isinstance(value, list | tuple | dict)
+            for each in (value.values() if isinstance(value, dict) else value) if is_container else [value]:
+                if isinstance(each, Optimizer) and not any(each is known for known in found):
+                    found.append(each)
     return found
 
 
-def state_holders(optimizer: Optimizer) -> list[Optimizer]:
-    """The optimizers of `with_inner` that own a `state`. Of several that share one, the innermost."""
-    return list({id(each.state): each for each in with_inner(optimizer) if hasattr(each, "state")}.values())
+def state_holders(optimizer: Optimizer, in_containers: bool = True) -> list[Optimizer]:
+    """The optimizers of `with_inner` that own a `state`.
+
+    If several share a `state`, the innermost is its owner. One in a container never takes over from its wrapper, since
+    it has only some of the parameters.
+    """
+    owners = {id(each.state): each for each in with_inner(optimizer, False) if hasattr(each, "state")}
+    for each in with_inner(optimizer) if in_containers else ():
+        if hasattr(each, "state") and each not in owners.values():
+            owners.setdefault(id(each.state), each)
+    return list(owners.values())

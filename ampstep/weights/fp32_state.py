@@ -8,7 +8,7 @@ from torch.optim import Adagrad, Optimizer
 
 from ampstep._log import Log
 from ampstep.compat.inference import outside_inference_mode
-from ampstep.compat.optimizers import state_holders
+from ampstep.compat.optimizers import state_holders, with_inner
 from ampstep.compat.torch_internals import takes_hooks
 from ampstep.compat.weak_hook import Registration
 from ampstep.tensors.precision import HALF_DTYPES
@@ -25,7 +25,9 @@ class Fp32State:
         self._incoming: dict[str, Any] = {}
         self._probe = StateProbe()
         self._hooks: list[Registration] = []
-        plain = [holder for holder in self._holders if takes_hooks(holder) and holder not in parameters.storages]
+        # A wrapper may pass a load on to any of its inner optimizers, even to one that shares its `state`.
+        loaders = {each: None for optimizer in parameters.optimizers for each in with_inner(optimizer)}
+        plain = [each for each in loaders if takes_hooks(each) and each not in parameters.storages]
         for holder in plain if follows_loads else ():
             self._hooks += [
                 Registration(holder.register_load_state_dict_pre_hook, self._before_load),
