@@ -8,6 +8,7 @@ import torch
 from ampstep.checkpoint import VERSION, salt, tensors
 from ampstep.checkpoint.outline import damaged, mismatch, section, snapshot
 from ampstep.checkpoint.section import Draft, Saved, Section
+from ampstep.compat.dcp_template import as_template
 from ampstep.engines.selection import Engines
 from ampstep.storage.salt import Salt
 from ampstep.storage.split import BITS_WITH, LOW_DTYPES
@@ -41,7 +42,7 @@ class MasterSection(Section):
             precision=self._precision.value, named=self._parameters.model is not None, parameters=described
         )
         draft.state["masters"] = {
-            slot.name: snapshot(master).float() if draft.is_wide else snapshot(master)
+            slot.name: as_template(snapshot(master)) if draft.is_fresh else snapshot(master)
             for slot, (master, _) in masters.items()
         }
 

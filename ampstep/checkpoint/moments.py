@@ -20,7 +20,7 @@ _KINDS = {str(dtype): kind for kind, dtype in DTYPES.items() if kind != FP32}
 
 
 def to_save(
-    state: dict[str, Any], slot: Slot, kinds: Mapping[str, int], is_wide: bool
+    state: dict[str, Any], slot: Slot, kinds: Mapping[str, int]
 ) -> tuple[dict[str, Any], dict[str, Tensor | None], set[str]]:
     """`state` with each moment under its plain key; the scales, if any, of each compact one; and which are copies.
 
@@ -35,7 +35,7 @@ def to_save(
         if moment.kind == FP32 or moment.values.shape != local(slot.parameter).shape:
             moment.put(state, key, slot)  # Drops codes that the user has put values beside.
             continue
-        if is_wide or not slot.parameter.ndim:
+        if not slot.parameter.ndim:
             moment = moment.converted(moment.values, FP32, _CPU)
             copies.add(key)
         elif moment.scales is not None and (slot.sharded or not moment.values.is_contiguous()):

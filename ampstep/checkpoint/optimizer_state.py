@@ -21,7 +21,8 @@ from ampstep.compat import torch_internals
 from ampstep.compat.optimizers import needs_closure, state_holders
 from ampstep.compat.torch_internals import local
 from ampstep.engines.compact_state import CompactState, as_stored
-from ampstep.storage.moments import Moment
+from ampstep.storage.moments import DTYPES, Moment
+from ampstep.compat.dcp_template import as_template
 from ampstep.tensors.precision import at_least_fp32
 from ampstep.tensors.tables import FP32
 from ampstep.weights.model_weights import ModelWeights
@@ -42,7 +43,7 @@ class OptimizerSection(Section):
     def save(self, draft: Draft) -> None:
         draft.run["optimizers"] = _describe_optimizers(self._parameters)
         if draft.has_optimizer_state:
-            draft.state["optimizer_state"] = _save_states(self._parameters, self._compact, draft.is_wide, self._log)
+            draft.state["optimizer_state"] = _save_states(self._parameters, self._compact, draft.is_fresh, self._log)
 
     def prepare_load(self, saved: Saved) -> Callable[[], None]:
         if not saved.has_optimizer_state:
@@ -136,7 +137,7 @@ def _key(name: str, level: int) -> str:
     return f"{name}@{level}" if level else name
 
 
-def _save_states(parameters: ParameterSet, compact: CompactState, is_wide: bool, log: Log) -> dict[str, Any]:
+def _save_states(parameters: ParameterSet, compact: CompactState, is_fresh: bool, log: Log) -> dict[str, Any]:
     probe, saved = StateProbe(), {}
     # No template can foresee the state of LBFGS or of a wrapper, so that goes inside the seal unless it is sharded.
     opaque = [
@@ -147,7 +148,8 @@ def _save_states(parameters: ParameterSet, compact: CompactState, is_wide: bool,
     ]
     for slot, level, holder, group in _entries(parameters):
         state = holder.state.get(slot.parameter) or {}
-        state, scales, copies = moments.to_save(state, slot, compact.kinds(slot) if slot.storage else {}, is_wide)
+        kinds = compact.kinds(slot) if slot.storage else {}
+        state, scales, copies = moments.to_save(state, slot, kinds)
         sealed = holder in opaque and not slot.sharded
         shaped = {k: v for k, v in state.items() if not sealed and has_shape_of(v, slot.parameter, k)}
         rest = {
@@ -164,7 +166,9 @@ def _save_states(parameters: ParameterSet, compact: CompactState, is_wide: bool,
                 for key, value in shaped.items()
             }
         else:
-            offered = probe.placeholders(holder, group, slot)
+            offered = probe.placeholders(holder, group, slot, {key: DTYPES[kind] for key, kind in kinds.items()})
+        if is_fresh:
+            offered |= {key: as_template(offered[key]) for key in kinds if key in offered}
         key = _key(slot.name, level)
         saved[key] = without_empty({"tensors": offered, "rest": seal(rest, f"optimizer_state.{key}", log)})
     return saved

@@ -24,8 +24,8 @@ class Draft:
     state: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def is_wide(self) -> bool:
-        """Before the first update, compact storage is saved in fp32 tensors: as a template, those take any storage."""
+    def is_fresh(self) -> bool:
+        """Whether the step has yet to update. Its compact tensors are then `Template`s, which can load any storage."""
         return bool(self.run["updates"] == 0)
 
 

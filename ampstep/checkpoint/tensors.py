@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ampstep.checkpoint.outline import damaged, describe, mismatch
 from ampstep.compat import torch_internals
+from ampstep.compat.dcp_template import as_plain
 from ampstep.compat.torch_internals import local
 from ampstep.tensors.transfers import sendable
 from ampstep.weights.parameters import Slot
@@ -27,6 +28,9 @@ def checked(value: object, slot: Slot, path: str, dtype: str, is_compact: bool =
         raise damaged(f"{path} is {describe(value)}, and the parameter's shape is {tuple(slot.parameter.shape)}")
     if value.layout is not torch.strided:
         raise damaged(f"{path} is sparse, and was saved dense")
+    value = as_plain(value)
+    if not local(value).numel() and isinstance(saved := getattr(torch, dtype.removeprefix("torch."), 0), torch.dtype):
+        value = value.to(saved)  # Nothing was copied into an empty template, so it has kept its own dtype.
     if str(value.dtype) != dtype and not (is_compact and value.dtype in _HOLD_EXACTLY.get(dtype, ())):
         raise damaged(f"{path} is {value.dtype}, and was saved as {dtype}{_ADVICE if is_compact else ''}")
     if torch_internals.is_dtensor(value) and _spread(value) != _spread(slot.parameter):

@@ -6,6 +6,7 @@ since it loads only into tensors that `state_dict()` offers.
 
 import inspect
 import warnings
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -23,10 +24,12 @@ class StateProbe:
     def __init__(self) -> None:
         self._known: dict[object, dict[str, torch.dtype]] = {}
 
-    def placeholders(self, optimizer: Optimizer, group: Group, slot: Slot) -> dict[str, Tensor]:
-        return {
-            name: _zeros(slot, dtype) for name, dtype in self.dtypes(optimizer, group, slot, slot.exact_dtype).items()
-        }
+    def placeholders(
+        self, optimizer: Optimizer, group: Group, slot: Slot, compact: Mapping[str, torch.dtype]
+    ) -> dict[str, Tensor]:
+        """Zeros on the CPU for the state that has the parameter's shape. `compact` has the dtypes of compact moments."""
+        dtypes = self.dtypes(optimizer, group, slot, slot.exact_dtype)
+        return {name: _zeros(slot, compact.get(name, dtype)) for name, dtype in dtypes.items()}
 
     def dtypes(self, optimizer: Optimizer, group: Group, slot: Slot, dtype: torch.dtype) -> dict[str, torch.dtype]:
         """Of the state that has the parameter's shape, if the parameter were of `dtype`."""
