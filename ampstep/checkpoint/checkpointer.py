@@ -12,8 +12,8 @@ from ampstep.checkpoint.outline import damaged, field, mismatch, seal, unseal, w
 from ampstep.checkpoint.section import Draft, Saved, Section
 from ampstep.compat.optimizers import ignores_order
 from ampstep.compat.signals import Uninterrupted
-from ampstep.compat.torch_internals import without_wrappers
 from ampstep.tensors.precision import Precision
+from ampstep.weights.names import matching_names
 from ampstep.weights.parameters import ParameterSet, Slot
 
 
@@ -77,15 +77,21 @@ def _in_the_steps_order(parameters: ParameterSet, run: Mapping[str, Any]) -> lis
     if not (run["named"] and parameters.model is not None and all(map(ignores_order, parameters.optimizers))):
         return entries
     places = list(zip(parameters.slots, entries, strict=True))
-    by_name = {(slot.group, without_wrappers(entry["name"])): entry for slot, entry in places}
+    own = _own_names(parameters, run)
+    by_name = {(slot.group, own.get(entry["name"])): entry for slot, entry in places}
     return [by_name.get((slot.group, slot.name), entry) for slot, entry in places]
+
+
+def _own_names(parameters: ParameterSet, run: Mapping[str, Any]) -> dict[str, str]:
+    """The step's name for each saved one. Only one of the two runs may have had a wrapper such as `nn.DataParallel`."""
+    return matching_names((entry["name"] for entry in run["parameters"]), (slot.name for slot in parameters.slots))
 
 
 def _match_parameters(parameters: ParameterSet, run: Mapping[str, Any]) -> dict[Slot, str]:
     """Parameters are matched by their order in the optimizers. Names must agree if both steps had a model."""
-    names = {}
+    names, own = {}, _own_names(parameters, run)
     for slot, saved in zip(parameters.slots, run["parameters"], strict=True):
-        is_same = slot.name in (saved["name"], without_wrappers(saved["name"]))  # Earlier ones have Fabric's prefix.
+        is_same = slot.name in (saved["name"], own.get(saved["name"]))
         if run["named"] and parameters.model is not None and not is_same:
             raise mismatch(f"it has parameter {saved['name']} where the step has {slot.name}")
         if tuple(saved["shape"]) != slot.parameter.shape:

@@ -18,11 +18,11 @@ from ampstep.checkpoint import moments, tensors
 from ampstep.checkpoint.outline import damaged, field, mismatch, seal, section, snapshot, unseal, without_empty
 from ampstep.checkpoint.section import Draft, Saved, Section
 from ampstep.compat import torch_internals
+from ampstep.compat.dcp_template import as_template
 from ampstep.compat.optimizers import needs_closure, state_holders
 from ampstep.compat.torch_internals import local
 from ampstep.engines.compact_state import CompactState, as_stored
 from ampstep.storage.moments import DTYPES, Moment
-from ampstep.compat.dcp_template import as_template
 from ampstep.tensors.precision import at_least_fp32
 from ampstep.tensors.tables import FP32
 from ampstep.weights.model_weights import ModelWeights

@@ -14,9 +14,11 @@ from ampstep.checkpoint import tensors
 from ampstep.checkpoint.outline import damaged, field, is_plain, mismatch, section, snapshot
 from ampstep.checkpoint.section import Draft, Saved, Section
 from ampstep.compat.frameworks import bare_scheduler
-from ampstep.compat.torch_internals import without_wrappers
 from ampstep.hooks.attached import Attachable
+from ampstep.hooks.ema import EMA
 from ampstep.policies.schedulers import Schedulers
+from ampstep.weights.buffers import named_buffers
+from ampstep.weights.names import matching_names
 from ampstep.weights.parameters import ParameterSet, Slot
 from ampstep.weights.state_probe import has_shape_of
 
@@ -50,7 +52,7 @@ class StatefulSection(Section):
         wrapped = saved.run.get("wrapped_schedulers", {})
         matched |= _match(self._wrapped(), wrapped)[0]
         shaped = section(saved.state, "companion_tensors")
-        load_matched = _prepare_load(matched, {**entries, **wrapped}, shaped, saved.names)
+        load_matched = _prepare_load(matched, {**entries, **wrapped}, shaped, saved.names, self._parameters)
 
         def load() -> None:
             load_matched()
@@ -139,16 +141,22 @@ def _without_functions(state: Any) -> Any:
 
 
 def _prepare_load(
-    own: Mapping[str, Any], saved: Mapping[str, Any], shaped: object, names: Mapping[Slot, str]
+    own: Mapping[str, Any],
+    saved: Mapping[str, Any],
+    shaped: object,
+    names: Mapping[Slot, str],
+    parameters: ParameterSet,
 ) -> Callable[[], None]:
     """Returns an action that loads all of them or, by going back, none."""
     slots = {name: slot for slot, name in names.items()}
-    renames = {name: slot.name for name, slot in slots.items() if name != slot.name == without_wrappers(name)}
+    renames = matching_names(slots, (slot.name for slot in names))
     states = {}
     for key, each in own.items():
         entry = saved[key]
         # The ready-made hooks place their tensors themselves, and some keep them off the GPU.
         device = "cpu" if isinstance(each, Attachable) else None
+        if isinstance(each, EMA) and (buffers := entry["state"].get("buffers")):
+            renames |= matching_names(buffers, named_buffers(parameters.model))
         states[key] = _renamed(copy.deepcopy(entry["state"]), renames)
         if entry["parameters"] is not None:
             offered, path = field(shaped, key, "companion_tensors"), f"companion_tensors.{key}"
