@@ -13,7 +13,7 @@ from ampstep.checkpoint.section import Draft, Saved, Section
 from ampstep.compat.optimizers import ignores_order
 from ampstep.compat.signals import Uninterrupted
 from ampstep.tensors.precision import Precision
-from ampstep.weights.names import matching_names
+from ampstep.weights.names import matching_names, tied_names
 from ampstep.weights.parameters import ParameterSet, Slot
 
 
@@ -26,13 +26,11 @@ class Checkpointer:
     def save(self, draft: Draft) -> dict[str, Any]:
         for section in (*self._sections, self._stateful):
             section.save(draft)
+        draft.run["tied"] = tied_names(self._parameters.model)
         return without_empty({"version": draft.version, "run": seal(draft.run, "run", self._log), **draft.state})
 
     def load(self, state: Mapping[str, Any], strict: bool, has_optimizer_state: bool) -> None:
-        _check_version(state)
-        run = unseal(field(state, "run"), "run")
-        if run["precision"] not in [mode.value for mode in Precision]:
-            raise damaged(f"run.precision is {run['precision']!r}")
+        run = checked_run(state)
         check_optimizers(self._parameters, run["optimizers"])
         run = {**run, "parameters": _in_the_steps_order(self._parameters, run)}
         saved = Saved(state, run, _match_parameters(self._parameters, run), strict, has_optimizer_state)
@@ -51,6 +49,15 @@ class Checkpointer:
                     "partly loaded: load it again before training.",
                 )
                 raise
+
+
+def checked_run(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The unsealed `run` of a state, if this release can read its version."""
+    _check_version(state)
+    run: Mapping[str, Any] = unseal(field(state, "run"), "run")
+    if run["precision"] not in [mode.value for mode in Precision]:
+        raise damaged(f"run.precision is {run['precision']!r}")
+    return run
 
 
 def _check_version(state: object) -> None:

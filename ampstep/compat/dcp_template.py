@@ -60,7 +60,8 @@ def as_template(tensor: Tensor) -> Tensor:
 
 def as_plain(tensor: Tensor) -> Tensor:
     """A plain tensor on the memory of a template. A DTensor also learns of the dtype that its shard has taken on."""
-    return _like(tensor, Tensor.detach(local(tensor))) if isinstance(local(tensor), Template) else tensor
+    shard = local(tensor)
+    return _like(tensor, Tensor.detach(shard)) if isinstance(shard, Template) or shard.dtype != tensor.dtype else tensor
 
 
 def _like(tensor: Tensor, shard: Tensor) -> Tensor:

@@ -13,7 +13,8 @@ from ampstep.compat.optimizers import STEPS_IN_BACKWARD
 from ampstep.diagnostics.model_changes import ModelChanges
 from ampstep.errors import UnsupportedError, list_names
 from ampstep.tensors.precision import Precision
-from ampstep.weights.parameters import ParameterSet, Slot, model_names
+from ampstep.weights.names import model_names
+from ampstep.weights.parameters import ParameterSet, Slot
 
 _NOTHING = nullcontext()
 

@@ -24,7 +24,8 @@ from ampstep.gradients.closed_window import Gradients
 from ampstep.gradients.norms import Forecast, NormMeter, ScaledNorms
 from ampstep.gradients.window import Totals, Window
 from ampstep.tensors.transfers import Measured, upload
-from ampstep.weights.parameters import ParameterSet, Slot, model_names
+from ampstep.weights.names import model_names
+from ampstep.weights.parameters import ParameterSet, Slot
 
 
 def check_fsdp(modules: Sequence[nn.Module]) -> None:

@@ -7,7 +7,8 @@ from ampstep.gradients.accumulator import Accumulator
 from ampstep.gradients.native import NativeBackend
 from ampstep.gradients.window import Window
 from ampstep.tensors import multi_tensor
-from ampstep.weights.parameters import ParameterSet, model_names
+from ampstep.weights.names import model_names
+from ampstep.weights.parameters import ParameterSet
 
 
 def pair_up(shared_model: nn.Module, model: nn.Module | None) -> dict[Tensor, Tensor]:

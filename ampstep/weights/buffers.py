@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from ampstep.compat.signals import Uninterrupted
 from ampstep.compat.torch_internals import local, persistent_buffers
-from ampstep.weights.parameters import stable_names
+from ampstep.weights.names import stable_names
 
 
 def named_buffers(model: nn.Module | None) -> dict[str, Tensor]:

@@ -1,14 +1,50 @@
-"""Finding a tensor again when a wrapper around the model has changed its name."""
+"""The names of a model's tensors, and how to find a tensor again when a wrapper has changed its name."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
 from ampstep.compat.torch_internals import without_wrappers
+
+
+def model_names(model: nn.Module | None) -> dict[Tensor, str]:
+    return {} if model is None else stable_names(model, model.named_parameters())
+
+
+def stable_names(model: nn.Module, named: Iterable[tuple[str, Tensor]]) -> dict[Tensor, str]:
+    """Names that are the same with and without DDP and torch.compile, so that checkpoints move between them."""
+    prefixes = _ddp_prefixes(model)
+    return {tensor: _stable(name, prefixes) for name, tensor in named}
+
+
+def _ddp_prefixes(model: nn.Module) -> list[str]:
+    wrappers = [name for name, module in model.named_modules() if isinstance(module, DistributedDataParallel)]
+    return [f"{name}." if name else "" for name in wrappers]
+
+
+def _stable(name: str, ddp_prefixes: list[str]) -> str:
+    for prefix in ddp_prefixes:
+        if name.startswith(f"{prefix}module."):
+            name = prefix + name.removeprefix(f"{prefix}module.")
+    return without_wrappers(name)
 
 
 def is_outside_model(name: str) -> bool:
     """Whether the step made this name up, for a parameter that the model does not have."""
     return re.fullmatch(r"group\d+\.param\d+", name) is not None
+
+
+def tied_names(model: nn.Module | None) -> dict[str, list[str]]:
+    """For each parameter that the model has in several places, its first name mapped to its others."""
+    if model is None:
+        return {}
+    prefixes, places = _ddp_prefixes(model), defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        places[parameter].append(_stable(name, prefixes))
+    return {first: others for first, *others in places.values() if others}
 
 
 def bare_names(names: Iterable[str]) -> dict[str, str]:

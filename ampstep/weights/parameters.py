@@ -1,13 +1,12 @@
 """The parameters that a step updates, kept in line with optimizers that the user may change at any time."""
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter, is_, itemgetter
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
@@ -16,6 +15,7 @@ from ampstep.compat.optimizers import state_holders
 from ampstep.errors import AmpStepError, list_names
 from ampstep.storage.compact import Compact
 from ampstep.tensors.layout import KnownShapes, Place
+from ampstep.weights.names import model_names
 
 Group = dict[str, Any]
 
@@ -98,23 +98,6 @@ class Slot:
     def distributed(self, shard: Tensor) -> Tensor:
         """A local tensor as the kind of tensor that the parameter is, on the same memory."""
         return torch_internals.spread_like(shard, self.parameter) if self.sharded else shard
-
-
-def model_names(model: nn.Module | None) -> dict[Tensor, str]:
-    return {} if model is None else stable_names(model, model.named_parameters())
-
-
-def stable_names(model: nn.Module, named: Iterable[tuple[str, Tensor]]) -> dict[Tensor, str]:
-    """Names that are the same with and without DDP and torch.compile, so that checkpoints move between them."""
-    wrappers = [name for name, module in model.named_modules() if isinstance(module, DistributedDataParallel)]
-    prefixes = [f"{name}." if name else "" for name in wrappers]
-    names: dict[Tensor, str] = {}
-    for name, tensor in named:
-        for prefix in prefixes:
-            if name.startswith(f"{prefix}module."):
-                name = prefix + name.removeprefix(f"{prefix}module.")
-        names[tensor] = torch_internals.without_wrappers(name)
-    return names
 
 
 def sparse_weights(model: nn.Module | None) -> set[Tensor]:

@@ -27,7 +27,7 @@ class StateProbe:
     def placeholders(
         self, optimizer: Optimizer, group: Group, slot: Slot, compact: Mapping[str, torch.dtype]
     ) -> dict[str, Tensor]:
-        """Zeros on the CPU for the state that has the parameter's shape. `compact` has the dtypes of compact moments."""
+        """Zeros on the CPU for the state that has the parameter's shape. `compact` overrides their dtypes."""
         dtypes = self.dtypes(optimizer, group, slot, slot.exact_dtype)
         return {name: _zeros(slot, compact.get(name, dtype)) for name, dtype in dtypes.items()}
 
@@ -59,7 +59,7 @@ def _state_dtypes(
         if name != "params" and name != "param_names" and name not in _EXECUTION_OPTIONS
     }
     stand_in = torch.nn.Parameter(torch.ones(shape, dtype=dtype, device="cpu"))
-    for gradient in (torch.ones_like(stand_in), torch.ones_like(stand_in).to_sparse()):
+    for is_sparse in (False, True):
         try:
             with torch.random.fork_rng(devices=[]), torch.no_grad(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -69,7 +69,7 @@ def _state_dtypes(
                 trial.param_groups[0].update(options)
                 if callable(train := getattr(trial, "train", None)):  # Schedule-free optimizers start in eval mode.
                     train()
-                stand_in.grad = gradient
+                stand_in.grad = torch.ones_like(stand_in).to_sparse() if is_sparse else torch.ones_like(stand_in)
                 torch_internals.step_without_hooks(trial)
         except Exception:
             continue

@@ -1,0 +1,210 @@
+"""`fp32_state_dict`: a model's full-precision weights, from two saved states."""
+
+import copy
+import re
+import zlib
+from collections.abc import Callable, Collection, Mapping
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ampstep.checkpoint import tensors
+from ampstep.checkpoint.checkpointer import checked_run
+from ampstep.checkpoint.outline import damaged, field, mismatch, section
+from ampstep.compat.dcp_template import as_plain
+from ampstep.compat.torch_internals import gathered, is_dtensor, local, without_wrappers
+from ampstep.errors import list_names
+from ampstep.storage import formats
+from ampstep.storage.split import LOW_DTYPES, SplitMasters
+from ampstep.tensors.precision import HALF_DTYPES
+from ampstep.tensors.transfers import sendable
+from ampstep.weights.names import bare_names, is_outside_model
+from ampstep.weights.parameters import Slot
+
+_SAME_SAVE = "Pass the model's state and the step's from the same save, with no edit in between."
+_STRETCH = 2**16
+"""How many elements are compared at a time, so that a wrong tensor is soon rejected."""
+
+
+@torch.no_grad()
+def fp32_state_dict(model_state: Mapping[str, Any], step_state: Mapping[str, Any]) -> dict[str, Any]:
+    """The model's state with every weight at its master's precision, ready to load into an fp32 model.
+
+    The keys are those of `model_state`. Its other fp16 and bf16 tensors, such as frozen weights and buffers, are
+    converted to fp32, and the rest is passed on without a copy. Neither argument is changed. If either has DTensors,
+    all ranks must call this.
+
+    Args:
+        model_state: `model.state_dict()`, or the contents of a weights file.
+        step_state: The `step.state_dict()` that was saved with it, Trainer's `ampstep.pt`, or a Lightning checkpoint.
+
+    Raises:
+        CheckpointError: The two were not saved together, a trained weight is missing, or the step had no model.
+    """
+    step_state = _checked_arguments(model_state, step_state)
+    run, masters = checked_run(step_state), dict(section(step_state, "masters"))
+    entries = {entry["name"]: entry for entry in run["parameters"] if entry["master_for"] is not None}
+    if entries and not run["named"]:
+        fix = "Build a step with the model, load both states, and save the model inside step.fp32_weights()."
+        raise mismatch("its step was given no model, so it has no names for its masters", fix)
+    weights = {key: value for key, value in model_state.items() if _is_weight(value)}
+    if not any(map(is_dtensor, weights.values())):
+        has_shards = any(map(is_dtensor, masters.values()))
+        masters = {name: _whole(master) for name, master in masters.items()}
+        if has_shards and not model_state:  # FSDP gives a gathered state only to rank 0.
+            return {}
+
+    tied, checksum = run.get("tied"), cache(_checksum)
+    aliases = [alias for each in (tied or {}).values() for alias in each]
+    keys = _keys_by_name([*(entry["name"] for entry in run["parameters"]), *aliases], weights)
+    unclaimed = {key: weights[key] for key in weights.keys() - keys.values()}
+    exact: dict[str, Tensor] = {}
+    missing, wrong, edited, elements = [], [], 0, 0
+    for name, entry in entries.items():
+        master = _Master(entry, masters, checksum)
+        found = [keys[each] for each in (name, *(tied or {}).get(name, ())) if each in keys]
+        found = found or master.recognised_among(unclaimed)
+        if not found:
+            if master.saved is not None and not is_outside_model(name):
+                missing.append(name)
+            continue
+        for key in found:
+            if (shape := tuple(weights[key].shape)) != tuple(entry["shape"]):
+                raise mismatch(f"{key} has shape {tuple(entry['shape'])} in it, and {shape} in model_state", _SAME_SAVE)
+            if not master.fits(weights[key]):
+                wrong.append(key)
+        weight = weights[found[0]]
+        twins = [key for key, other in unclaimed.items() if _is_tied(weight, other, is_recorded=tied is not None)]
+        joined, edits = master.joined(weight)
+        exact |= dict.fromkeys([*found, *twins], joined)
+        edited, elements = edited + edits, elements + local(weight).numel()
+    if missing:
+        fix = "Pass the whole state_dict() of the model that the step was given, with the keys that it was saved with."
+        raise mismatch(f"it has masters for {list_names(missing)}, and model_state has no such weights", fix)
+    # Before version 3, a weight that was edited just before the save is not its master's rounding. Most must still be.
+    if wrong and (step_state["version"] >= 3 or edited > elements / 2):
+        raise mismatch(f"model_state has other values for {list_names(wrong)} than it was saved with", _SAME_SAVE)
+
+    result = copy.copy(model_state) if isinstance(model_state, dict) else dict(model_state)  # This keeps `_metadata`.
+    result.update(exact)
+    result.update({key: result[key].float() for key in weights if result[key].dtype in HALF_DTYPES})
+    return result
+
+
+class _Master:
+    """One entry of `run.parameters`, with the whole master or the low bits that were saved for it."""
+
+    def __init__(self, entry: Mapping[str, Any], masters: Mapping[str, Any], checksum: Callable[[Tensor], int]) -> None:
+        self._entry, self._checksum, self._bits = entry, checksum, entry.get("master_bits")
+        if entry["master_for"] not in map(str, HALF_DTYPES) or self._bits not in (None, 16, *LOW_DTYPES):
+            raise damaged(f"run.parameters has a master of {self._bits!r} bits for {entry['master_for']}")
+        self.saved = None if self._bits == 16 else field(masters, entry["name"], "masters")
+        self._expected = entry.get("checksum") if entry.get("checksum_of") is None else None
+
+    def recognised_among(self, weights: Mapping[str, Tensor]) -> list[str]:
+        """The key of the only weight that has this master's values. A file may have another name for it."""
+        if self._bits and self._expected is None:
+            return []
+        alike = {key: each for key, each in weights.items() if list(each.shape) == list(self._entry["shape"])}
+        found = [key for key, each in alike.items() if not is_dtensor(each) and self.fits(each)]
+        return found if len(found) == 1 else []
+
+    def fits(self, weight: Tensor) -> bool:
+        """Whether `weight` can be the one that was saved. Low bits without a checksum fit any."""
+        if self._bits:
+            return self._expected is None or self._expected == self._checksum(weight)
+        stretches = (each.reshape(-1).split(_STRETCH) for each in (local(weight), self._shard_for(weight)))
+        return all(self._is_rounding(*pair).all() for pair in zip(*stretches, strict=True))
+
+    def joined(self, weight: Tensor) -> tuple[Tensor, int]:
+        """The master, placed like `weight`, and the number of elements where an edit of the weight has won over it."""
+        slot, values = _slot(weight), local(weight)
+        if self._bits:
+            lows = [] if self.saved is None else [self._shard_for(weight).contiguous()]
+            return slot.distributed(SplitMasters([_as_bf16(values).contiguous()], lows).joined()[0]), 0
+        master = self._shard_for(weight)
+        kept = self._is_rounding(values, master)
+        return slot.distributed(torch.where(kept, master, values.float())), kept.numel() - int(kept.sum())
+
+    def _shard_for(self, weight: Tensor) -> Tensor:
+        slot, dtype = _slot(weight), LOW_DTYPES.get(self._bits or 0, torch.float32)
+        saved = tensors.checked(self.saved, slot, f"masters.{self._entry['name']}", str(dtype), bool(self._bits))
+        return tensors.shard_of(saved, slot).to(local(weight).device, dtype)
+
+    def _is_rounding(self, values: Tensor, master: Tensor) -> Tensor:
+        """Where `values` are a rounding of `master`, or equal it, as they do when saved inside `fp32_weights()`."""
+        dtype = getattr(torch, self._entry["master_for"].removeprefix("torch."))
+        same = (values == master.to(dtype)) | (values == master) | (values.isnan() & master.isnan())
+        return same | (values == _as_bf16(master)) if dtype is torch.bfloat16 else same
+
+
+def _checked_arguments(model_state: object, step_state: object) -> Mapping[str, Any]:
+    """Returns the step's state, which Lightning keeps under the name of its precision plugin."""
+    if not (isinstance(model_state, Mapping) and isinstance(step_state, Mapping)):
+        kinds = f"{type(model_state).__name__} and {type(step_state).__name__}"
+        raise TypeError(f"fp32_state_dict takes model.state_dict() and step.state_dict(), got {kinds}.")
+    if _is_steps(model_state):
+        raise TypeError("model_state is a step's state. The order is fp32_state_dict(model_state, step_state).")
+    if model_state and not any(isinstance(each, Tensor) for each in model_state.values()):
+        raise TypeError(
+            f"model_state has no tensors, but {list_names(list(map(str, model_state)))}. Pass the part of it that is "
+            "the model's state_dict(), which is checkpoint['state_dict'] under Lightning."
+        )
+    inside = [each for each in step_state.values() if _is_steps(each)]
+    return inside[0] if len(inside) == 1 else step_state
+
+
+def _is_steps(state: object) -> bool:
+    return isinstance(state, Mapping) and "version" in state and isinstance(state.get("run"), tuple | list)
+
+
+def _is_weight(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def _keys_by_name(names: Collection[str], keys: Collection[str]) -> dict[str, str]:
+    """The model's key for each of the step's names that has one, by the spelling that matches most of them."""
+
+    def as_peft_saves(each: Collection[str]) -> dict[str, str]:
+        return {name: re.sub(r"\.(modules_to_save\.)?default\b", "", bare) for name, bare in bare_names(each).items()}
+
+    matches = []
+    for spell in (lambda each: {name: without_wrappers(name) for name in each}, bare_names, as_peft_saves):
+        by_spelling = {spelled: key for key, spelled in spell(keys).items()}
+        matches.append({name: by_spelling[spelled] for name, spelled in spell(names).items() if spelled in by_spelling})
+    return max(matches, key=len)
+
+
+def _is_tied(weight: Tensor, other: Tensor, is_recorded: bool) -> bool:
+    """Whether the two share their memory or, if the checkpoint has no record of ties, are equal matrices.
+
+    Tied weights are separate copies in a state that was gathered or converted.
+    """
+    one, two = local(weight), local(other)
+    may_be = one.data_ptr() == two.data_ptr() or (not is_recorded and one.ndim > 1)
+    return may_be and one.numel() > 0 and (one.dtype, one.device) == (two.dtype, two.device) and torch.equal(one, two)
+
+
+def _as_bf16(values: Tensor) -> Tensor:
+    """The weight of a split master, which rounds ties away from zero."""
+    if values.dtype is torch.bfloat16:
+        return values
+    bits: Tensor = formats.store_master(values.float(), 0, 32)[0]
+    return bits.to(torch.int16).view(torch.bfloat16)
+
+
+def _checksum(weight: Tensor) -> int:
+    return zlib.crc32(_as_bf16(_whole(weight)).cpu().contiguous().view(torch.int16).numpy().tobytes())
+
+
+def _whole(tensor: Any) -> Any:
+    if not is_dtensor(tensor):
+        return tensor
+    tensor = as_plain(tensor)
+    return gathered(sendable(tensor).to(tensor.device_mesh.device_type)).to("cpu", tensor.dtype)
+
+
+def _slot(weight: Tensor) -> Slot:
+    return Slot("", weight, weight, is_dtensor(weight))
