@@ -18,7 +18,10 @@ from ampstep.weights.parameters import ParameterSet, Slot
 
 
 class Checkpointer:
-    """Saves and loads `sections`, in order. The `stateful` one runs the user's code, which can still refuse."""
+    """Saves and loads `sections`, in order.
+
+    The `stateful` section is loaded first, since it runs the user's code, which may refuse after the checks.
+    """
 
     def __init__(self, parameters: ParameterSet, sections: Sequence[Section], stateful: Section, log: Log) -> None:
         self._parameters, self._sections, self._stateful, self._log = parameters, sections, stateful, log
@@ -76,9 +79,10 @@ def _check_version(state: object) -> None:
 
 
 def _in_the_steps_order(parameters: ParameterSet, run: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """A group that was made from a set of names has another order in each process, and the names then decide.
+    """The entries of `run.parameters`, sorted by name into the order of the step's slots.
 
-    That is safe only for optimizers that keep all of a parameter's state under that parameter.
+    A group that was made from a set has another order in each process. Sorting is safe only for optimizers that keep
+    all of a parameter's state under that parameter.
     """
     entries: list[Mapping[str, Any]] = run["parameters"]
     if not (run["named"] and parameters.model is not None and all(map(ignores_order, parameters.optimizers))):

@@ -22,10 +22,10 @@ _KINDS = {str(dtype): kind for kind, dtype in DTYPES.items() if kind != FP32}
 def to_save(
     state: dict[str, Any], slot: Slot, kinds: Mapping[str, int]
 ) -> tuple[dict[str, Any], dict[str, Tensor | None], set[str]]:
-    """`state` with each moment under its plain key; the scales, if any, of each compact one; and which are copies.
+    """Returns `state` with each moment under its plain key, each compact moment's scales, and the keys of copies.
 
-    Blocks follow the order of memory, which only a whole, contiguous tensor is sure to have again. The others go as
-    bf16, which holds every code's value.
+    The blocks of 8-bit codes follow the order of memory, which only a whole, contiguous tensor is sure to have again
+    when it is loaded. Other tensors are saved as bf16, which holds every code's value.
     """
     state, scales, copies = dict(state), {}, set()
     for key in kinds:
@@ -33,7 +33,7 @@ def to_save(
             continue
         moment.check(key, slot)
         if moment.kind == FP32 or moment.values.shape != local(slot.parameter).shape:
-            moment.put(state, key, slot)  # Drops codes that the user has put values beside.
+            moment.put(state, key, slot)  # If the user has put values beside the codes, this drops the codes.
             continue
         if not slot.parameter.ndim:
             moment = moment.converted(moment.values, FP32, _CPU)
@@ -56,7 +56,7 @@ def check_scales(scales: object, dtype: str | None, slot: Slot, path: str) -> No
 
 
 def loaded(value: Tensor, scales: Tensor | None, dtype: str, slot: Slot, kind: int) -> Moment:
-    """This rank's part, in the format `kind`. `dtype` is the one that `value` was saved with."""
+    """This rank's part of a saved moment, in the format `kind`. `dtype` is the one that `value` was saved with."""
     values, like = tensors.shard_of(value, slot).detach(), local(slot.parameter)
     if scales is None:
         return Moment(values).converted(like, kind)

@@ -23,7 +23,7 @@ _NUMBERS = ("pending", "loss_scale", "scale", "weight", "lightest", "heaviest", 
 
 
 class WindowSection(Section):
-    """`window` and `rank_windows`, and what `run` says about the ranks."""
+    """Saves and loads `window`, `rank_windows`, and the fields of `run` that describe the ranks."""
 
     def __init__(
         self, parameters: ParameterSet, micro_batches: MicroBatches, ranks: Ranks, precision: Precision, log: Log
@@ -45,8 +45,8 @@ class WindowSection(Section):
         if ranks.size == 1:
             draft.state["window"] = sealed
             return
-        # A distributed checkpoint keeps one copy of each key, so the key holds the rank. Between windows there is
-        # then no key, which lets the checkpoint load on more ranks than saved it.
+        # A distributed checkpoint keeps one copy of each key, so each rank's window needs a key of its own. Between
+        # windows that key is left out, so that the checkpoint can load on more ranks than saved it.
         own = {f"rank{ranks.rank}": sealed} if window.pending or draft.is_template else {}
         draft.state.update(window=seal(None, "window", self._log), rank_windows=own)
 

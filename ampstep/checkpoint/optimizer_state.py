@@ -29,13 +29,13 @@ from ampstep.weights.model_weights import ModelWeights
 from ampstep.weights.parameters import Group, ParameterSet, Slot
 from ampstep.weights.state_probe import StateProbe, has_shape_of
 
-# How an optimizer runs on this machine, rather than what it computes. The loading run keeps its own.
+# These options say how an optimizer runs on this machine, not what it computes, so the loading run keeps its own.
 _LOCAL_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable")
 _PARAMETER_KEY, _STATE_KEY = "parameter", "optimizer_state"
 
 
 class OptimizerSection(Section):
-    """`optimizer_state`, and what `run` says about the optimizers."""
+    """Saves and loads `optimizer_state` and `run.optimizers`."""
 
     def __init__(self, parameters: ParameterSet, weights: ModelWeights, compact: CompactState, log: Log) -> None:
         self._parameters, self._weights, self._compact, self._log = parameters, weights, compact, log
@@ -59,7 +59,7 @@ class OptimizerSection(Section):
 
 
 def _describe_optimizers(parameters: ParameterSet) -> list[dict[str, Any]]:
-    """All but the state per parameter."""
+    """The value of `run.optimizers`, which has all of each optimizer but its state per parameter."""
     keys = {slot.parameter: (_PARAMETER_KEY, slot.name) for slot in parameters.slots}
     # A wrapper's `state_dict()` often repeats the state of the optimizers in its list, which must not be saved twice.
     direct = [each for optimizer in parameters.optimizers for each in state_holders(optimizer, in_containers=False)]
@@ -86,7 +86,7 @@ def _describe_optimizers(parameters: ParameterSet) -> list[dict[str, Any]]:
 
 
 def _rekeyed(value: Any, keys: Mapping[Any, Any]) -> Any:
-    """A parameter cannot be saved as the key of a dict: loaded, it would be another tensor."""
+    """`value` with `keys` replaced. A parameter cannot be saved as a dict's key: it would load as another tensor."""
     if type(value) is not dict:
         return value
     return {keys.get(key, key): _rekeyed(item, keys) for key, item in value.items()}
@@ -103,7 +103,7 @@ def _replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
 
 def _holders(optimizer: Optimizer, saved: Mapping[str, Any] | None = None) -> list[Optimizer]:
     """The optimizers whose state is in a checkpoint. `saved` is the entry of `run.optimizers` that is being loaded."""
-    # ZeRO's own `state` is only for consolidating; without it, checkpoints move between ZeRO and a plain optimizer.
+    # ZeRO's own `state` is only for consolidating. Leaving it out lets checkpoints move to and from a plain optimizer.
     direct, every = (
         [each for each in state_holders(optimizer, in_containers) if not torch_internals.is_zero_redundancy(each)]
         for in_containers in (False, True)
@@ -114,7 +114,7 @@ def _holders(optimizer: Optimizer, saved: Mapping[str, Any] | None = None) -> li
 
 def _extras(optimizer: Optimizer) -> dict[str, Any]:
     """What a subclass or a hook adds to `optimizer.state_dict()`."""
-    # A wrapper that never called the base class's constructor cannot use its method.
+    # `Optimizer.state_dict` fails on a wrapper that never called `Optimizer.__init__`.
     has_none = type(optimizer).state_dict is Optimizer.state_dict and not torch_internals.takes_hooks(optimizer)
     if has_none or torch_internals.is_zero_redundancy(optimizer):
         return {}
@@ -125,7 +125,10 @@ def _extras(optimizer: Optimizer) -> dict[str, Any]:
 def _entries(
     parameters: ParameterSet, described: Sequence[Mapping[str, Any]] = ()
 ) -> Iterator[tuple[Slot, int, Optimizer, Group]]:
-    """Each place where state may be on this rank: under ZeRO, only for its own share of the parameters."""
+    """Yields each slot with every optimizer that may have state for it, and that optimizer's level and group.
+
+    Under ZeRO, a rank has state only for its own share of the parameters.
+    """
     slots = {slot.parameter: slot for slot in parameters.slots}
     for optimizer, saved in zip_longest(parameters.optimizers, described):
         for level, holder in enumerate(_holders(optimizer, saved)):
@@ -272,7 +275,7 @@ def _load_options(groups: list[Group], options: list[dict[str, Any]], device: to
         for name, value in saved.items():
             current = group.get(name)
             if isinstance(current, Tensor) and isinstance(value, Tensor | float):
-                # In place, since compiled code may hold a tensor lr; unless groups share it and their values differ.
+                # Compiled code may hold a tensor lr, so it is written in place, unless groups that share it differ.
                 new = torch.as_tensor(value, dtype=current.dtype, device=current.device)
                 fits = new.shape == current.shape and torch.equal(written.setdefault(current, new), new)
                 group[name] = current.copy_(new) if fits else new.clone()
@@ -291,10 +294,10 @@ def _load_entry(
     saved_dtype: str,
     kinds: Mapping[str, int],
 ) -> None:
-    """`kinds`: the format that each moment is to have, if either run is compact."""
+    """Replaces one parameter's state. If either run is compact, `kinds` has the format that each moment is to get."""
     old, device = holder.state.pop(slot.parameter, {}), local(slot.parameter).device
     counters_on_device = group.get("fused") or group.get("capturable")
-    # State of its parameter's dtype follows that between fp32 and fp64, and is never rounded to 16 bits.
+    # State that had its parameter's dtype follows the parameter between fp32 and fp64, but never down to 16 bits.
     casts = {}
     if saved_dtype != str(slot.exact_dtype):
         casts[saved_dtype] = at_least_fp32(slot.exact_dtype)
@@ -336,7 +339,7 @@ def _moved(value: Any, device: torch.device, casts: Mapping[str, torch.dtype]) -
 
 
 def _distributed(whole: Tensor, cuts: list[int], slot: Slot) -> Tensor:
-    """Factored state, such as Adafactor's, was gathered to be saved."""
+    """Shards factored state, such as Adafactor's, again. It was gathered to be saved."""
     if not slot.sharded:
         return whole.to(slot.parameter.device, copy=True)
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor

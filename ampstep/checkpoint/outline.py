@@ -39,7 +39,7 @@ def _plain(value: Any, path: str, log: Log) -> Any:
         return value
     if isinstance(value, Tensor):
         return snapshot(torch_internals.gathered(value))
-    if isinstance(value, np.generic):  # A learning rate from np.cos, say.
+    if isinstance(value, np.generic):  # A learning rate may come from a function such as np.cos.
         return value.item()
     if isinstance(value, Mapping):
         items = {_plain(key, path, log): _plain(item, f"{path}.{key}", log) for key, item in value.items()}
@@ -57,7 +57,7 @@ def _plain(value: Any, path: str, log: Log) -> Any:
 
 
 def is_plain(value: Any) -> bool:
-    """Whether it can be sealed without a warning."""
+    """Whether `torch.load(weights_only=True)` accepts `value` once it is sealed."""
     if isinstance(value, Mapping):
         return all(map(is_plain, (*value, *value.values())))
     if type(value) in (list, tuple, set):
@@ -104,12 +104,12 @@ def unseal(sealed: object, path: str) -> Any:
 
 
 def without_empty(container: dict[str, Any]) -> dict[str, Any]:
-    """A distributed checkpoint that is converted to one file loses its empty dicts, so the format has none."""
+    """Drops empty dicts. The format has none, since a distributed checkpoint loses them when it becomes one file."""
     return {key: value for key, value in container.items() if not (isinstance(value, dict) and not value)}
 
 
 def section(container: Mapping[str, Any], key: str, path: str = "") -> Mapping[str, Any]:
-    """A dict that `without_empty` may have left out."""
+    """The dict under `key`, or an empty one if `without_empty` has left it out."""
     found = container.get(key, {})
     if not isinstance(found, Mapping):
         raise damaged(f"{path}{'.' if path else ''}{key} is {describe(found)}, not a dict")

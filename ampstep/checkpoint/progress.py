@@ -12,7 +12,7 @@ from ampstep.policies.skipping import SkipPolicy
 
 
 class ProgressSection(Section):
-    """The numbers in `run`."""
+    """Saves and loads the fields of `run` that hold the counters, the loss scale and `accumulation_steps`."""
 
     def __init__(self, state: StepState, skips: SkipPolicy, scale: Scale) -> None:
         self._state, self._skips, self._scale = state, skips, scale
@@ -42,7 +42,7 @@ class ProgressSection(Section):
             if run["scale"] is not None:
                 self._scale.load_state_dict(run["scale"])
             skips.updates, skips.skips, skips.skips_in_a_row = run["updates"], run["skips"], run["skips_in_a_row"]
-            # A changed argument is deliberate, as when the number of ranks changes.
+            # If the step was built with another argument, the user means it, as when the number of ranks changes.
             if run["built_with_accumulation_steps"] == self._built_with:
                 self._state.accumulation_steps = run["accumulation_steps"]
 

@@ -15,7 +15,7 @@ def save(salt: Salt, draft: Draft) -> None:
 def prepare_load(salt: Salt, saved: Saved) -> Callable[[], None]:
     run, version = saved.run, saved.state["version"]
     if "salt" not in run:
-        # A compact run that has begun without a salt goes on with the noise that it had.
+        # Version 2 has no salt. The salt 0 gives a run that began in that version the noise that it had.
         return partial(salt.restore, 0 if version == 2 and run["updates"] else None, 0)
     for name in ("salt", "previous_salt"):
         value = field(run, name, "run")

@@ -13,11 +13,11 @@ class Draft:
     """A checkpoint that is being written."""
 
     is_template: bool
-    """It is to have room for an open window, for `torch.distributed.checkpoint` to load into."""
+    """Whether the state has room for an open window, for `torch.distributed.checkpoint` to load into."""
     has_optimizer_state: bool = True
-    """False inside a framework's checkpoint, which has that already."""
+    """Whether the optimizers' state is saved. A framework's checkpoint has that state already."""
     has_window: bool = True
-    """False where only one rank's state is kept, which cannot hold the open windows of all."""
+    """Whether the open window is saved. If only one rank's state is kept, it cannot hold the windows of all ranks."""
     version: int = 1
     run: dict[str, Any] = field(default_factory=dict)
     """The fields of `state["run"]`, which are sealed at the end."""
@@ -36,7 +36,7 @@ class Saved:
     state: Mapping[str, Any]
     run: Mapping[str, Any]
     names: Mapping[Slot, str]
-    """What it calls each slot."""
+    """The name that each of the step's slots has in the checkpoint."""
     strict: bool
     has_optimizer_state: bool
 

@@ -24,7 +24,7 @@ from ampstep.weights.state_probe import has_shape_of
 
 
 class StatefulSection(Section):
-    """The user's objects that have state. The format calls them companions."""
+    """Saves and loads the user's objects that have state. The format calls them companions."""
 
     def __init__(
         self, parameters: ParameterSet, schedulers: Schedulers, clip: object, hooks: Sequence[object], log: Log
@@ -34,7 +34,7 @@ class StatefulSection(Section):
 
     def save(self, draft: Draft) -> None:
         draft.run["companions"], draft.state["companion_tensors"] = _save(self._by_key(), self._parameters)
-        # Nobody asked for these to be saved, so they must not keep a checkpoint from loading with `weights_only`.
+        # Nobody asked to save the schedulers that a function drives, so those that `weights_only` refuses are left out.
         wrapped = {key: entry for key, entry in _save(self._wrapped(), self._parameters)[0].items() if is_plain(entry)}
         if wrapped:
             draft.run["wrapped_schedulers"] = wrapped
@@ -69,7 +69,7 @@ class StatefulSection(Section):
         return {f"wrapped{index}:{type(each).__name__}": each for index, each in enumerate(self._schedulers.wrapped())}
 
     def _by_key(self) -> dict[str, Any]:
-        """By a key such as `hook0:EMA`. Those without state are not counted, so they may come and go between runs."""
+        """The objects with state, by keys such as `hook0:EMA`. Others are not counted, so runs may differ in them."""
         return {
             f"{kind}{index}:{type(each).__name__}": each
             for kind, objects in self._objects.items()
@@ -78,13 +78,13 @@ class StatefulSection(Section):
 
 
 def _current_key(key: str, own: Mapping[str, Any]) -> str:
-    """Earlier releases named a prepared scheduler after Accelerate's wrapper."""
+    """The step's key for a saved one. Earlier releases named a prepared scheduler after Accelerate's wrapper."""
     place, _, kind = key.partition(":")
     return next((each for each in own if kind == "AcceleratedScheduler" and each.startswith(f"{place}:")), key)
 
 
 def _renamed(state: Any, names: Mapping[str, str]) -> Any:
-    """With other names for parameters, wherever they are keys or members of a list."""
+    """`state` with each of `names` replaced, wherever it is a key or a member of a list."""
     if type(state) is dict:
         return {names.get(key, key): _renamed(value, names) for key, value in state.items()}
     return [names.get(each, each) if type(each) is str else each for each in state] if type(state) is list else state
@@ -95,7 +95,10 @@ def _has_state(each: object) -> bool:
 
 
 def _match(own: Mapping[str, Any], saved: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """The objects by their keys in the checkpoint, and the keys of the rest. Those of one class match in order."""
+    """Returns the step's objects by their keys in the checkpoint, and the keys of those that the checkpoint lacks.
+
+    Objects of one class are matched in order.
+    """
     matched, new = {}, []
     for key, each in own.items():
         found = next((other for other in saved if other not in matched and _kind(other) == _kind(key)), None)
@@ -111,7 +114,7 @@ def _kind(key: str) -> str:
 
 
 def _save(objects: Mapping[str, Any], parameters: ParameterSet) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Their states, and apart from those what they keep per parameter, which may be sharded."""
+    """Returns the objects' states, and their tensors per parameter, which are kept apart as they may be sharded."""
     slots = {slot.name: slot for slot in parameters.slots}
     states: dict[str, Any] = {}
     shaped = {}
@@ -134,7 +137,7 @@ def _save(objects: Mapping[str, Any], parameters: ParameterSet) -> tuple[dict[st
 
 
 def _without_functions(state: Any) -> Any:
-    """A function is configuration, which the scheduler's constructor restores. Schedulers may be nested."""
+    """A scheduler's state without its functions, which its constructor restores. It may hold other schedulers'."""
     if type(state) is dict:
         return {name: _without_functions(value) for name, value in state.items() if not inspect.isroutine(value)}
     return list(map(_without_functions, state)) if type(state) is list else state
@@ -147,7 +150,7 @@ def _prepare_load(
     names: Mapping[Slot, str],
     parameters: ParameterSet,
 ) -> Callable[[], None]:
-    """Returns an action that loads all of them or, by going back, none."""
+    """Returns an action that loads all the objects. If one refuses, the action restores those that it has loaded."""
     slots = {name: slot for slot, name in names.items()}
     renames = matching_names(slots, (slot.name for slot in names))
     states = {}
@@ -177,7 +180,7 @@ def _prepare_load(
                 each.load_state_dict(states[key])
             except Exception as error:
                 for touched, state in before.items():
-                    with contextlib.suppress(Exception):  # One that refuses everything has loaded nothing.
+                    with contextlib.suppress(Exception):  # An object that refuses any state has not changed.
                         own[touched].load_state_dict(state)
                 raise mismatch(f"{key} refused its state with {error!r}") from error
 
@@ -185,7 +188,7 @@ def _prepare_load(
 
 
 def _detached(state: Any) -> Any:
-    """A copy that loading cannot reach. Functions and other objects are shared."""
+    """A copy of `state` that a load cannot change. It shares functions and other objects with the original."""
     if isinstance(state, dict):
         duplicate = copy.copy(state)
         for key, value in state.items():

@@ -23,7 +23,10 @@ _HOLD_EXACTLY = {
 
 
 def checked(value: object, slot: Slot, path: str, dtype: str, is_compact: bool = False) -> Tensor:
-    """`dtype`: the one that it was saved with. A compact one may come in the wider tensor of a template."""
+    """Returns `value` if it fits the slot's parameter and has `dtype`, which it was saved with.
+
+    Compact values may have a wider dtype, since `torch.distributed.checkpoint` may have loaded them into such a tensor.
+    """
     if not isinstance(value, Tensor) or value.shape != slot.parameter.shape or value.is_meta:
         raise damaged(f"{path} is {describe(value)}, and the parameter's shape is {tuple(slot.parameter.shape)}")
     if value.layout is not torch.strided:
@@ -58,7 +61,7 @@ def placed_like(value: Tensor, slot: Slot, dtype: torch.dtype, device: str | Non
 
 
 def moved_with_class(value: Tensor, slot: Slot) -> Tensor:
-    """For a tensor subclass, such as 8-bit state, which a copy into a plain tensor would convert."""
+    """A copy of a tensor subclass, such as 8-bit state, on the slot's device. `placed_like` would make it plain."""
     shard, device = shard_of(value, slot).detach(), local(slot.parameter).device
     return slot.distributed(torch_internals.copy_to(shard, device))
 

@@ -59,7 +59,7 @@ def _why_unsupported(optimizer: Optimizer) -> str | None:
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
-    """Whether `step` has no default for `closure`, as in LBFGS."""
+    """Whether the optimizer's `step()` requires a closure, as LBFGS's does."""
     for each in reversed(with_inner(optimizer)):
         closure = inspect.signature(type(each).step).parameters.get("closure")
         if closure is not None and closure.default is inspect.Parameter.empty:
@@ -72,7 +72,7 @@ def is_torchs(optimizer: Optimizer) -> bool:
 
 
 def ignores_order(optimizer: Optimizer) -> bool:
-    """Whether its state is known to hold for any order of a group's parameters. LBFGS joins them into one vector."""
+    """Whether the state is known to be valid in any order of a group's parameters. LBFGS joins them in one vector."""
     return is_torchs(optimizer) and not needs_closure(optimizer)
 
 

@@ -35,7 +35,7 @@ class Fp32State:
             ]
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        # A copy of an optimizer has lost its hooks.
+        # A copy of an optimizer has lost its hooks, so the constructor must run again to register them.
         return Fp32State, (self._parameters, self._log, self._follows_loads)
 
     def widen(self, slot: Slot) -> None:
@@ -56,11 +56,11 @@ class Fp32State:
                         "from optimizer.load_state_dict(), torch has rounded it: load it after building the step, or "
                         "before casting the model.",
                     )
-                elif isinstance(holder, Adagrad):  # Its constructor made the sums, and rounded their first value.
+                elif isinstance(holder, Adagrad):  # Adagrad's constructor made the sums in 16 bits.
                     state[key].fill_(holder.defaults["initial_accumulator_value"])
 
     def _is_16_bit_by_choice(self, holder: Optimizer, slot: Slot, key: str) -> bool:
-        """Some optimizers keep their momentum in bf16 beside fp32 weights too, and fail on anything else."""
+        """Whether the optimizer keeps this state in 16 bits even beside fp32 weights. It may fail on another dtype."""
         group = self._parameters.groups[slot.group]
         return self._probe.dtypes(holder, group, slot, torch.float32).get(key) is slot.parameter.dtype
 

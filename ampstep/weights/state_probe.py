@@ -19,7 +19,7 @@ _EXECUTION_OPTIONS = ("fused", "foreach", "capturable")
 
 
 class StateProbe:
-    """Tries each kind of optimizer, group and parameter once."""
+    """Finds out what state an optimizer will make. It tries each kind of optimizer, group and parameter once."""
 
     def __init__(self) -> None:
         self._known: dict[object, dict[str, torch.dtype]] = {}
@@ -32,8 +32,8 @@ class StateProbe:
         return {name: _zeros(slot, compact.get(name, dtype)) for name, dtype in dtypes.items()}
 
     def dtypes(self, optimizer: Optimizer, group: Group, slot: Slot, dtype: torch.dtype) -> dict[str, torch.dtype]:
-        """Of the state that has the parameter's shape, if the parameter were of `dtype`."""
-        # Sizes that differ still do, or a preconditioner of rows × rows would seem to have the parameter's shape.
+        """The dtype of each entry of the state that has the parameter's shape, if the parameter were of `dtype`."""
+        # The tiny shape keeps unequal sizes unequal, or a preconditioner of rows × rows would seem to have that shape.
         sizes = sorted({0, 1, *slot.parameter.shape})
         shape = tuple(map(sizes.index, slot.parameter.shape))
         key = id(optimizer), id(group), shape, dtype
@@ -51,7 +51,10 @@ def _zeros(slot: Slot, dtype: torch.dtype) -> Tensor:
 def _state_dtypes(
     optimizer: Optimizer, group: Group, shape: tuple[int, ...], dtype: torch.dtype
 ) -> dict[str, torch.dtype]:
-    """Empty if the class cannot be tried out like this. Loading then says that state is missing."""
+    """The dtypes of the state that a trial step makes in `shape`.
+
+    The result is empty if the optimizer's class cannot be tried out. Loading then says that state is missing.
+    """
     accepted = inspect.signature(type(optimizer).__init__).parameters
     options = {
         name: value.item() if isinstance(value, Tensor) else value
@@ -79,6 +82,9 @@ def _state_dtypes(
 
 
 def has_shape_of(value: object, parameter: Tensor, name: object) -> bool:
-    """Whether an entry of the optimizer's state goes outside the seal. A scalar's cannot be told from a counter."""
+    """Whether an entry of the optimizer's state has the parameter's shape, so that a checkpoint may reshard it.
+
+    For a scalar parameter the answer is no, since its state cannot be told from a counter.
+    """
     dense = isinstance(value, Tensor) and value.layout is torch.strided
     return dense and isinstance(name, str) and parameter.ndim > 0 and value.shape == parameter.shape  # type: ignore[attr-defined]
