@@ -30,7 +30,7 @@ class Checkpointer:
         for section in (*self._sections, self._stateful):
             section.save(draft)
         draft.run["tied"] = tied_names(self._parameters.model)
-        return without_empty({"version": draft.version, "run": seal(draft.run, "run", self._log), **draft.state})
+        return without_empty({"version": VERSION, "run": seal(draft.run, "run", self._log), **draft.state})
 
     def load(self, state: Mapping[str, Any], strict: bool, has_optimizer_state: bool) -> None:
         run = checked_run(state)

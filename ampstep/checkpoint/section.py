@@ -18,7 +18,6 @@ class Draft:
     """Whether the optimizers' state is saved. A framework's checkpoint has that state already."""
     has_window: bool = True
     """Whether the open window is saved. If only one rank's state is kept, it cannot hold the windows of all ranks."""
-    version: int = 1
     run: dict[str, Any] = field(default_factory=dict)
     """The fields of `state["run"]`, which are sealed at the end."""
     state: dict[str, Any] = field(default_factory=dict)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ampstep._validation import nonnegative_number, whole_number
+from ampstep._validation import flag, nonnegative_number, whole_number
 from ampstep.compat.inference import outside_inference_mode
 from ampstep.compat.signals import Uninterrupted
 from ampstep.compat.torch_internals import local
@@ -21,7 +21,6 @@ from ampstep.tensors.layout import same_order
 from ampstep.tensors.precision import at_least_fp32
 from ampstep.weights.buffers import named_buffers, preserved
 from ampstep.weights.parameters import ParameterSet, Slot
-from ampstep.weights.split_masters import exact_values
 
 if TYPE_CHECKING:
     from ampstep.result import StepResult
@@ -43,7 +42,7 @@ class EMA(Hook, Attachable):
         buffers: Also average the model's floating-point buffers, and copy its others.
     """
 
-    # What one that an earlier release has pickled lacks.
+    # These defaults serve an EMA that an earlier release has pickled without them.
     _context: HookContext | None = None
     _every, _device, _averages_buffers = 1, None, False
     _built_with: Decay | None = None
@@ -52,7 +51,7 @@ class EMA(Hook, Attachable):
         self, decay: Decay, *, every: int = 1, device: torch.device | str | None = None, buffers: bool = False
     ) -> None:
         self._decay = self._built_with = decay if callable(decay) else _checked(decay)
-        self._every, self._averages_buffers = whole_number("every", every), bool(buffers)
+        self._every, self._averages_buffers = whole_number("every", every), flag("buffers", buffers)
         try:
             self._device = None if device is None else torch.empty(0, device=device).device
         except (AssertionError, RuntimeError, TypeError) as error:
@@ -64,7 +63,7 @@ class EMA(Hook, Attachable):
 
     @property
     def decay(self) -> Decay:
-        """As the argument. Writable."""
+        """The `decay` argument, which can be assigned at any time."""
         return self._decay
 
     @decay.setter
@@ -102,7 +101,7 @@ class EMA(Hook, Attachable):
             for slot in self._slots():
                 average = self._averages.get(slot.name)
                 if average is None or average.shape != slot.target.shape:
-                    self._averages[slot.name] = self._copy(exact_values(slot), slot)
+                    self._averages[slot.name] = self._copy(slot.exact_values(), slot)
                     continue
                 is_misplaced = local(average).device != (self._device or local(slot.target).device)
                 if is_misplaced or (slot.split_bits and not same_order(local(average), local(slot.parameter))):
@@ -135,7 +134,7 @@ class EMA(Hook, Attachable):
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Inside, the model has the averages, to evaluate or save. Its weights and buffers come back exactly."""
+        """Gives the model the averages inside the block, to evaluate or save. Weights and buffers come back exactly."""
         context, slots = self._step_context(), self._started()
         context.state.check_not_busy("ema.applied()")
         with preserved(context.parameters.model), context.weights.averaged({s: self._averages[s.name] for s in slots}):
@@ -152,7 +151,7 @@ class EMA(Hook, Attachable):
     def state_dict(self) -> dict[str, Any]:
         """The averages by name under `"parameters"`. Those not listed in `"started"` are only placeholders."""
         started = {slot.name: self._averages[slot.name] for slot in self._started()}
-        placeholders = {slot.name: _wide(exact_values(slot)) for slot in self._slots() if slot.name not in started}
+        placeholders = {slot.name: _wide(slot.exact_values()) for slot in self._slots() if slot.name not in started}
         state: dict[str, Any] = {"parameters": placeholders | started, "started": list(started)}
         if self._averages_buffers:
             state["buffers"] = dict(self._buffers)
@@ -182,7 +181,7 @@ class EMA(Hook, Attachable):
         return [slot for slot in slots if slot.source.requires_grad or slot.name in self._averages]
 
     def _started(self) -> list[Slot]:
-        """A parameter that was resized starts anew at the next update."""
+        """The slots that have an average. A parameter that was resized has none, and starts anew at the next update."""
         known = self._averages
         return [slot for slot in self._slots() if slot.name in known and known[slot.name].shape == slot.source.shape]
 
@@ -211,7 +210,7 @@ def _move_towards(pairs: list[tuple[Tensor, Tensor]], share: float) -> None:
     multi_tensor.lerp_([average for average, _ in same], [end for _, end in same], share)
     for average, end in pairs if len(same) < len(pairs) else ():
         if (average.device, average.dtype) != (end.device, end.dtype):
-            average.lerp_(end.to(average), share)  # One at a time, so that there is never a second set of copies.
+            average.lerp_(end.to(average), share)  # Going one at a time avoids a second set of copies.
 
 
 def _slots_for(averages: dict[str, Tensor], slots: list[Slot]) -> dict[str, Slot]:
