@@ -2,7 +2,6 @@
 
 import copy
 import re
-import zlib
 from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from typing import Any
@@ -16,8 +15,8 @@ from ampstep.checkpoint.outline import damaged, field, mismatch, section
 from ampstep.compat.dcp_template import as_plain
 from ampstep.compat.torch_internals import gathered, is_dtensor, local, without_wrappers
 from ampstep.errors import list_names
-from ampstep.storage import formats
-from ampstep.storage.split import LOW_DTYPES, SplitMasters
+from ampstep.storage.checksum import checksum_of
+from ampstep.storage.split import LOW_DTYPES, joined, nearest_weights
 from ampstep.tensors.precision import HALF_DTYPES
 from ampstep.tensors.transfers import sendable
 from ampstep.weights.names import bare_names, is_outside_model
@@ -73,12 +72,12 @@ def fp32_state_dict(model_state: Mapping[str, Any], step_state: Mapping[str, Any
         for key in found:
             if (shape := tuple(weights[key].shape)) != tuple(entry["shape"]):
                 raise mismatch(f"{key} has shape {tuple(entry['shape'])} in it, and {shape} in model_state", _SAME_SAVE)
-            if not master.fits(weights[key]):
+            if master.fits(weights[key]) is False:
                 wrong.append(key)
         weight = weights[found[0]]
         twins = [key for key, other in unclaimed.items() if _is_tied(weight, other, is_recorded=tied is not None)]
-        joined, edits = master.joined(weight)
-        exact |= dict.fromkeys([*found, *twins], joined)
+        values, edits = master.joined(weight)
+        exact |= dict.fromkeys([*found, *twins], values)
         edited, elements = edited + edits, elements + local(weight).numel()
     if missing:
         fix = "Pass the whole state_dict() of the model that the step was given, with the keys that it was saved with."
@@ -96,25 +95,26 @@ def fp32_state_dict(model_state: Mapping[str, Any], step_state: Mapping[str, Any
 class _Master:
     """One entry of `run.parameters`, with the whole master or the low bits that were saved for it."""
 
-    def __init__(self, entry: Mapping[str, Any], masters: Mapping[str, Any], checksum: Callable[[Tensor], int]) -> None:
+    def __init__(
+        self, entry: Mapping[str, Any], masters: Mapping[str, Any], checksum: Callable[..., int | None]
+    ) -> None:
         self._entry, self._checksum, self._bits = entry, checksum, entry.get("master_bits")
         if entry["master_for"] not in map(str, HALF_DTYPES) or self._bits not in (None, 16, *LOW_DTYPES):
             raise damaged(f"run.parameters has a master of {self._bits!r} bits for {entry['master_for']}")
         self.saved = None if self._bits == 16 else field(masters, entry["name"], "masters")
-        self._expected = entry.get("checksum") if entry.get("checksum_of") is None else None
 
     def recognised_among(self, weights: Mapping[str, Tensor]) -> list[str]:
         """The key of the only weight that has this master's values. A file may have another name for it."""
-        if self._bits and self._expected is None:
-            return []
         alike = {key: each for key, each in weights.items() if list(each.shape) == list(self._entry["shape"])}
         found = [key for key, each in alike.items() if not is_dtensor(each) and self.fits(each)]
         return found if len(found) == 1 else []
 
-    def fits(self, weight: Tensor) -> bool:
-        """Whether `weight` can be the one that was saved. Low bits without a checksum fit any."""
+    def fits(self, weight: Tensor) -> bool | None:
+        """Whether `weight` is the one that was saved, or `None` if there is no checksum that could tell."""
         if self._bits:
-            return self._expected is None or self._expected == self._checksum(weight)
+            expected = self._entry.get("checksum")
+            found = None if expected is None else self._checksum(weight, self._entry.get("checksum_of"))
+            return None if found is None else found == expected
         stretches = (each.reshape(-1).split(_STRETCH) for each in (local(weight), self._shard_for(weight)))
         return all(self._is_rounding(*pair).all() for pair in zip(*stretches, strict=True))
 
@@ -122,8 +122,8 @@ class _Master:
         """The master, placed like `weight`, and the number of elements where an edit of the weight has won over it."""
         slot, values = _slot(weight), local(weight)
         if self._bits:
-            lows = [] if self.saved is None else [self._shard_for(weight).contiguous()]
-            return slot.distributed(SplitMasters([_as_bf16(values).contiguous()], lows).joined()[0]), 0
+            high = nearest_weights(values)
+            return slot.distributed(high.float() if self.saved is None else joined(high, self._shard_for(weight))), 0
         master = self._shard_for(weight)
         kept = self._is_rounding(values, master)
         return slot.distributed(torch.where(kept, master, values.float())), kept.numel() - int(kept.sum())
@@ -137,7 +137,7 @@ class _Master:
         """Where `values` are a rounding of `master`, or equal it, as they do when saved inside `fp32_weights()`."""
         dtype = getattr(torch, self._entry["master_for"].removeprefix("torch."))
         same = (values == master.to(dtype)) | (values == master) | (values.isnan() & master.isnan())
-        return same | (values == _as_bf16(master)) if dtype is torch.bfloat16 else same
+        return same | (values == nearest_weights(master)) if dtype is torch.bfloat16 else same
 
 
 def _checked_arguments(model_state: object, step_state: object) -> Mapping[str, Any]:
@@ -187,16 +187,16 @@ def _is_tied(weight: Tensor, other: Tensor, is_recorded: bool) -> bool:
     return may_be and one.numel() > 0 and (one.dtype, one.device) == (two.dtype, two.device) and torch.equal(one, two)
 
 
-def _as_bf16(values: Tensor) -> Tensor:
-    """The weight of a split master, which rounds ties away from zero."""
-    if values.dtype is torch.bfloat16:
-        return values
-    bits: Tensor = formats.store_master(values.float(), 0, 32)[0]
-    return bits.to(torch.int16).view(torch.bfloat16)
-
-
-def _checksum(weight: Tensor) -> int:
-    return zlib.crc32(_as_bf16(_whole(weight)).cpu().contiguous().view(torch.int16).numpy().tobytes())
+def _checksum(weight: Tensor, shard: str | None) -> int | None:
+    """The checksum of that shard of `weight`, or of all of it. It is `None` if this rank does not have the shard."""
+    part: Tensor | None
+    if shard is None:
+        part = _whole(weight)
+    elif is_dtensor(weight):
+        part = local(weight) if shard == tensors.shard_name(_slot(weight)) else None
+    else:
+        part = tensors.named_shard(weight, shard)
+    return None if part is None else checksum_of(nearest_weights(part))
 
 
 def _whole(tensor: Any) -> Any:

@@ -82,18 +82,8 @@ def _described(slot: Slot, saved: SavedMaster | None) -> dict[str, Any]:
         "master_for": None if saved is None else str(saved.dtype),
     }
     if saved is not None and saved.bits:
-        entry.update(master_bits=saved.bits, checksum=saved.checksum, checksum_of=_shard_name(slot))
+        entry.update(master_bits=saved.bits, checksum=saved.checksum, checksum_of=tensors.shard_name(slot))
     return entry
-
-
-def _shard_name(slot: Slot) -> str | None:
-    """Says which part of the weight this rank has. `None` is all of it."""
-    if not slot.sharded:
-        return None
-    weight: Any = slot.parameter
-    mesh = weight.device_mesh
-    cuts = zip(weight.placements, mesh.get_coordinate(), mesh.shape, strict=True)
-    return ", ".join(f"{cut!r} {index} of {size}" for cut, index, size in cuts if not cut.is_replicate()) or None
 
 
 def _checked_master(
@@ -117,7 +107,7 @@ def _checked_master(
     if bits is None:
         # Before version 3, a whole master was saved without the edits that its weight had had since the last update.
         return None if values is None else SavedMaster(values, dtype, is_checked=version >= 3)
-    checksum = checksum if entry.get("checksum_of") == _shard_name(slot) else None
+    checksum = checksum if entry.get("checksum_of") == tensors.shard_name(slot) else None
     # fp16 cannot hold every bf16 weight, so a model in fp16 may have loaded the saved one and still fail its checksum.
     is_checked = checksum is not None and slot.parameter.dtype is not torch.float16
     return SavedMaster(values, dtype, checksum, is_checked)

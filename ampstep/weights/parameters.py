@@ -1,6 +1,6 @@
 """The parameters that a step updates, kept in line with optimizers that the user may change at any time."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter, is_, itemgetter
 from typing import Any, cast

@@ -1,7 +1,6 @@
 """`fp32_state_dict`, beside what the model holds inside `step.fp32_weights()`."""
 
 import copy
-import zlib
 
 import pytest
 import torch
@@ -46,11 +45,9 @@ class Run:
     def states(self, version=3):
         model, step = through_a_file([self.model.state_dict(), self.step.state_dict()])
         run = step["run"][1]
-        for entry in (each for each in run["parameters"] if "master_bits" in each):
-            checksum = zlib.crc32(model[entry["name"]].cpu().view(torch.int16).numpy().tobytes())
-            entry.update(checksum=checksum if version == 3 else None, checksum_of=None)
         if version < 3:
             del run["tied"]
+            run["parameters"] = [{k: v for k, v in each.items() if "checksum" not in k} for each in run["parameters"]]
         return model, step | {"version": version, "run": seal(run, "run", None)}
 
     def expected(self):

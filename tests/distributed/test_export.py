@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from ampstep import fp32_state_dict
+from ampstep import CheckpointError, fp32_state_dict
 from tests.distributed.support import on
 from tests.distributed.test_compact import exact, job
 from tests.support import assert_same, through_a_file, whole
@@ -32,6 +32,17 @@ def test_either_state_may_be_sharded_or_gathered(kind, bits, stop):
     if kind == "fsdp":
         on_rank_0, is_first = gathered(model), dist.get_rank() == 0
         assert_same(fp32_state_dict(on_rank_0 if is_first else {}, step), expected if is_first else {})
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("bits", [None, (24, 8)], ids=str)
+def test_the_weights_of_a_later_update_are_refused(bits):
+    run = job("fsdp", bits).train(0, 2)
+    step = run.step.state_dict()
+    model = run.train(4, 8).model.state_dict()
+    for model_state in (model, gathered(model)):
+        with pytest.raises(CheckpointError, match=r"other values for .*up\.weight"):
+            fp32_state_dict(model_state, step)
 
 
 @pytest.mark.ranks(2)
