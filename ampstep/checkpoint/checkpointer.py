@@ -12,13 +12,16 @@ from ampstep.checkpoint.outline import damaged, field, mismatch, seal, unseal, w
 from ampstep.checkpoint.section import Draft, Saved, Section
 from ampstep.compat.optimizers import ignores_order
 from ampstep.compat.signals import Uninterrupted
-from ampstep.compat.torch_internals import without_wrappers
 from ampstep.tensors.precision import Precision
+from ampstep.weights.names import matching_names, tied_names
 from ampstep.weights.parameters import ParameterSet, Slot
 
 
 class Checkpointer:
-    """Saves and loads `sections`, in order. The `stateful` one runs the user's code, which can still refuse."""
+    """Saves and loads `sections`, in order.
+
+    The `stateful` section is loaded first, since it runs the user's code, which may refuse after the checks.
+    """
 
     def __init__(self, parameters: ParameterSet, sections: Sequence[Section], stateful: Section, log: Log) -> None:
         self._parameters, self._sections, self._stateful, self._log = parameters, sections, stateful, log
@@ -26,13 +29,11 @@ class Checkpointer:
     def save(self, draft: Draft) -> dict[str, Any]:
         for section in (*self._sections, self._stateful):
             section.save(draft)
+        draft.run["tied"] = tied_names(self._parameters.model)
         return without_empty({"version": VERSION, "run": seal(draft.run, "run", self._log), **draft.state})
 
     def load(self, state: Mapping[str, Any], strict: bool, has_optimizer_state: bool) -> None:
-        _check_version(state)
-        run = unseal(field(state, "run"), "run")
-        if run["precision"] not in [mode.value for mode in Precision]:
-            raise damaged(f"run.precision is {run['precision']!r}")
+        run = checked_run(state)
         check_optimizers(self._parameters, run["optimizers"])
         run = {**run, "parameters": _in_the_steps_order(self._parameters, run)}
         saved = Saved(state, run, _match_parameters(self._parameters, run), strict, has_optimizer_state)
@@ -53,6 +54,15 @@ class Checkpointer:
                 raise
 
 
+def checked_run(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The unsealed `run` of a state, if this release can read its version."""
+    _check_version(state)
+    run: Mapping[str, Any] = unseal(field(state, "run"), "run")
+    if run["precision"] not in [mode.value for mode in Precision]:
+        raise damaged(f"run.precision is {run['precision']!r}")
+    return run
+
+
 def _check_version(state: object) -> None:
     if isinstance(state, Mapping) and "version" not in state:
         if "param_groups" in state:
@@ -69,23 +79,30 @@ def _check_version(state: object) -> None:
 
 
 def _in_the_steps_order(parameters: ParameterSet, run: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """A group that was made from a set of names has another order in each process, and the names then decide.
+    """The entries of `run.parameters`, sorted by name into the order of the step's slots.
 
-    That is safe only for optimizers that keep all of a parameter's state under that parameter.
+    A group that was made from a set has another order in each process. Sorting is safe only for optimizers that keep
+    all of a parameter's state under that parameter.
     """
     entries: list[Mapping[str, Any]] = run["parameters"]
     if not (run["named"] and parameters.model is not None and all(map(ignores_order, parameters.optimizers))):
         return entries
     places = list(zip(parameters.slots, entries, strict=True))
-    by_name = {(slot.group, without_wrappers(entry["name"])): entry for slot, entry in places}
+    own = _own_names(parameters, run)
+    by_name = {(slot.group, own.get(entry["name"])): entry for slot, entry in places}
     return [by_name.get((slot.group, slot.name), entry) for slot, entry in places]
+
+
+def _own_names(parameters: ParameterSet, run: Mapping[str, Any]) -> dict[str, str]:
+    """The step's name for each saved one. Only one of the two runs may have had a wrapper such as `nn.DataParallel`."""
+    return matching_names((entry["name"] for entry in run["parameters"]), (slot.name for slot in parameters.slots))
 
 
 def _match_parameters(parameters: ParameterSet, run: Mapping[str, Any]) -> dict[Slot, str]:
     """Parameters are matched by their order in the optimizers. Names must agree if both steps had a model."""
-    names = {}
+    names, own = {}, _own_names(parameters, run)
     for slot, saved in zip(parameters.slots, run["parameters"], strict=True):
-        is_same = slot.name in (saved["name"], without_wrappers(saved["name"]))  # Earlier ones have Fabric's prefix.
+        is_same = slot.name in (saved["name"], own.get(saved["name"]))
         if run["named"] and parameters.model is not None and not is_same:
             raise mismatch(f"it has parameter {saved['name']} where the step has {slot.name}")
         if tuple(saved["shape"]) != slot.parameter.shape:

@@ -5,7 +5,8 @@ replaces the dicts that wrappers such as SAM share with their inner optimizer.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -17,23 +18,24 @@ from ampstep.checkpoint import moments, tensors
 from ampstep.checkpoint.outline import damaged, field, mismatch, seal, section, snapshot, unseal, without_empty
 from ampstep.checkpoint.section import Draft, Saved, Section
 from ampstep.compat import torch_internals
+from ampstep.compat.dcp_template import as_template
 from ampstep.compat.optimizers import needs_closure, state_holders
 from ampstep.compat.torch_internals import local
 from ampstep.engines.compact_state import CompactState, as_stored
-from ampstep.storage.moments import Moment
+from ampstep.storage.moments import DTYPES, Moment
 from ampstep.tensors.precision import at_least_fp32
 from ampstep.tensors.tables import FP32
 from ampstep.weights.model_weights import ModelWeights
 from ampstep.weights.parameters import Group, ParameterSet, Slot
 from ampstep.weights.state_probe import StateProbe, has_shape_of
 
-# How an optimizer runs on this machine, rather than what it computes. The loading run keeps its own.
+# These options say how an optimizer runs on this machine, not what it computes, so the loading run keeps its own.
 _LOCAL_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable")
-_PARAMETER_KEY = "parameter"
+_PARAMETER_KEY, _STATE_KEY = "parameter", "optimizer_state"
 
 
 class OptimizerSection(Section):
-    """`optimizer_state`, and what `run` says about the optimizers."""
+    """Saves and loads `optimizer_state` and `run.optimizers`."""
 
     def __init__(self, parameters: ParameterSet, weights: ModelWeights, compact: CompactState, log: Log) -> None:
         self._parameters, self._weights, self._compact, self._log = parameters, weights, compact, log
@@ -41,7 +43,7 @@ class OptimizerSection(Section):
     def save(self, draft: Draft) -> None:
         draft.run["optimizers"] = _describe_optimizers(self._parameters)
         if draft.has_optimizer_state:
-            draft.state["optimizer_state"] = _save_states(self._parameters, self._compact, draft.is_wide, self._log)
+            draft.state["optimizer_state"] = _save_states(self._parameters, self._compact, draft.is_fresh, self._log)
 
     def prepare_load(self, saved: Saved) -> Callable[[], None]:
         if not saved.has_optimizer_state:
@@ -57,8 +59,15 @@ class OptimizerSection(Section):
 
 
 def _describe_optimizers(parameters: ParameterSet) -> list[dict[str, Any]]:
-    """All but the state per parameter."""
+    """The value of `run.optimizers`, which has all of each optimizer but its state per parameter."""
     keys = {slot.parameter: (_PARAMETER_KEY, slot.name) for slot in parameters.slots}
+    # A wrapper's `state_dict()` often repeats the state of the optimizers in its list, which must not be saved twice.
+    direct = [each for optimizer in parameters.optimizers for each in state_holders(optimizer, in_containers=False)]
+    references = {
+        id(holder.state[slot.parameter]): (_STATE_KEY, _key(slot.name, level))
+        for slot, level, holder, _ in _entries(parameters)
+        if holder not in direct and holder.state.get(slot.parameter)
+    }
     return [
         {
             "classes": [type(holder).__name__ for holder in _holders(optimizer)],
@@ -70,27 +79,42 @@ def _describe_optimizers(parameters: ParameterSet) -> list[dict[str, Any]]:
                 _rekeyed({key: value for key, value in holder.state.items() if not isinstance(key, Tensor)}, keys)
                 for holder in _holders(optimizer)
             ],
-            "extras": _rekeyed(_extras(optimizer), keys),
+            "extras": _rekeyed(_replaced(_extras(optimizer), lambda each: references.get(id(each), each)), keys),
         }
         for optimizer in parameters.optimizers
     ]
 
 
 def _rekeyed(value: Any, keys: Mapping[Any, Any]) -> Any:
-    """A parameter cannot be saved as the key of a dict: loaded, it would be another tensor."""
+    """`value` with `keys` replaced. A parameter cannot be saved as a dict's key: it would load as another tensor."""
     if type(value) is not dict:
         return value
     return {keys.get(key, key): _rekeyed(item, keys) for key, item in value.items()}
 
 
-def _holders(optimizer: Optimizer) -> list[Optimizer]:
-    # ZeRO's own `state` is only for consolidating; without it, checkpoints move between ZeRO and a plain optimizer.
-    return [holder for holder in state_holders(optimizer) if not torch_internals.is_zero_redundancy(holder)]
+def _replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
+    """`value` with `replace` applied to all that it holds in dicts, lists and tuples."""
+    if (new := replace(value)) is not value:
+        return new
+    if type(value) is dict:
+        return {key: _replaced(item, replace) for key, item in value.items()}
+    return type(value)(_replaced(item, replace) for item in value) if type(value) in (list, tuple) else value
+
+
+def _holders(optimizer: Optimizer, saved: Mapping[str, Any] | None = None) -> list[Optimizer]:
+    """The optimizers whose state is in a checkpoint. `saved` is the entry of `run.optimizers` that is being loaded."""
+    # ZeRO's own `state` is only for consolidating. Leaving it out lets checkpoints move to and from a plain optimizer.
+    direct, every = (
+        [each for each in state_holders(optimizer, in_containers) if not torch_internals.is_zero_redundancy(each)]
+        for in_containers in (False, True)
+    )
+    # An earlier release's checkpoint does not list the optimizers in a container. Their state is in its `extras`.
+    return direct if saved is not None and len(saved["classes"]) == len(direct) else every
 
 
 def _extras(optimizer: Optimizer) -> dict[str, Any]:
     """What a subclass or a hook adds to `optimizer.state_dict()`."""
-    # A wrapper that never called the base class's constructor cannot use its method.
+    # `Optimizer.state_dict` fails on a wrapper that never called `Optimizer.__init__`.
     has_none = type(optimizer).state_dict is Optimizer.state_dict and not torch_internals.takes_hooks(optimizer)
     if has_none or torch_internals.is_zero_redundancy(optimizer):
         return {}
@@ -98,11 +122,16 @@ def _extras(optimizer: Optimizer) -> dict[str, Any]:
         return {key: value for key, value in optimizer.state_dict().items() if key not in ("state", "param_groups")}
 
 
-def _entries(parameters: ParameterSet) -> Iterator[tuple[Slot, int, Optimizer, Group]]:
-    """Each place where state may be on this rank: under ZeRO, only for its own share of the parameters."""
+def _entries(
+    parameters: ParameterSet, described: Sequence[Mapping[str, Any]] = ()
+) -> Iterator[tuple[Slot, int, Optimizer, Group]]:
+    """Yields each slot with every optimizer that may have state for it, and that optimizer's level and group.
+
+    Under ZeRO, a rank has state only for its own share of the parameters.
+    """
     slots = {slot.parameter: slot for slot in parameters.slots}
-    for optimizer in parameters.optimizers:
-        for level, holder in enumerate(_holders(optimizer)):
+    for optimizer, saved in zip_longest(parameters.optimizers, described):
+        for level, holder in enumerate(_holders(optimizer, saved)):
             for group in holder.param_groups:
                 yield from ((slots[p], level, holder, group) for p in group["params"] if p in slots)
 
@@ -111,7 +140,7 @@ def _key(name: str, level: int) -> str:
     return f"{name}@{level}" if level else name
 
 
-def _save_states(parameters: ParameterSet, compact: CompactState, is_wide: bool, log: Log) -> dict[str, Any]:
+def _save_states(parameters: ParameterSet, compact: CompactState, is_fresh: bool, log: Log) -> dict[str, Any]:
     probe, saved = StateProbe(), {}
     # No template can foresee the state of LBFGS or of a wrapper, so that goes inside the seal unless it is sharded.
     opaque = [
@@ -122,7 +151,8 @@ def _save_states(parameters: ParameterSet, compact: CompactState, is_wide: bool,
     ]
     for slot, level, holder, group in _entries(parameters):
         state = holder.state.get(slot.parameter) or {}
-        state, scales, copies = moments.to_save(state, slot, compact.kinds(slot) if slot.storage else {}, is_wide)
+        kinds = compact.kinds(slot) if slot.storage else {}
+        state, scales, copies = moments.to_save(state, slot, kinds)
         sealed = holder in opaque and not slot.sharded
         shaped = {k: v for k, v in state.items() if not sealed and has_shape_of(v, slot.parameter, k)}
         rest = {
@@ -139,7 +169,9 @@ def _save_states(parameters: ParameterSet, compact: CompactState, is_wide: bool,
                 for key, value in shaped.items()
             }
         else:
-            offered = probe.placeholders(holder, group, slot)
+            offered = probe.placeholders(holder, group, slot, {key: DTYPES[kind] for key, kind in kinds.items()})
+        if is_fresh:
+            offered |= {key: as_template(offered[key]) for key in kinds if key in offered}
         key = _key(slot.name, level)
         saved[key] = without_empty({"tensors": offered, "rest": seal(rest, f"optimizer_state.{key}", log)})
     return saved
@@ -157,10 +189,11 @@ def _prepare_load(
     states: Mapping[str, Any],
     names: Mapping[Slot, str],
 ) -> Callable[[], None]:
-    described, entries = run["optimizers"], []
+    described, entries, places = run["optimizers"], [], {}
     dtypes = {saved["name"]: saved["dtype"] for saved in run["parameters"]}
-    for slot, level, holder, group in _entries(parameters):
+    for slot, level, holder, group in _entries(parameters, described):
         key = _key(names[slot], level)
+        places[key] = holder, slot.parameter
         if key not in states and holder is not parameters.owners[slot.group]:
             raise mismatch(
                 f"optimizer_state.{key} is missing",
@@ -172,11 +205,17 @@ def _prepare_load(
 
     keys = {(_PARAMETER_KEY, name): slot.parameter for slot, name in names.items()}
 
+    def referenced(value: Any) -> Any:
+        if type(value) is tuple and len(value) == 2 and type(value[0]) is str and value[0] == _STATE_KEY:
+            holder, parameter = places[value[1]]
+            return holder.state[parameter]
+        return value
+
     def load() -> None:
         for optimizer, saved in zip(parameters.optimizers, described, strict=True):
             options = [group["options"] for group in saved["groups"]]
             _load_options(optimizer.param_groups, options, parameters.slots[0].parameter.device)
-            for holder, shared in zip(_holders(optimizer), saved["shared_state"], strict=True):
+            for holder, shared in zip(_holders(optimizer, saved), saved["shared_state"], strict=True):
                 for key in [key for key in holder.state if not isinstance(key, Tensor)]:
                     del holder.state[key]
                 holder.state.update(_rekeyed(copy.deepcopy(shared), keys))
@@ -186,8 +225,9 @@ def _prepare_load(
             compact.fit([slot])
         for optimizer, saved in zip(parameters.optimizers, described, strict=True):
             if saved["extras"]:
-                with weights.fp32_weights():  # Or it would round its state to the weights' dtype.
-                    optimizer.load_state_dict(optimizer.state_dict() | _rekeyed(copy.deepcopy(saved["extras"]), keys))
+                extras = _replaced(_rekeyed(copy.deepcopy(saved["extras"]), keys), referenced)
+                with weights.fp32_weights():  # Outside this block, torch would round the state to the weights' dtype.
+                    optimizer.load_state_dict(optimizer.state_dict() | extras)
         parameters.refresh()
 
     return load
@@ -197,7 +237,7 @@ def check_optimizers(parameters: ParameterSet, described: list[dict[str, Any]]) 
     if len(described) != len(parameters.optimizers):
         raise mismatch(f"it has {len(described)} optimizers, and the step has {len(parameters.optimizers)}")
     for optimizer, saved in zip(parameters.optimizers, described, strict=True):
-        classes = [type(holder).__name__ for holder in _holders(optimizer)]
+        classes = [type(holder).__name__ for holder in _holders(optimizer, saved)]
         if saved["classes"] != classes:
             raise mismatch(f"its optimizer is {' around '.join(saved['classes'])}, not {' around '.join(classes)}")
         sizes, own = [group["size"] for group in saved["groups"]], [len(g["params"]) for g in optimizer.param_groups]
@@ -235,7 +275,7 @@ def _load_options(groups: list[Group], options: list[dict[str, Any]], device: to
         for name, value in saved.items():
             current = group.get(name)
             if isinstance(current, Tensor) and isinstance(value, Tensor | float):
-                # In place, since compiled code may hold a tensor lr; unless groups share it and their values differ.
+                # Compiled code may hold a tensor lr, so it is written in place, unless groups that share it differ.
                 new = torch.as_tensor(value, dtype=current.dtype, device=current.device)
                 fits = new.shape == current.shape and torch.equal(written.setdefault(current, new), new)
                 group[name] = current.copy_(new) if fits else new.clone()
@@ -254,10 +294,10 @@ def _load_entry(
     saved_dtype: str,
     kinds: Mapping[str, int],
 ) -> None:
-    """`kinds`: the format that each moment is to have, if either run is compact."""
+    """Replaces one parameter's state. If either run is compact, `kinds` has the format that each moment is to get."""
     old, device = holder.state.pop(slot.parameter, {}), local(slot.parameter).device
     counters_on_device = group.get("fused") or group.get("capturable")
-    # State of its parameter's dtype follows that between fp32 and fp64, and is never rounded to 16 bits.
+    # State that had its parameter's dtype follows the parameter between fp32 and fp64, but never down to 16 bits.
     casts = {}
     if saved_dtype != str(slot.exact_dtype):
         casts[saved_dtype] = at_least_fp32(slot.exact_dtype)
@@ -299,7 +339,7 @@ def _moved(value: Any, device: torch.device, casts: Mapping[str, torch.dtype]) -
 
 
 def _distributed(whole: Tensor, cuts: list[int], slot: Slot) -> Tensor:
-    """Factored state, such as Adafactor's, was gathered to be saved."""
+    """Shards factored state, such as Adafactor's, again. It was gathered to be saved."""
     if not slot.sharded:
         return whole.to(slot.parameter.device, copy=True)
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor

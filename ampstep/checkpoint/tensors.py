@@ -1,5 +1,6 @@
 """Tensors of a parameter's shape. They stay outside the seals, where a distributed checkpoint can reshard them."""
 
+import re
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from ampstep.checkpoint.outline import damaged, describe, mismatch
 from ampstep.compat import torch_internals
+from ampstep.compat.dcp_template import as_plain
 from ampstep.compat.torch_internals import local
 from ampstep.tensors.transfers import sendable
 from ampstep.weights.parameters import Slot
@@ -22,11 +24,17 @@ _HOLD_EXACTLY = {
 
 
 def checked(value: object, slot: Slot, path: str, dtype: str, is_compact: bool = False) -> Tensor:
-    """`dtype`: the one that it was saved with. A compact one may come in the wider tensor of a template."""
+    """Returns `value` if it fits the slot's parameter and has `dtype`, which it was saved with.
+
+    Compact values may have a wider dtype, since `torch.distributed.checkpoint` may have loaded them into such a tensor.
+    """
     if not isinstance(value, Tensor) or value.shape != slot.parameter.shape or value.is_meta:
         raise damaged(f"{path} is {describe(value)}, and the parameter's shape is {tuple(slot.parameter.shape)}")
     if value.layout is not torch.strided:
         raise damaged(f"{path} is sparse, and was saved dense")
+    value = as_plain(value)
+    if not local(value).numel() and isinstance(saved := getattr(torch, dtype.removeprefix("torch."), 0), torch.dtype):
+        value = value.to(saved)  # Nothing was copied into an empty template, so it has kept its own dtype.
     if str(value.dtype) != dtype and not (is_compact and value.dtype in _HOLD_EXACTLY.get(dtype, ())):
         raise damaged(f"{path} is {value.dtype}, and was saved as {dtype}{_ADVICE if is_compact else ''}")
     if torch_internals.is_dtensor(value) and _spread(value) != _spread(slot.parameter):
@@ -54,7 +62,7 @@ def placed_like(value: Tensor, slot: Slot, dtype: torch.dtype, device: str | Non
 
 
 def moved_with_class(value: Tensor, slot: Slot) -> Tensor:
-    """For a tensor subclass, such as 8-bit state, which a copy into a plain tensor would convert."""
+    """A copy of a tensor subclass, such as 8-bit state, on the slot's device. `placed_like` would make it plain."""
     shard, device = shard_of(value, slot).detach(), local(slot.parameter).device
     return slot.distributed(torch_internals.copy_to(shard, device))
 
@@ -67,3 +75,24 @@ def shard_of(value: Tensor, slot: Slot) -> Tensor:
         like: Any = slot.parameter
         return local(distribute_tensor(sendable(value), like.device_mesh, like.placements)).to(value.dtype)
     return local(value)
+
+
+def shard_name(slot: Slot) -> str | None:
+    """Says which part of the weight this rank has. `None` is all of it."""
+    if not slot.sharded:
+        return None
+    weight: Any = slot.parameter
+    mesh = weight.device_mesh
+    cuts = zip(weight.placements, mesh.get_coordinate(), mesh.shape, strict=True)
+    return ", ".join(f"{cut!r} {index} of {size}" for cut, index, size in cuts if not cut.is_replicate()) or None
+
+
+def named_shard(whole: Tensor, name: str) -> Tensor | None:
+    """The part of `whole` that `shard_name` gave `name` to, or `None` if it was cut in another way than by `Shard`."""
+    for cut in name.split(", "):
+        if (match := re.fullmatch(r"Shard\(dim=(\d+)\) (\d+) of (\d+)", cut)) is None:
+            return None
+        dim, index, count = map(int, match.groups())
+        parts = whole.chunk(count, dim)
+        whole = parts[index] if index < len(parts) else whole.narrow(dim, 0, 0)
+    return whole

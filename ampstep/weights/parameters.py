@@ -7,7 +7,6 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
@@ -18,6 +17,7 @@ from ampstep.storage.compact import Compact
 from ampstep.storage.split import joined
 from ampstep.tensors.layout import KnownShapes
 from ampstep.weights.master import Master
+from ampstep.weights.names import model_names
 from ampstep.weights.saved_master import SavedMaster
 
 Group = dict[str, Any]
@@ -102,23 +102,6 @@ class Slot:
 
 def masters_of(slots: Iterable[Slot]) -> list[Master]:
     return list(filter(None, map(_master, slots)))
-
-
-def model_names(model: nn.Module | None) -> dict[Tensor, str]:
-    return {} if model is None else stable_names(model, model.named_parameters())
-
-
-def stable_names(model: nn.Module, named: Iterable[tuple[str, Tensor]]) -> dict[Tensor, str]:
-    """Names that are the same with and without DDP and torch.compile, so that checkpoints move between them."""
-    wrappers = [name for name, module in model.named_modules() if isinstance(module, DistributedDataParallel)]
-    prefixes = [f"{name}." if name else "" for name in wrappers]
-    names: dict[Tensor, str] = {}
-    for name, tensor in named:
-        for prefix in prefixes:
-            if name.startswith(f"{prefix}module."):
-                name = prefix + name.removeprefix(f"{prefix}module.")
-        names[tensor] = torch_internals.without_wrappers(name)
-    return names
 
 
 def sparse_weights(model: nn.Module | None) -> set[Tensor]:

@@ -6,6 +6,7 @@ since it loads only into tensors that `state_dict()` offers.
 
 import inspect
 import warnings
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -18,19 +19,21 @@ _EXECUTION_OPTIONS = ("fused", "foreach", "capturable")
 
 
 class StateProbe:
-    """Tries each kind of optimizer, group and parameter once."""
+    """Finds out what state an optimizer will make. It tries each kind of optimizer, group and parameter once."""
 
     def __init__(self) -> None:
         self._known: dict[object, dict[str, torch.dtype]] = {}
 
-    def placeholders(self, optimizer: Optimizer, group: Group, slot: Slot) -> dict[str, Tensor]:
-        return {
-            name: _zeros(slot, dtype) for name, dtype in self.dtypes(optimizer, group, slot, slot.exact_dtype).items()
-        }
+    def placeholders(
+        self, optimizer: Optimizer, group: Group, slot: Slot, compact: Mapping[str, torch.dtype]
+    ) -> dict[str, Tensor]:
+        """Zeros on the CPU for the state that has the parameter's shape. `compact` overrides their dtypes."""
+        dtypes = self.dtypes(optimizer, group, slot, slot.exact_dtype)
+        return {name: _zeros(slot, compact.get(name, dtype)) for name, dtype in dtypes.items()}
 
     def dtypes(self, optimizer: Optimizer, group: Group, slot: Slot, dtype: torch.dtype) -> dict[str, torch.dtype]:
-        """Of the state that has the parameter's shape, if the parameter were of `dtype`."""
-        # Sizes that differ still do, or a preconditioner of rows × rows would seem to have the parameter's shape.
+        """The dtype of each entry of the state that has the parameter's shape, if the parameter were of `dtype`."""
+        # The tiny shape keeps unequal sizes unequal, or a preconditioner of rows × rows would seem to have that shape.
         sizes = sorted({0, 1, *slot.parameter.shape})
         shape = tuple(map(sizes.index, slot.parameter.shape))
         key = id(optimizer), id(group), shape, dtype
@@ -48,7 +51,10 @@ def _zeros(slot: Slot, dtype: torch.dtype) -> Tensor:
 def _state_dtypes(
     optimizer: Optimizer, group: Group, shape: tuple[int, ...], dtype: torch.dtype
 ) -> dict[str, torch.dtype]:
-    """Empty if the class cannot be tried out like this. Loading then says that state is missing."""
+    """The dtypes of the state that a trial step makes in `shape`.
+
+    The result is empty if the optimizer's class cannot be tried out. Loading then says that state is missing.
+    """
     accepted = inspect.signature(type(optimizer).__init__).parameters
     options = {
         name: value.item() if isinstance(value, Tensor) else value
@@ -56,7 +62,7 @@ def _state_dtypes(
         if name != "params" and name != "param_names" and name not in _EXECUTION_OPTIONS
     }
     stand_in = torch.nn.Parameter(torch.ones(shape, dtype=dtype, device="cpu"))
-    for gradient in (torch.ones_like(stand_in), torch.ones_like(stand_in).to_sparse()):
+    for is_sparse in (False, True):
         try:
             with torch.random.fork_rng(devices=[]), torch.no_grad(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -66,7 +72,7 @@ def _state_dtypes(
                 trial.param_groups[0].update(options)
                 if callable(train := getattr(trial, "train", None)):  # Schedule-free optimizers start in eval mode.
                     train()
-                stand_in.grad = gradient
+                stand_in.grad = torch.ones_like(stand_in).to_sparse() if is_sparse else torch.ones_like(stand_in)
                 torch_internals.step_without_hooks(trial)
         except Exception:
             continue
@@ -76,6 +82,9 @@ def _state_dtypes(
 
 
 def has_shape_of(value: object, parameter: Tensor, name: object) -> bool:
-    """Whether an entry of the optimizer's state goes outside the seal. A scalar's cannot be told from a counter."""
+    """Whether an entry of the optimizer's state has the parameter's shape, so that a checkpoint may reshard it.
+
+    For a scalar parameter the answer is no, since its state cannot be told from a counter.
+    """
     dense = isinstance(value, Tensor) and value.layout is torch.strided
     return dense and isinstance(name, str) and parameter.ndim > 0 and value.shape == parameter.shape  # type: ignore[attr-defined]
