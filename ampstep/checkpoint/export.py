@@ -21,6 +21,7 @@ from ampstep.tensors.precision import HALF_DTYPES
 from ampstep.tensors.transfers import sendable
 from ampstep.weights.names import bare_names, is_outside_model
 from ampstep.weights.parameters import Slot
+from ampstep.weights.saved_master import is_rounding
 
 _SAME_SAVE = "Pass the model's state and the step's from the same save, with no edit in between."
 _STRETCH = 2**16
@@ -101,6 +102,7 @@ class _Master:
         self._entry, self._checksum, self._bits = entry, checksum, entry.get("master_bits")
         if entry["master_for"] not in map(str, HALF_DTYPES) or self._bits not in (None, 16, *LOW_DTYPES):
             raise damaged(f"run.parameters has a master of {self._bits!r} bits for {entry['master_for']}")
+        self._dtype = getattr(torch, entry["master_for"].removeprefix("torch."))
         self.saved = None if self._bits == 16 else field(masters, entry["name"], "masters")
 
     def recognised_among(self, weights: Mapping[str, Tensor]) -> list[str]:
@@ -116,7 +118,7 @@ class _Master:
             found = None if expected is None else self._checksum(weight, self._entry.get("checksum_of"))
             return None if found is None else found == expected
         stretches = (each.reshape(-1).split(_STRETCH) for each in (local(weight), self._shard_for(weight)))
-        return all(self._is_rounding(*pair).all() for pair in zip(*stretches, strict=True))
+        return all(is_rounding(*pair, self._dtype).all() for pair in zip(*stretches, strict=True))
 
     def joined(self, weight: Tensor) -> tuple[Tensor, int]:
         """The master, placed like `weight`, and the number of elements where an edit of the weight has won over it."""
@@ -125,19 +127,13 @@ class _Master:
             high = nearest_weights(values)
             return slot.distributed(high.float() if self.saved is None else joined(high, self._shard_for(weight))), 0
         master = self._shard_for(weight)
-        kept = self._is_rounding(values, master)
+        kept = is_rounding(values, master, self._dtype)
         return slot.distributed(torch.where(kept, master, values.float())), kept.numel() - int(kept.sum())
 
     def _shard_for(self, weight: Tensor) -> Tensor:
         slot, dtype = _slot(weight), LOW_DTYPES.get(self._bits or 0, torch.float32)
         saved = tensors.checked(self.saved, slot, f"masters.{self._entry['name']}", str(dtype), bool(self._bits))
         return tensors.shard_of(saved, slot).to(local(weight).device, dtype)
-
-    def _is_rounding(self, values: Tensor, master: Tensor) -> Tensor:
-        """Where `values` are a rounding of `master`, or equal it, as they do when saved inside `fp32_weights()`."""
-        dtype = getattr(torch, self._entry["master_for"].removeprefix("torch."))
-        same = (values == master.to(dtype)) | (values == master) | (values.isnan() & master.isnan())
-        return same | (values == nearest_weights(master)) if dtype is torch.bfloat16 else same
 
 
 def _checked_arguments(model_state: object, step_state: object) -> Mapping[str, Any]:

@@ -88,22 +88,28 @@ class SavedMaster:
     def _is_saved_weight(self, weight: Tensor) -> bool:
         if self.values is None or self.bits != WHOLE:
             return self.checksum is not None and self.checksum == checksum_of(split.nearest_weights(weight))
-        return torch.equal(self.values.to(weight.dtype), weight) or bool(self._is_rounding(weight).all())
-
-    def _is_rounding(self, weight: Tensor) -> Tensor:
-        """For each element, whether it is what a model of any precision would load for the whole master."""
-        assert self.values is not None
-        exact = self.values
-        roundings = [exact, exact.to(self.dtype), *[split.nearest_weights(exact)] * (self.dtype is torch.bfloat16)]
-        found = weight.isnan() & exact.isnan()
-        for rounding in roundings:
-            found |= weight == rounding.to(weight.dtype)
-        return found
+        if torch.equal(self.values.to(weight.dtype), weight):  # This is the usual case, and a faster test.
+            return True
+        return bool(is_rounding(weight, self.values, self.dtype).all())
 
     def _where_saved(self, weight: Tensor) -> Tensor:
         """The saved master, but for the elements of `weight` that cannot have come from it."""
         assert self.values is not None
         if self.bits == WHOLE:
-            return torch.where(self._is_rounding(weight), self.values, weight)
+            return torch.where(is_rounding(weight, self.values, self.dtype), self.values, weight)
         rounded = weight.bfloat16()
         return torch.where(weight == rounded, split.joined(rounded, self.values), weight)
+
+
+def is_rounding(weight: Tensor, master: Tensor, dtype: torch.dtype) -> Tensor:
+    """For each element of `weight`, whether a model of any precision could have loaded it for that whole master.
+
+    `dtype` is the 16-bit dtype of the run that saved the master.
+    """
+    roundings = [master, master.to(dtype)]
+    if dtype is torch.bfloat16:
+        roundings.append(split.nearest_weights(master))
+    found = weight.isnan() & master.isnan()
+    for rounding in roundings:
+        found |= weight == rounding.to(weight.dtype)
+    return found
