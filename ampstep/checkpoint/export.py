@@ -118,7 +118,7 @@ class _Master:
             found = None if expected is None else self._checksum(weight, self._entry.get("checksum_of"))
             return None if found is None else found == expected
         stretches = (each.reshape(-1).split(_STRETCH) for each in (local(weight), self._shard_for(weight)))
-        return all(is_rounding(*pair, self._dtype).all() for pair in zip(*stretches, strict=True))
+        return all(is_rounding(values, master, self._dtype).all() for values, master in zip(*stretches, strict=True))
 
     def joined(self, weight: Tensor) -> tuple[Tensor, int]:
         """The master, placed like `weight`, and the number of elements where an edit of the weight has won over it."""
