@@ -20,7 +20,7 @@ _MODULES = {
     "backends.accumulator": "gradients.accumulator",
     "backends.apex": "compat.apex gradients.apex policies.apex_scale weights.apex",
     "backends.compact_state": "engines.compact_state",
-    "backends.folding": "gradients.folding",
+    "backends.folding": "gradients.accumulator",
     "backends.fp32_state": "weights.fp32_state",
     "backends.hogwild": "gradients.hogwild",
     "backends.loaded_masters": "weights.loaded_masters",

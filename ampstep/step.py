@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial, wraps
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +16,9 @@ from ampstep._validation import Loss, checked_loss, checked_weight
 from ampstep.checkpoint.section import Draft
 from ampstep.compat.autocast import autocast
 from ampstep.compat.inference import outside_inference_mode
-from ampstep.compat.profiling import phase
-from ampstep.compat.signals import Uninterrupted
 from ampstep.compat.torch_internals import is_any_autocast_enabled
 from ampstep.diagnostics.diagnosis import Diagnosis
+from ampstep.distributed.base import BackwardPlan
 from ampstep.errors import AmpStepError, BackwardError, CheckpointError, UnsupportedError
 from ampstep.hooks.base import Hook
 from ampstep.policies.adaptive_clip import AdaptiveClip
@@ -29,13 +28,40 @@ from ampstep.policies.loss_scale import LossScale
 from ampstep.policies.schedulers import Scheduler
 from ampstep.result import StepResult
 from ampstep.storage.compact import Compact
-from ampstep.update.closures import Reevaluation
-from ampstep.update.decision import Decision
+from ampstep.update.reevaluating import ClosureBatch, CustomBatch, checked_closure, update_by_reevaluating
 from ampstep.update.scaled_grad import scaled_grad
 
+P = ParamSpec("P")
 T = TypeVar("T")
-_Add = Callable[[bool], None]
-"""Adds a micro-batch to the window, given whether that closes it."""
+_Method = Callable[Concatenate["OptimizerStep", P], T]
+
+
+def _protected(method: _Method[P, T]) -> _Method[P, T]:
+    """Runs `method` with the step busy and autocast off. If it fails, the window is dropped and the step stays usable.
+
+    This is no context manager, because Ctrl-C could come as `__exit__` begins, and leave the step busy for ever.
+    """
+
+    @wraps(method)
+    def call(self: "OptimizerStep", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        inner = self._inner
+        inner.state.busy = True
+        try:
+            with inner.framework.allowing_backward():
+                if not (is_any_autocast_enabled() or torch.is_autocast_enabled("mps")):
+                    return method(self, *args, **kwargs)
+                with autocast(self._device_types(), None):
+                    return method(self, *args, **kwargs)
+        except BaseException as error:
+            inner.engines.explain(error)
+            if inner.state.busy:
+                inner.micro_batches.drop()
+            raise
+        finally:
+            inner.state.busy = False
+            inner.weights.forget_casts()  # Autocast or apex may hold casts of weights that have changed.
+
+    return call
 
 
 class OptimizerStep:
@@ -145,10 +171,11 @@ class OptimizerStep:
         weight = checked_weight(weight)
         inner = self._begin("step(loss)")
         if inner.state.reevaluates:
-            closure = _as_closure(loss)
-            return self._reevaluating(lambda: self._admitted(self._evaluate(closure), weight, retain_graph))
-        loss = self._protected(self._evaluate, loss) if callable(loss) else loss
-        return self._protected(self._micro_batch, self._admitted(loss, weight, retain_graph))
+            batch = ClosureBatch(checked_closure(loss), weight, retain_graph, self.autocast, inner.precision)
+            return self._reevaluate(batch)
+        total = checked_loss(self._evaluate(loss) if callable(loss) else loss, may_be_constant=weight == 0)
+        plan = inner.micro_batches.admit(total, weight, inner.precision)
+        return self._micro_batch(plan, total, retain_graph)
 
     if TYPE_CHECKING:
         __call__ = step
@@ -172,13 +199,9 @@ class OptimizerStep:
         weight = checked_weight(weight)
         inner = self._begin("custom_backward()")
         inner.weights.publish_edits()
-
-        def admitted() -> _Add:
-            return partial(inner.micro_batches.add_custom, self, inner.micro_batches.admit(None, weight), fn)
-
-        return (
-            self._reevaluating(admitted) if inner.state.reevaluates else self._protected(self._micro_batch, admitted())
-        )
+        if inner.state.reevaluates:
+            return self._reevaluate(CustomBatch(fn, weight))
+        return self._custom_micro_batch(inner.micro_batches.admit_custom(weight), fn)
 
     @outside_inference_mode
     def flush(self) -> StepResult:
@@ -187,7 +210,7 @@ class OptimizerStep:
         if not self.pending:
             return StepResult(loss_scale=self.loss_scale)
         self._inner.micro_batches.before_work()
-        return self._protected(self._inner.pipeline.close, self)
+        return self._close()
 
     @outside_inference_mode
     def discard(self) -> None:
@@ -196,38 +219,28 @@ class OptimizerStep:
         self._inner.micro_batches.drop()
         self._inner.weights.forget_casts()
 
-    def _admitted(self, loss: object, weight: float, retain_graph: bool) -> _Add:
-        total, micro_batches = checked_loss(loss, may_be_constant=weight == 0), self._inner.micro_batches
-        micro_batches.watchdog.check_first_loss(total, self._inner.precision)
-        return partial(micro_batches.add, self, micro_batches.admit(total, weight), total, retain_graph)
-
-    def _micro_batch(self, add: _Add) -> StepResult:
+    @_protected
+    def _micro_batch(self, plan: BackwardPlan, loss: Tensor, retain_graph: bool) -> StepResult:
         inner, self._rebuild = self._inner, None
-        closes = inner.state.next_closes
-        with phase("backward"):
-            add(closes)
+        closes = inner.micro_batches.add(self, plan, loss, retain_graph)
         return inner.pipeline.close(self) if closes else StepResult(loss_scale=inner.state.window.loss_scale)
 
-    def _reevaluating(self, admit: Callable[[], _Add]) -> StepResult:
+    @_protected
+    def _custom_micro_batch(self, plan: BackwardPlan, fn: Callable[[float], object]) -> StepResult:
         inner, self._rebuild = self._inner, None
+        closes = inner.micro_batches.add_custom(self, plan, fn)
+        return inner.pipeline.close(self) if closes else StepResult(loss_scale=inner.state.window.loss_scale)
 
-        def evaluate(logs: bool = False) -> Decision:
-            inner.micro_batches.start_again()
-            with phase("backward"):
-                admit()(True)
-            return inner.pipeline.decide(self, logs)
+    @_protected
+    def _close(self) -> StepResult:
+        return self._inner.pipeline.close(self)
 
-        def update() -> StepResult:
-            inner.pipeline.updater.check()
-            decision = evaluate(logs=True)
-            with Uninterrupted():
-                if decision.reason is None:
-                    with phase("update"):
-                        decision = Reevaluation(decision, evaluate, inner.weights, inner.ranks).run()
-                return inner.pipeline.conclude(self, decision)
+    @_protected
+    def _reevaluate(self, batch: ClosureBatch | CustomBatch) -> StepResult:
+        self._rebuild = None
+        return update_by_reevaluating(self, batch, self._inner.pipeline, self._inner.weights)
 
-        return self._protected(update)
-
+    @_protected
     def _evaluate(self, closure: Callable[[], Loss]) -> Loss:
         with torch.enable_grad(), self.autocast():
             return closure()
@@ -252,24 +265,6 @@ class OptimizerStep:
             self._inner = self._rebuild(self, hooks=inner.hooks.all)
             self._inner.state.accumulation_steps = inner.state.accumulation_steps
         return self._inner
-
-    def _protected(self, action: Callable[..., T], *args: object) -> T:
-        """Runs `action` outside the user's autocast. If it fails, the window goes and the next call starts clean."""
-        self._inner.state.busy = True
-        try:
-            with self._inner.framework.allowing_backward():
-                if not (is_any_autocast_enabled() or torch.is_autocast_enabled("mps")):
-                    return action(*args)
-                with autocast(self._device_types(), None):
-                    return action(*args)
-        except BaseException as error:
-            self._inner.engines.explain(error)
-            if self._inner.state.busy:
-                self._inner.micro_batches.drop()
-            raise
-        finally:
-            self._inner.state.busy = False
-            self._inner.weights.forget_casts()  # Autocast or apex may hold casts of weights that have changed.
 
     def _device_types(self) -> list[str]:
         computes_on = self._inner.ranks.device_type
@@ -455,12 +450,3 @@ class OptimizerStep:
         if hasattr(self, "_inner"):
             self._inner.micro_batches.watchdog.after_drop(self.pending)
             self._inner.weights.retire()
-
-
-def _as_closure(loss: Loss | Callable[[], Loss]) -> Callable[[], Loss]:
-    if not callable(loss):
-        raise TypeError(
-            "This optimizer re-evaluates the loss, so it needs a closure: step(lambda: loss_fn(model(x), y)). If it "
-            "does not, pass reevaluate=False."
-        )
-    return loss

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ampstep.engines.choice import Largest
+from ampstep.gradients.arrival import EarlyBuckets
 from ampstep.gradients.closed_window import Gradients, measurable
 from ampstep.gradients.norms import Forecast, Measurement, NormMeter, Norms, ScaledNorms
 from ampstep.gradients.window import Totals, Window
@@ -113,8 +114,11 @@ class Ranks(ABC):
 
     def during_backward(
         self, window: Window, plan: BackwardPlan, closes: bool, one_pass: bool
-    ) -> AbstractContextManager[None]:
-        """Surrounds a micro-batch's backward passes. `one_pass`: no user code can add a second."""
+    ) -> AbstractContextManager[EarlyBuckets | None]:
+        """A block around a micro-batch's backward passes. It gives the buckets that may be sent during them, if any.
+
+        `one_pass` is true if no user code can add a second pass.
+        """
         return _NOTHING
 
     def settle(self, window: Window) -> None:

@@ -10,7 +10,7 @@ import contextlib
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -26,12 +26,12 @@ from ampstep.distributed.exchanges import adding_nothing, has_exchange
 from ampstep.distributed.multi_rank import MultiRank
 from ampstep.distributed.totals import REFERENCE, SUMMARY_LENGTH, TotalsTable
 from ampstep.errors import AmpStepError, UnsupportedError
-from ampstep.gradients.accumulator import Accumulator
+from ampstep.gradients.arrival import EarlyBuckets
 from ampstep.gradients.closed_window import Gradients
 from ampstep.gradients.norms import ANY_NUMBER, Forecast, NormMeter, ScaledNorms
 from ampstep.gradients.window import Totals, Window
 from ampstep.tensors.layout import LayoutGuard
-from ampstep.tensors.streams import CallersStreams, wait_for_all_streams
+from ampstep.tensors.streams import wait_for_all_streams
 from ampstep.tensors.transfers import Measured, read
 from ampstep.weights.parameters import ParameterSet, Slot
 
@@ -96,7 +96,7 @@ class _Round:
 
 
 class DataParallel(MultiRank):
-    """Reduces each rank's sums in buckets. Given an `accumulator`, they leave during the last backward pass."""
+    """Reduces each rank's sums in buckets. With `may_overlap`, buckets are sent during the last backward pass."""
 
     def __init__(
         self,
@@ -106,11 +106,11 @@ class DataParallel(MultiRank):
         log: Log,
         *,
         wrappers: Sequence[DistributedDataParallel],
-        accumulator: Accumulator | None,
+        may_overlap: bool,
     ) -> None:
         group, device = wrappers[0].process_group, parameters.slots[0].source.device
         super().__init__(parameters, meter, table, log, group=group, device=device)
-        self._wrappers, self._accumulator, self._bucket_bytes = wrappers, accumulator, wrappers[0].bucket_bytes_cap
+        self._wrappers, self._bucket_bytes = wrappers, wrappers[0].bucket_bytes_cap
         # DDP may have queued its broadcast of the weights on a side stream, which nothing else is going to wait for.
         wait_for_all_streams(parameters.sources)
         self._takeovers = [_take_over(ddp) for ddp in wrappers]
@@ -119,7 +119,7 @@ class DataParallel(MultiRank):
         self._harmless_counts: set[int] = set()
         self._collectives_at_last_call = 0
         self._backward_communicated = False
-        self._overlaps = accumulator is not None
+        self._overlaps = may_overlap
         self._trainable: set[Slot] = set()
         self._plan: tuple[LayoutGuard, BucketPlan] | None = None
         self._round: _Round | None = None
@@ -157,17 +157,18 @@ class DataParallel(MultiRank):
         return super().plan_backward(window, loss, weight)
 
     @contextlib.contextmanager
-    def during_backward(self, window: Window, plan: BackwardPlan, closes: bool, one_pass: bool) -> Iterator[None]:
+    def during_backward(
+        self, window: Window, plan: BackwardPlan, closes: bool, one_pass: bool
+    ) -> Iterator[EarlyBuckets | None]:
         self._trainable.update(slot for slot in self._parameters.slots if slot.source.requires_grad)
         try:
             with contextlib.ExitStack() as stack:
                 if plan.runs and plan.weight == 0:
                     stack.enter_context(adding_nothing(plan.loss, self._parameters.sources, self._mixes))
-                if closes and one_pass and self._overlaps and not self._mixes:
-                    for handle in self._watch_gradients(window, self._begin(window)):
-                        stack.enter_context(handle)
+                overlaps = closes and one_pass and self._overlaps and not self._mixes
+                buckets = self._early_buckets(window) if overlaps else None
                 before = distributed_internals.collectives_so_far(self._group)
-                yield
+                yield buckets
                 self._collectives_at_last_call = distributed_internals.collectives_so_far(self._group)
                 own = self._round.reduction.started if self._round else 0
                 # User code may have collectives that have nothing to do with gradients.
@@ -204,28 +205,14 @@ class DataParallel(MultiRank):
             self._plan = LayoutGuard(sources), BucketPlan(slots, self._parameters, self._bucket_bytes)
         return self._plan[1]
 
-    def _watch_gradients(self, window: Window, reduction: Reduction) -> list[Any]:
-        """Starts each bucket as soon as it and those before it are complete. The last carries flags, and waits."""
-        assert self._plan is not None and self._accumulator is not None
-        accumulator, early = self._accumulator, self._plan[1].buckets[:-1]
-        if any(bucket.device != self._device for bucket in early):
-            return []  # Autograd would call from one thread per device.
-        missing = [{slot for slot in bucket.slots if slot.source.requires_grad} for bucket in early]
-        streams = CallersStreams([self._device])
-
-        def arrived(index: int, slot: Slot, source: Tensor) -> None:
-            streams.receive(source)
-            missing[index].discard(slot)
-            while reduction.started < len(early) and not missing[reduction.started]:
-                with streams.entered(self._device):
-                    accumulator.collect(window, early[reduction.started].slots)
-                    reduction.start_next(window.sums)
-
-        return [
-            slot.source.register_post_accumulate_grad_hook(partial(arrived, index, slot))
-            for index, slots in enumerate(missing)
-            for slot in slots
-        ]
+    def _early_buckets(self, window: Window) -> EarlyBuckets | None:
+        """Begins the window's collectives. The last bucket is never early: it carries flags about the whole pass."""
+        reduction = self._begin(window)
+        assert self._plan is not None
+        early = self._plan[1].buckets[:-1]
+        if not early or any(bucket.device != self._device for bucket in early):
+            return None  # With several devices, autograd's threads would send the buckets in no fixed order.
+        return EarlyBuckets([bucket.slots for bucket in early], reduction.start_next)
 
     def _finish(self, window: Window, reduction: Reduction, failed: bool) -> tuple[Gradients, Tensor]:
         """Returns the sums of all slots, and the round's flags."""

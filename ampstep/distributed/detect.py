@@ -108,5 +108,5 @@ class Wrappers:
 
         common = parameters, meter, table, log
         if self._ddp:
-            return DataParallel(*common, wrappers=self._ddp, accumulator=accumulator)
+            return DataParallel(*common, wrappers=self._ddp, may_overlap=accumulator is not None)
         return Sharded(*common, modules=self._fsdp, accumulator=accumulator)

@@ -1,8 +1,6 @@
 """Summing the gradients of a window's micro-batches, in at least fp32."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from collections.abc import Sequence
 from itertools import repeat
 from operator import attrgetter, is_
 from typing import Any
@@ -12,24 +10,48 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ampstep.compat import torch_internals
-from ampstep.gradients.closed_window import (
-    any_sparse,
-    copy_borrowed,
-    find_borrowed,
-    owned,
-    take_grad,
-    unshare,
-    widened,
-)
-from ampstep.gradients.folding import LARGE, Batches, NarrowGradients
+from ampstep.gradients.closed_window import any_sparse, copy_borrowed, find_borrowed, unshare, widened
 from ampstep.gradients.window import Window
 from ampstep.tensors.merging import Merge, Merger
 from ampstep.tensors.precision import HALF_DTYPES, at_least_fp32, dtypes_of
 from ampstep.tensors.streams import record_use
 from ampstep.weights.parameters import ParameterSet, Slot
 
-_NOTHING = nullcontext()
+LARGE = 2**14
+"""A gradient with this many elements is summed during the backward pass. A smaller one is not worth a hook's time."""
+# Large gradients are summed in about this many batches at most, so that launches do not grow with their number.
+_BATCHES = 64
+
 _grad = attrgetter("grad")
+
+
+class NarrowGradients:
+    """Which parameters get 16-bit gradients. The answer holds until `ParameterSet.layouts` changes."""
+
+    def __init__(self, parameters: ParameterSet) -> None:
+        self.layouts = parameters.layouts
+        self.are_all_16_bit = all(source.dtype in HALF_DTYPES for source in parameters.sources)
+        # Sharded parameters are left out, because FSDP makes their gradients on a stream of its own.
+        plain = (slot for slot in parameters.slots if not (slot.sharded or slot.is_placeholder))
+        self.large = [slot for slot in plain if slot.source.dtype in HALF_DTYPES and slot.source.numel() >= LARGE]
+
+
+class Batches:
+    """Groups `slots`, in whatever order they come, into batches that each hold a fixed share of their elements."""
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        self._limit = sum(slot.source.numel() for slot in slots) // _BATCHES
+        self._size = 0
+        self._waiting: list[Slot] = []
+
+    def add(self, slot: Slot) -> list[Slot]:
+        """Returns the batch if `slot` has filled it, and otherwise an empty list."""
+        self._waiting.append(slot)
+        self._size += slot.source.numel()
+        if self._size < self._limit:
+            return []
+        batch, self._waiting, self._size = self._waiting, [], 0
+        return batch
 
 
 class Accumulator:
@@ -61,25 +83,20 @@ class Accumulator:
                 if getattr(source, "grad_dtype", total.dtype) is total.dtype:
                     raise
 
-    def folding(self, window: Window, reached: list[Slot]) -> AbstractContextManager[None]:
-        """Around a backward pass. Inside, large 16-bit gradients move into the window as they come, and to `reached`.
+    def to_sum_early(self, window: Window) -> list[Slot]:
+        """The slots whose large 16-bit gradients are to be summed, and so freed, during the next backward pass.
 
-        A lone gradient is used as it is. Whether there will be more must not be guessed from earlier windows: the norm
-        can differ in its last bit between the two forms, and a resumed run would part from its original.
+        A window of one pass has none, since its gradients are used as they are. Whether more passes follow must not be
+        guessed from earlier windows: the norm of a 16-bit gradient and of its fp32 copy can differ in the last bit, so
+        a resumed run would part from its original.
         """
         if not (window.expects_more or window.sums):
             self._release_buffers()
-            return _NOTHING
-        if not (facts := self._facts()).large:
-            return _NOTHING
-        if not self._knows_wrapper and dist.is_available() and dist.is_initialized():
-            return _NOTHING  # A DDP that the step was not given reduces what it finds on `.grad`.
-
-        def fold(slots: list[Slot], batch: int) -> None:
-            reached.extend(arrived := self.collect(window, slots, batch))
-            self._widen(window, [slot for slot in arrived if _is_narrow(window.sums[slot])], batch)
-
-        return facts.arriving(fold)
+            return []
+        large = self._facts().large
+        if large and not self._knows_wrapper and dist.is_available() and dist.is_initialized():
+            return []  # The model may be in a DDP that the step was not given, which needs the gradients on `.grad`.
+        return [slot for slot in large if slot.source.requires_grad]
 
     def _facts(self) -> NarrowGradients:
         if self._narrow is None or self._narrow.layouts != self._parameters.layouts:
@@ -120,6 +137,28 @@ class Accumulator:
         self._engines.merge(Merge.ADD, totals, additions, batch)
         return reached
 
+    def collect_in_fp32(self, window: Window, slots: Sequence[Slot], batch: int) -> list[Slot]:
+        """As `collect`, but a slot's first gradient is widened at once, so that its 16-bit memory is freed."""
+        reached = self.collect(window, slots, batch)
+        self._widen(window, [slot for slot in reached if _is_narrow(window.sums[slot])], batch)
+        return reached
+
+    def collect_piece(self, window: Window, slot: Slot) -> None:
+        """Adds one slot's `.grad` to its sum, on the current stream. User code may keep it, so it is never edited."""
+        grad, slot.source.grad = slot.source.grad, None
+        assert grad is not None
+        grad = (_local_shard(grad, slot.source) if slot.sharded else grad).detach()
+        total = window.sums.get(slot)
+        if total is None:
+            window.sums[slot] = grad.to(at_least_fp32(grad.dtype), copy=True)
+        elif total.is_sparse:
+            if total.is_cuda:  # The old sum is freed here, perhaps on another stream than the one that made it.
+                record_use(total, torch.cuda.current_stream(total.device))
+            window.sums[slot] = grad.to(total.dtype) + total
+        else:
+            total.add_(grad.to(total.dtype))
+        window.editable.add(slot)
+
     def _collect_all(self, window: Window) -> bool:
         """The usual cases, at half the cost: each slot has a gradient, and either no sum or a wider one."""
         slots, sources, sums = self._parameters.slots, self._parameters.sources, window.sums
@@ -154,47 +193,6 @@ class Accumulator:
             sums.update(zip(wide, tensors, strict=True))
         if borrowed or window.expects_more:
             self.make_editable(window)
-
-    @contextmanager
-    def summing_pieces(self, window: Window, reached: list[Slot]) -> Iterator[None]:
-        """Inside, any number of backward passes may run. Autograd would add up their 16-bit gradients in 16 bits."""
-
-        def fold(slot: Slot, _: object) -> None:
-            if (grad := slot.source.grad) is not None:
-                slot.source.grad = None
-                grad = (_local_shard(grad, slot.source) if slot.sharded else grad).detach()
-                total = window.sums.get(slot)
-                if total is None:
-                    window.sums[slot] = grad.to(at_least_fp32(grad.dtype), copy=True)
-                elif total.is_sparse:
-                    if total.is_cuda:  # It is freed here, and a hook may be on another stream than the one it is from.
-                        record_use(total, torch.cuda.current_stream(total.device))
-                    window.sums[slot] = grad.to(total.dtype) + total
-                else:
-                    total.add_(grad.to(total.dtype))
-                window.editable.add(slot)
-                reached.append(slot)
-
-        handles = []
-        try:
-            for slot in self._parameters.slots:
-                source = slot.source
-                if not source.requires_grad or slot.is_placeholder:
-                    continue
-                if _may_be_16_bit(source):
-                    # A piece stays on `.grad` until the next comes. FSDP calls only the hooks that come after one.
-                    register: Any = source.register_post_accumulate_grad_hook if slot.sharded else source.register_hook
-                    handles.append(register(partial(fold, slot)))
-                if not slot.sharded:
-                    handles.append(source.register_hook(partial(_safe_piece, source)))
-            yield
-        finally:
-            for handle in handles:
-                handle.remove()
-        for slot in self._parameters.slots:
-            if not slot.sharded and slot.source.grad is not None:
-                (slot.source.grad,) = owned([take_grad(slot.source)])
-        reached += self.collect(window, self._parameters.slots)
 
     def make_editable(self, window: Window) -> None:
         """Widens 16-bit sums to fp32. That waits until a second gradient comes: a lone one is used as it is."""
@@ -231,17 +229,6 @@ class Accumulator:
 
 def _is_narrow(total: Tensor) -> bool:
     return total.dtype in HALF_DTYPES and not total.is_sparse
-
-
-def _safe_piece(parameter: Tensor, piece: Tensor | None) -> Tensor | None:
-    """Autograd makes the first piece the `.grad` itself, although the next pass may overwrite it."""
-    if piece is None or parameter.grad is not None:
-        return None
-    return piece.clone() if find_borrowed([piece], [piece] if torch_internals.is_view(piece) else []) else None
-
-
-def _may_be_16_bit(parameter: Tensor) -> bool:
-    return (getattr(parameter, "grad_dtype", None) or parameter.dtype) in HALF_DTYPES
 
 
 def _buffer(slot: Slot, like: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ampstep.compat import apex
 from ampstep.errors import UnsupportedError
+from ampstep.gradients.arrival import EarlyBuckets
 from ampstep.gradients.backend import Backend
 from ampstep.gradients.window import Window
 from ampstep.tensors.precision import at_least_fp32
@@ -33,7 +34,9 @@ class ApexBackend(Backend):
             "hook, or precision='fp16'."
         )
 
-    def backward(self, loss: Tensor, factor: float, window: Window, retain_graph: bool) -> None:
+    def backward(
+        self, loss: Tensor, factor: float, window: Window, retain_graph: bool, buckets: EarlyBuckets | None = None
+    ) -> None:
         self._accumulator.make_editable(window)
         self._parameters.clear_grads()
         # A list: apex counts the gradients twice for a tuple.

@@ -8,6 +8,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from ampstep.gradients.accumulator import Accumulator
+from ampstep.gradients.arrival import EarlyBuckets
 from ampstep.gradients.window import Window
 from ampstep.weights.parameters import ParameterSet
 
@@ -28,7 +29,9 @@ class Backend(ABC):
         """Refuses what the user has changed since the last call, if it cannot be right."""
 
     @abstractmethod
-    def backward(self, loss: Tensor, factor: float, window: Window, retain_graph: bool) -> None:
+    def backward(
+        self, loss: Tensor, factor: float, window: Window, retain_graph: bool, buckets: EarlyBuckets | None = None
+    ) -> None:
         """Adds `factor · ∇loss` to the window's sums. There is no `.grad` before, and none after."""
 
     def custom_backward(self, function: Callable[[float], T], factor: float, window: Window) -> T:

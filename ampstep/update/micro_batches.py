@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ampstep._validation import checked_loss
+from ampstep.compat.profiling import phase
 from ampstep.compat.signals import Uninterrupted
 from ampstep.diagnostics.watchdog import Watchdog
 from ampstep.distributed.base import BackwardPlan, Ranks
@@ -16,6 +17,7 @@ from ampstep.gradients.window import Window
 from ampstep.hooks.calling import HookList
 from ampstep.policies.loss_scale import Scale
 from ampstep.policies.stray_gradients import StrayGradients
+from ampstep.tensors.precision import Precision
 from ampstep.update.agreement import Agreement
 from ampstep.weights.parameters import ParameterSet
 
@@ -48,10 +50,17 @@ class MicroBatches:
         self.backend.check()
         self.ranks.check()
 
-    def admit(self, loss: Tensor | None, weight: float) -> BackwardPlan:
-        """The last chance to refuse a micro-batch with the window intact. `loss` is `None` for a custom one."""
-        if loss is None:
-            self.backend.check_custom_backward()
+    def admit(self, loss: Tensor, weight: float, precision: Precision) -> BackwardPlan:
+        """Checks a micro-batch and plans its backward pass. A refusal here leaves the window as it was."""
+        self.watchdog.check_first_loss(loss, precision)
+        return self._plan(loss, weight)
+
+    def admit_custom(self, weight: float) -> BackwardPlan:
+        """As `admit`, for a micro-batch whose backward pass is the user's."""
+        self.backend.check_custom_backward()
+        return self._plan(None, weight)
+
+    def _plan(self, loss: Tensor | None, weight: float) -> BackwardPlan:
         self.parameters.refuse_resized(self.state.window.sums)
         self.before_work()
         return self.ranks.plan_backward(self.state.window, loss, weight)
@@ -62,44 +71,63 @@ class MicroBatches:
             self.agreement.check()
         self.strays.drop()
 
-    def add(self, step: object, plan: BackwardPlan, loss: Tensor, retain_graph: bool, closes: bool) -> None:
-        window, hooks = self.state.window, self.hooks
-        share = self._count(plan)
-        if plan.weight:
-            window.add_loss(loss, share)
-        window.expects_more = not closes and self.state.accumulation_steps is not None
-        has_hooks = bool(hooks.on_backward) and loss.requires_grad
-
-        def backward(part: Tensor, retain: bool) -> None:
-            if has_hooks:
-                self.strays.drop()
-            if plan.runs:
-                self.backend.backward(part, window.scale * share, window, retain or retain_graph)
-                if has_hooks or not closes:
-                    self.backend.keep_safe(window)
-
-        with self.ranks.during_backward(window, plan, closes, not has_hooks), self.watchdog.around_backward(loss):
-            if has_hooks and hooks.take_over_backward(step, loss, backward):
-                self.strays.drop()
-            else:
-                backward(loss, False)
-
-    def add_custom(self, step: object, plan: BackwardPlan, function: Callable[[float], object], closes: bool) -> None:
-        window = self.state.window
-        share = self._count(plan)
-        with self.ranks.during_backward(window, plan, closes, False), self.watchdog.around_backward(None):
-            with torch.enable_grad():
-                returned = self.backend.custom_backward(
-                    function, window.scale * share, window if plan.runs else Window()
-                )
-            if returned is None:
-                raise TypeError("custom_backward's function returned None. Return the unscaled loss.")
-            loss = checked_loss(returned, may_be_constant=True)
+    def add(self, step: object, plan: BackwardPlan, loss: Tensor, retain_graph: bool) -> bool:
+        """Runs the backward pass of `loss` into the window. Returns whether the window is now to be closed."""
+        window, closes = self.state.window, self.state.next_closes
+        with phase("backward"):
+            share = self._count(plan)
             if plan.weight:
                 window.add_loss(loss, share)
-            if self.hooks.on_backward:
-                self.hooks.take_over_backward(step, loss.detach(), None)
-                self.strays.drop()
+            window.expects_more = not closes and self.state.accumulation_steps is not None
+            has_hooks = bool(self.hooks.on_backward) and loss.requires_grad
+            with (
+                self.ranks.during_backward(window, plan, closes, not has_hooks) as buckets,
+                self.watchdog.around_backward(loss),
+            ):
+                if has_hooks:
+                    self._backward_with_hooks(step, plan, loss, window.scale * share, retain_graph)
+                elif plan.runs:
+                    self.backend.backward(loss, window.scale * share, window, retain_graph, buckets)
+                    if not closes:
+                        self.backend.keep_safe(window)
+        return closes
+
+    def _backward_with_hooks(
+        self, step: object, plan: BackwardPlan, loss: Tensor, factor: float, retain_graph: bool
+    ) -> None:
+        """Lets the `on_backward` hooks run backward passes of their own, and runs the usual one if none has."""
+        window = self.state.window
+
+        def backward(part: Tensor, retain: bool) -> None:
+            self.strays.drop()
+            if plan.runs:
+                self.backend.backward(part, factor, window, retain or retain_graph)
+                self.backend.keep_safe(window)
+
+        if self.hooks.take_over_backward(step, loss, backward):
+            self.strays.drop()
+        else:
+            backward(loss, False)
+
+    def add_custom(self, step: object, plan: BackwardPlan, function: Callable[[float], object]) -> bool:
+        """As `add`, but `function` computes the loss and runs the backward passes."""
+        window, closes = self.state.window, self.state.next_closes
+        with phase("backward"):
+            share = self._count(plan)
+            with self.ranks.during_backward(window, plan, closes, False), self.watchdog.around_backward(None):
+                with torch.enable_grad():
+                    returned = self.backend.custom_backward(
+                        function, window.scale * share, window if plan.runs else Window()
+                    )
+                if returned is None:
+                    raise TypeError("custom_backward's function returned None. Return the unscaled loss.")
+                loss = checked_loss(returned, may_be_constant=True)
+                if plan.weight:
+                    window.add_loss(loss, share)
+                if self.hooks.on_backward:
+                    self.hooks.take_over_backward(step, loss.detach(), None)
+                    self.strays.drop()
+        return closes
 
     def dilute(self, micro_batches: int) -> None:
         """Counts micro-batches of weight 1 whose gradient is 0. Every rank must do the same."""

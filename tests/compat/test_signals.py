@@ -16,6 +16,7 @@ from torch.optim import LBFGS, SGD
 import ampstep
 from ampstep.compat import signals
 from ampstep.compat.signals import Uninterrupted
+from ampstep.gradients.accumulator import LARGE
 from tests.checkpoint.runs import Run
 from tests.support import assert_same, gradient, make_step, parameter
 
@@ -104,6 +105,28 @@ def test_ctrl_c_anywhere_in_a_reevaluating_update(stride):
         return LBFGS(model.parameters(), lr=0.3, max_iter=2)
 
     check_every_place(lambda: ClosureRun("bf16-master", optimizer=lbfgs, accumulation_steps=1, clip=None), 1, stride)
+
+
+@pytest.mark.parametrize("custom", [False, True], ids=["step", "custom_backward"])
+def test_ctrl_c_anywhere_leaves_no_hook_that_takes_later_gradients(custom):
+    weight = parameter(torch.zeros(LARGE), "bf16-master")
+    step = make_step(SGD([weight], lr=1.0), mode="bf16-master", engine="torch", accumulation_steps=3)
+
+    def own_backward(scale):
+        (scale * weight.sum()).backward()
+        return 0.0
+
+    for place in count():
+        ctrl_c = CtrlC(place)
+        with ctrl_c:
+            step.custom_backward(own_backward) if custom else step(weight.sum())
+        step.discard()
+        for _ in range(2):
+            weight.sum().backward()
+        assert weight.grad is not None and weight.grad.unique().tolist() == [2], f"place {place}"
+        weight.grad = None
+        if not ctrl_c.sent:
+            break
 
 
 @pytest.mark.parametrize("name", NAMES)

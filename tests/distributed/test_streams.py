@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ampstep import Compact
-from ampstep.gradients.folding import LARGE
+from ampstep.gradients.accumulator import LARGE
 from tests.distributed.support import Run, batch, net, sgd, squared_error, wrap
 from tests.integrations.support import fresh_frameworks
 from tests.support import make_step, weight_dtype
