@@ -1,5 +1,6 @@
 """`OptimizerStep`: the public methods. `update/` has the order of events behind them."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial, wraps
@@ -12,7 +13,7 @@ from torch.optim import Optimizer
 
 from ampstep._build import Components, build
 from ampstep._moved import upgrade
-from ampstep._validation import Loss, checked_loss, checked_weight
+from ampstep._validation import Loss, checked_loss, checked_weight, flag
 from ampstep.checkpoint.section import Draft
 from ampstep.compat.autocast import autocast
 from ampstep.compat.inference import outside_inference_mode
@@ -145,8 +146,8 @@ class OptimizerStep:
             on_nonfinite=on_nonfinite,
             max_consecutive_skips=max_consecutive_skips,
             shared_model=shared_model,
-            reevaluate=reevaluate,
-            cuda_sync=bool(cuda_sync),
+            reevaluate=None if reevaluate is None else flag("reevaluate", reevaluate),
+            cuda_sync=flag("cuda_sync", cuda_sync),
             engine=engine,
             on_stray_grad=on_stray_grad,
             storage=storage,
@@ -446,7 +447,13 @@ class OptimizerStep:
         vars(self).update(state)
         upgrade(self._inner)
 
-    def __del__(self) -> None:
-        if hasattr(self, "_inner"):
-            self._inner.micro_batches.watchdog.after_drop(self.pending)
-            self._inner.weights.retire()
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # As Python exits, it sets the globals of modules to None, those of `logging` too. Any call may then fail, and
+        # even `sys` or `Exception` may be gone, so the handler names no global.
+        try:
+            if hasattr(self, "_inner"):
+                self._inner.micro_batches.watchdog.after_drop(self.pending)
+                self._inner.weights.retire()
+        except:
+            if not is_finalizing():
+                raise
