@@ -454,6 +454,6 @@ class OptimizerStep:
             if hasattr(self, "_inner"):
                 self._inner.micro_batches.watchdog.after_drop(self.pending)
                 self._inner.weights.retire()
-        except:
+        except:  # noqa: E722
             if not is_finalizing():
                 raise

@@ -125,16 +125,15 @@ class Arrival:
                 register: Any = source.register_post_accumulate_grad_hook if slot.sharded else source.register_hook
                 self._handles.append(register(partial(self._take_piece, slot)))
             if not slot.sharded:
-                self._handles.append(source.register_hook(partial(_copy_if_borrowed, source)))
+                self._handles.append(source.register_hook(partial(self._copy_if_borrowed, source)))
 
     def _take_piece(self, slot: Slot, _: object) -> None:
         if self._is_listening and slot.source.grad is not None:
             self._accumulator.collect_piece(self._window, slot)
             self.reached.append(slot)
 
-
-def _copy_if_borrowed(parameter: Tensor, piece: Tensor | None) -> Tensor | None:
-    """Autograd keeps the first pass's tensor itself as `.grad`, although the next pass may overwrite its memory."""
-    if piece is None or parameter.grad is not None:
-        return None
-    return piece.clone() if find_borrowed([piece], [piece] if torch_internals.is_view(piece) else []) else None
+    def _copy_if_borrowed(self, parameter: Tensor, piece: Tensor | None) -> Tensor | None:
+        """Autograd keeps the first pass's tensor itself as `.grad`, although the next pass may overwrite its memory."""
+        if not self._is_listening or piece is None or parameter.grad is not None:
+            return None
+        return piece.clone() if find_borrowed([piece], [piece] if torch_internals.is_view(piece) else []) else None

@@ -109,14 +109,14 @@ def test_ctrl_c_anywhere_in_a_reevaluating_update(stride):
 
 @pytest.mark.parametrize("custom", [False, True], ids=["step", "custom_backward"])
 def test_ctrl_c_anywhere_leaves_no_hook_that_takes_later_gradients(custom):
-    weight = parameter(torch.zeros(LARGE), "bf16-master")
-    step = make_step(SGD([weight], lr=1.0), mode="bf16-master", engine="torch", accumulation_steps=3)
-
     def own_backward(scale):
         (scale * weight.sum()).backward()
         return 0.0
 
     for place in count():
+        weight = parameter(torch.zeros(LARGE), "bf16-master")
+        step = make_step(SGD([weight], lr=1.0), mode="bf16-master", engine="torch", accumulation_steps=3)
+        step(weight.sum())
         ctrl_c = CtrlC(place)
         with ctrl_c:
             step.custom_backward(own_backward) if custom else step(weight.sum())

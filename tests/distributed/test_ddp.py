@@ -341,3 +341,16 @@ def test_warns_of_parameters_that_nothing_reduces():
     with logged() as messages:
         Run("ddp", make_optimizer=lambda ps: sgd(list(ps)[:-1])).feed(0)
     assert len(messages) == 1 and "head.bias" in messages[0] and "across ranks" in messages[0]
+
+
+@pytest.mark.ranks(2)
+def test_buckets_that_leave_early_count_after_a_custom_backward_of_weight_0():
+    run = Run("ddp", accumulation_steps=2)
+
+    def masked(scale):
+        loss = run.loss(0)
+        (scale * loss).backward()
+        return loss
+
+    run.step.custom_backward(masked, weight=0)
+    return run.check(run.feed(1), run.plain_update(run.joined([1])))
