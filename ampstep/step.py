@@ -153,7 +153,7 @@ class OptimizerStep:
             storage=storage,
         )
         self._inner = builder(self, hooks=hooks)
-        # Until the run begins the model may still be cast, and "auto" then means another mode.
+        # The model may be cast before the run begins. "auto" then means another mode, so the step is built again.
         self._rebuild = builder if isinstance(precision, str) and precision == "auto" else None
 
     @outside_inference_mode
@@ -184,7 +184,7 @@ class OptimizerStep:
 
         @wraps(step, assigned=["__doc__"])
         def __call__(self, *args, **kwargs):
-            return self.step(*args, **kwargs)  # A subclass's own, if it has one.
+            return self.step(*args, **kwargs)  # This finds a subclass's own `step`, if it has one.
 
     @outside_inference_mode
     def custom_backward(self, fn: Callable[[float], Loss | float], *, weight: float | Tensor = 1.0) -> StepResult:
@@ -259,7 +259,7 @@ class OptimizerStep:
         return inner
 
     def _current(self) -> Components:
-        """The components, built anew if the model was cast since and the run has not begun."""
+        """The step's components. They are built again if the model has been cast and the run has not begun."""
         inner = self._inner
         if self._rebuild is not None and not inner.state.busy and inner.weights.is_own and inner.has_other_precision():
             inner.weights.retire()
@@ -281,7 +281,7 @@ class OptimizerStep:
         return autocast(self._device_types(), self._inner.precision.compute_dtype)
 
     def backward(self, loss: Loss, *, retain_graph: bool = False) -> None:
-        """Inside `Hook.on_backward`: a backward pass with this micro-batch's scale and weight. Calls add up."""
+        """Runs a backward pass with this micro-batch's scale and weight, from `Hook.on_backward`. Calls add up."""
         if (backward := self._inner.hooks.backward) is None:
             raise BackwardError("step.backward works only inside Hook.on_backward. In the loop, call step(loss).")
         with autocast(self._device_types(), None):
@@ -310,9 +310,10 @@ class OptimizerStep:
         return self._inner.ranks.gradient_so_far(self._inner.state.window, self._inner.parameters.find(parameter))
 
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
-        """`(name, tensor)` for all that the optimizers update: the fp32 master where there is one.
+        """Yields `(name, tensor)` for each parameter of the optimizers. The tensor is its fp32 master, if it has one.
 
-        A master that `Compact` has split is no tensor, so its bf16 weight comes in its place.
+        Under `Compact` a master is stored as the bf16 weight plus its low bits, so this yields the weight. Use
+        `fp32_weights()` to read the whole value.
         """
         inner = self._current()
         if not inner.state.busy:
@@ -335,10 +336,10 @@ class OptimizerStep:
 
     @outside_inference_mode
     def diagnose(self, loss: Loss | None = None) -> Diagnosis:
-        """Per parameter, the gradient norm and how well it fits fp16 at the current scale, with advice. Print it.
+        """Reports each gradient's norm and how well it fits fp16 at the current scale, with advice. Print the result.
 
-        With a `loss`, it runs backward passes of its own, which leave the run and any open window as they were.
-        Without one it looks at the open window.
+        With a `loss`, it runs backward passes of its own, which leave the run and any open window as they were. Without
+        one it looks at the open window.
         """
         self._begin("diagnose()")
         self._inner.ranks.settle(self._inner.state.window)
@@ -383,7 +384,7 @@ class OptimizerStep:
 
     @property
     def accumulation_steps(self) -> int | None:
-        """Micro-batches per update. Writable: a call closes the window when `pending` reaches or passes it."""
+        """Micro-batches per update. You may set it at any time. A window closes once `pending` is that or more."""
         return self._inner.state.accumulation_steps
 
     @accumulation_steps.setter
@@ -397,13 +398,13 @@ class OptimizerStep:
 
     @property
     def precision(self) -> str:
-        """The resolved mode, never `"auto"`."""
+        """The precision mode in use. It is never `"auto"`."""
         mode = self._current().precision
         return (mode.with_masters if self._inner.parameters.any_master() else mode).value
 
     @property
     def engine(self) -> str:
-        """The engine that made the last update, or is set to make the first. Of two, the faster."""
+        """The engine that made the last update, or is to make the first. If two shared the work, this is the faster."""
         return self._inner.engines.name
 
     @property
@@ -413,22 +414,22 @@ class OptimizerStep:
 
     @property
     def updates(self) -> int:
-        """Updates applied so far."""
+        """The number of updates that have been applied."""
         return self._inner.skips.updates
 
     @property
     def skips(self) -> int:
-        """Windows skipped so far."""
+        """The number of windows that have been skipped."""
         return self._inner.skips.skips
 
     @property
     def pending(self) -> int:
-        """Micro-batches in the open window."""
+        """The number of micro-batches in the open window."""
         return self._inner.state.window.pending
 
     @property
     def pending_weight(self) -> float:
-        """The sum of their weights on this rank."""
+        """The sum of the weights of the open window's micro-batches, on this rank."""
         return self._inner.state.window.weight
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""Silent mistakes that can be seen from inside the step. Each is told once, with names and the fix."""
+"""Warnings of silent mistakes that the step can see. Each is given once, with the names and the fix."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -19,7 +19,7 @@ _NOTHING = nullcontext()
 
 
 class Watchdog:
-    """Looks for gradients that are lost and parameters that will never train, where that costs a sound run nothing."""
+    """Looks for lost gradients and for parameters that will never train, at moments when that costs almost nothing."""
 
     def __init__(self, parameters: ParameterSet, log: Log, *, is_scaled: bool, ranks: int) -> None:
         self._parameters, self._log, self._is_scaled, self._ranks = parameters, log, is_scaled, ranks
@@ -29,11 +29,11 @@ class Watchdog:
         self._reported: set[str] = set()
 
     def watch_model(self) -> None:
-        """The step's model is another object from now on."""
+        """Starts to watch the step's model anew, after it has been replaced by another object."""
         self._changes = ModelChanges(self._parameters.model)
 
     def check_first_loss(self, loss: Tensor, precision: Precision) -> None:
-        """The step keeps the replicas of an `nn.DataParallel` in bf16 only if it has been given that module."""
+        """Refuses a bf16 loss if an `nn.DataParallel` that the step was not given ran its replicas in fp16."""
         if not self._is_first_backward or precision.compute_dtype is not torch.bfloat16:
             return
         model = self._parameters.model
@@ -56,7 +56,7 @@ class Watchdog:
                 "The forward pass ran in fp16 with no loss scale, so small gradients become 0. Pass precision='fp16' "
                 "and leave loss_scale at its default. A GradScaler() is disabled where there is no CUDA.",
             )
-        # Not at construction: add_param_group and freezing often come just after it.
+        # This waits for the first backward pass, since add_param_group and freezing often follow the constructor.
         self._report_untrained(dict(self._parameters.outsiders()))
         with ExitStack() as stack:
             for optimizer in filter(torch_internals.takes_hooks, self._parameters.optimizers):
@@ -65,7 +65,10 @@ class Watchdog:
         self._is_first_backward = False
 
     def after_update(self, used: Sequence[Slot]) -> None:
-        """`used`: the slots that had a gradient. Some without one are ordinary, such as an idle expert's."""
+        """Warns of new parameters that will never train, and of a window that gave no gradient at all.
+
+        `used` has the slots that had a gradient. It is ordinary for some to have none, such as an idle expert's.
+        """
         if self._changes.happened() or self._generation != self._parameters.generation:
             self._generation = self._parameters.generation
             ours = set(self._parameters.sources)
@@ -103,7 +106,7 @@ class Watchdog:
             )
 
     def after_drop(self, pending: int) -> None:
-        """The step itself is being deleted."""
+        """Warns if the step is being deleted with `pending` micro-batches that were never applied."""
         if pending:
             self._log.warn_once(
                 "open window",

@@ -26,12 +26,12 @@ class BackwardPlan:
 
     weight: float
     reference: float
-    """What the weight is divided by."""
+    """The weight that this one is divided by, so that large weights cause no overflow."""
     runs: bool
-    """With weight 0 it runs only if other ranks wait for this one inside it."""
+    """Whether the backward pass runs. With weight 0 it does only if other ranks wait for this one inside it."""
     loss: Tensor | None
     counts: bool = True
-    """False if the ranks have found that none of them has any weight."""
+    """Whether the micro-batch counts. It does not if the ranks have found that all of them have weight 0."""
 
 
 class Ranks(ABC):
@@ -39,20 +39,20 @@ class Ranks(ABC):
 
     rank, size = 0, 1
     device_type: str | None = None
-    """Where the forward pass runs, if that can differ from where the parameters are."""
+    """The type of device that the forward pass runs on, if the parameters may be kept on another."""
 
     def __init__(self, parameters: ParameterSet, meter: NormMeter) -> None:
         self._parameters, self._meter = parameters, meter
 
     @property
     def slots(self) -> list[Slot]:
-        """In the order in which the gradients of a closed window come."""
+        """All slots, in the order in which a closed window lists their gradients."""
         return self._parameters.slots
 
-    # Before the first micro-batch.
+    # These methods are called before the first micro-batch.
 
     def settings(self) -> dict[str, object]:
-        """Those of the wrapper that must be the same on all ranks, by name."""
+        """The wrapper's settings that must be the same on all ranks, by name."""
         return {}
 
     def outsiders(self) -> list[Slot]:
@@ -60,9 +60,9 @@ class Ranks(ABC):
         return []
 
     def check_outsiders(self) -> None:
-        """A collective, if some of them are new."""
+        """Checks that parameters outside the wrapped model are equal on all ranks. It is a collective if any is new."""
 
-    # Closing a window: `reduce`, `numbers_to_read`, perhaps `forecast`, and after the read `interpret`.
+    # A window is closed by `reduce`, `numbers_to_read`, perhaps `forecast`, and after the read by `interpret`.
 
     @abstractmethod
     def reduce(self, window: Window) -> Gradients:
@@ -70,11 +70,11 @@ class Ranks(ABC):
 
     @abstractmethod
     def numbers_to_read(self, window: Window, gradients: Gradients) -> Sequence[Measured]:
-        """Queues the first pass, and returns all that the decision needs. It does not wait for the device."""
+        """Queues the measuring pass, and returns the numbers for the decision. It does not wait for the device."""
 
     @abstractmethod
     def forecast(self, window: Window, gradients: Gradients, numbers: Sequence[Tensor]) -> Forecast | None:
-        """`None` if the host must see the numbers before anything is applied."""
+        """The bounds within which a device may apply the update by itself, or `None` if the host must decide."""
 
     def interpret(self, window: Window, gradients: Gradients, values: list[float]) -> Measurement:
         gradients, norms, totals = self._interpret(window, gradients, values)
@@ -100,16 +100,16 @@ class Ranks(ABC):
 
     @property
     def largest(self) -> Largest | None:
-        """A collective for the rare things that the ranks settle while a window closes. `None` on one process."""
+        """A collective that takes maxima over the ranks, for rare agreements in an update. One process has none."""
         return None
 
-    # While it is open.
+    # These methods are called while a window is open.
 
     def check(self) -> None:
-        """Refuses what the user has changed on a wrapper since the last call, if it cannot be right."""
+        """Raises if the user has changed something on a wrapper since the last call that the step cannot handle."""
 
     def plan_backward(self, window: Window, loss: Tensor | None, weight: float) -> BackwardPlan:
-        """Comes before the micro-batch changes anything. `loss` is `None` if the backward pass is the user's."""
+        """Plans a micro-batch before it changes anything. `loss` is `None` if the backward pass is the user's."""
         return BackwardPlan(weight, max(window.reference, weight), weight > 0, loss)
 
     def during_backward(
@@ -135,7 +135,7 @@ class Ranks(ABC):
     def _share_so_far(self, window: Window, slot: Slot) -> float:
         return window.share
 
-    # Around it.
+    # These methods are called as a window ends, and for checkpoints.
 
     def before_weights_change(self) -> None:
         pass
@@ -150,4 +150,4 @@ class Ranks(ABC):
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """`state` may come from another kind of wrapper."""
+        """Loads what `state_dict` returned, perhaps under another kind of wrapper."""

@@ -48,7 +48,7 @@ def check_ddp(ddp: DistributedDataParallel) -> None:
 
 
 class _Takeover:
-    """While one is alive, DDP does not reduce. Steps on one model share it; the last gives DDP its job back."""
+    """Keeps DDP from reducing while it lives. Steps on one model share it, so DDP resumes when the last is gone."""
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
         weakref.finalize(self, _give_back, weakref.ref(ddp), ddp.static_graph)
@@ -56,7 +56,8 @@ class _Takeover:
 
 
 def _stop_reducing(ddp: DistributedDataParallel) -> None:
-    # Without the last, the next forward pass would overwrite this rank's buffers of a resumed window.
+    # With `require_forward_param_sync` on, the next forward pass would overwrite this rank's buffers in a window that
+    # was resumed from a checkpoint.
     ddp.static_graph = ddp.require_backward_grad_sync = ddp.require_forward_param_sync = False
     distributed_internals.ddp_forget_forward(ddp)
 
@@ -69,11 +70,12 @@ def _give_back(reference: "weakref.ref[DistributedDataParallel]", static_graph: 
 
     def restart(ddp: DistributedDataParallel, _: object) -> None:
         handle.remove()
-        if ddp.static_graph:  # Unless another step has taken over since.
+        if ddp.static_graph:  # It is false if another step has taken over since.
             distributed_internals.ddp_restart_static_graph(ddp)
 
     if static_graph:
-        # Not now: a step is mostly dropped when the run is over, and the process group may be gone.
+        # The restart waits for the next forward pass: a step is mostly dropped when the run is over, and the process
+        # group may be gone by then.
         handle = ddp.register_forward_pre_hook(restart)
 
 
@@ -92,7 +94,7 @@ class _Round:
     table_work: Any
     reduction: Reduction
     flags: Tensor | None = None
-    """Once all buckets have left: counts of ranks that used each slot, were late, communicated, and failed."""
+    """How many ranks used each slot, had a late gradient, communicated, and failed. It is set after the last bucket."""
 
 
 class DataParallel(MultiRank):
@@ -125,7 +127,7 @@ class DataParallel(MultiRank):
         self._round: _Round | None = None
 
     def let_go(self) -> None:
-        """The run is over, and the wrappers may be freed. The step can still be saved."""
+        """Drops the references to the wrappers when the run is over, so that they can be freed. Saving still works."""
         self._wrappers, self._takeovers, self._facts = (), [], None
 
     def check(self) -> None:
@@ -146,7 +148,7 @@ class DataParallel(MultiRank):
 
     def plan_backward(self, window: Window, loss: Tensor | None, weight: float) -> BackwardPlan:
         if not self._mixes and loss is not None and loss.requires_grad:
-            # Walking the graph is slow, so that waits for a new number of collectives between two calls.
+            # Walking the graph is slow, so it is done only when the number of collectives between two calls is new.
             between = distributed_internals.collectives_so_far(self._group) - self._collectives_at_last_call
             if between not in self._harmless_counts:
                 self._mixes = has_exchange(loss)
@@ -215,7 +217,7 @@ class DataParallel(MultiRank):
         return EarlyBuckets([bucket.slots for bucket in early], reduction.start_next)
 
     def _finish(self, window: Window, reduction: Reduction, failed: bool) -> tuple[Gradients, Tensor]:
-        """Returns the sums of all slots, and the round's flags."""
+        """Sends the remaining buckets. Returns the reduced sums of all slots, and the flags summed over the ranks."""
         assert self._plan is not None
         plan, sums = self._plan[1], window.sums
         used = [(slot in sums or slot in reduction.had_sum) and slot not in window.weightless for slot in plan.slots]
@@ -226,7 +228,7 @@ class DataParallel(MultiRank):
         return Gradients(plan.slots, tensors), flags
 
     def _tell_of_failure(self, window: Window) -> None:
-        """The other ranks are in this window's collectives. Goes through them too, so that nothing hangs."""
+        """Joins this window's collectives after a failure on this rank, so that the others do not hang."""
         with contextlib.suppress(Exception):  # The first error is the one to report.
             window.sums.clear()
             self._parameters.clear_grads()
@@ -261,7 +263,7 @@ class DataParallel(MultiRank):
         if failed:
             raise AmpStepError("Another rank raised in this window's last backward pass, so all ranks dropped it.")
         if late:
-            # Reentrant checkpointing gave a parameter more gradient after its bucket had left. Send the rest.
+            # Reentrant checkpointing gave a parameter more gradient after its bucket had left, so the rest is sent now.
             self._overlaps = False
             rest, _ = self._reduction(self._plan[1], closing.table, closing.table_work).finish(window.sums)
             gradients.tensors = [a + b for a, b in zip(gradients.tensors, rest, strict=True)]
@@ -276,7 +278,7 @@ class DataParallel(MultiRank):
         return gradients, ScaledNorms.of(kept, gradients), totals
 
     def _expect_mixing(self, ranks_alike: bool) -> None:
-        """The backward pass communicated, and its graph did not show that beforehand."""
+        """Notes that backward passes exchange gradients between ranks, although the loss's graph did not show it."""
         self._mixes = True
         if not ranks_alike:
             self._log.warn_once(

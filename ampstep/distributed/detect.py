@@ -91,7 +91,10 @@ class Wrappers:
         *,
         accumulator: Accumulator | None,
     ) -> Ranks:
-        """`accumulator` is `None` if gradients are not final as autograd leaves them."""
+        """Takes the reduction of gradients over from the wrappers, and returns the object that does it.
+
+        `accumulator` is `None` under apex, which still changes the gradients after autograd has made them.
+        """
         for module in self._threaded:
             keep_autocast_dtype(module)
         if not (self.any or parameters.any_sharded):

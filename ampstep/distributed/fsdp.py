@@ -36,7 +36,7 @@ def check_fsdp(modules: Sequence[nn.Module]) -> None:
 
 
 def check_dtypes(modules: Sequence[nn.Module], parameters: ParameterSet) -> None:
-    """FSDP would fail an assertion in the first forward pass, which names neither a parameter nor a fix."""
+    """Refuses mixed dtypes in one FSDP group. FSDP's own assertion would name neither a parameter nor a fix."""
     for group in distributed_internals.fsdp_parameters_by_group(modules):
         by_dtype = {each.dtype: each for each in reversed(group) if each.requires_grad}
         if len(by_dtype) > 1:
@@ -51,7 +51,7 @@ def check_dtypes(modules: Sequence[nn.Module], parameters: ParameterSet) -> None
 
 
 def check_averaging(modules: Sequence[nn.Module], parameters: ParameterSet) -> None:
-    """The step undoes one mean over the ranks, so every sharded gradient must be that mean."""
+    """Refuses a model in which some sharded gradient is not the mean over the ranks that the step takes it for."""
     sizes = distributed_internals.fsdp_data_ranks(modules)
     if len(sizes) > 1:
         raise UnsupportedError(
@@ -107,7 +107,7 @@ class Sharded(MultiRank):
         self._data_ranks = max(distributed_internals.fsdp_data_ranks(modules), default=1)
         self._plain: set[Slot] = set()
         self._used: list[bool] = []
-        """From `reduce` on: for each slot, whether this rank gave it a gradient."""
+        """For each slot, whether this rank gave it a gradient. `reduce` sets it."""
         self._copies_of: dict[Slot, int] = {}
         self._checked_generation = parameters.generation
         if self.size < dist.get_world_size():
@@ -160,7 +160,7 @@ class Sharded(MultiRank):
         self._count_as_used(window, counted)
 
     def _count_as_used(self, window: Window, parameters: set[Tensor]) -> None:
-        """Earlier micro-batches gave them gradient, even if the pass that reduced it had no weight."""
+        """Counts `parameters` as used: their deferred sums have weight, even if the pass that reduced them had none."""
         if parameters:
             window.weightless = {slot for slot in window.weightless if slot.source not in parameters}
 
@@ -195,7 +195,7 @@ class Sharded(MultiRank):
         return self._condensed(summed), used, self._table.summary(table.view(self.size, COLUMNS))
 
     def forecast(self, window: Window, gradients: Gradients, numbers: Sequence[Tensor]) -> Forecast | None:
-        if self._meter.order == math.inf:  # Its peaks are by group, not by slot.
+        if self._meter.order == math.inf:  # The infinity norm is reduced by group, and a forecast needs it by slot.
             return None
         used, expected = self._as_last_time(self.slots, gradients)
         divisor = (numbers[-1][0] / self.size).mul_(window.scale)
@@ -214,7 +214,7 @@ class Sharded(MultiRank):
         return gradients, self._norms_from(values[:flags_start], gradients), totals
 
     def _average_plain(self, window: Window) -> None:
-        """Parameters that are not DTensors, such as FSDP's `ignored_params`, have had no reduction yet."""
+        """Averages the gradients that FSDP has not reduced: those of plain parameters, such as its `ignored_params`."""
         wanted = self._plain | window.sums.keys()
         slots = [s for s in self.slots if not s.sharded and (s in wanted or s.source.requires_grad)]
         if slots:

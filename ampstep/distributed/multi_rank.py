@@ -49,7 +49,7 @@ class MultiRank(Ranks):
         self._compared: set[Slot] = set()
         self._facts: tuple[list[tuple[int, int, int]], tuple[Tensor, ...]] | None = None
         self._last_used: set[Slot] = set()
-        """The slots that some rank gave a gradient in the last window. The next is expected to have the same."""
+        """The slots that some rank gave a gradient in the last window. The next window is expected to use the same."""
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A step on several ranks cannot be copied or pickled. Save its state_dict() instead.")
@@ -81,7 +81,7 @@ class MultiRank(Ranks):
             self._compared.update(new)
 
     def _compare_outsiders(self, slots: list[Slot]) -> None:
-        """The step averages their gradients, so they must be one parameter with a copy on each rank."""
+        """Refuses `slots` if their values differ between ranks, since the step is going to average their gradients."""
         shapes, values = [(tuple(slot.source.shape), slot.source.dtype) for slot in slots], 0
         for slot in slots:
             values = zlib.crc32(
@@ -103,7 +103,10 @@ class MultiRank(Ranks):
         )
 
     def _as_last_time(self, slots: Sequence[Slot], gradients: Gradients) -> tuple[list[Bounds], Gradients]:
-        """Bounds on the number of ranks that used each of `slots`, and the gradients that are then to be applied."""
+        """Expects the last window's slots to be used again.
+
+        Returns bounds on the number of ranks that use each of `slots`, and the gradients that are then to be applied.
+        """
         bounds = [(1.0, math.inf) if slot in self._last_used else (0.0, 0.0) for slot in slots]
         return bounds, gradients.select([slot in self._last_used for slot in gradients.slots])
 
@@ -133,21 +136,21 @@ class MultiRank(Ranks):
         return self._all_reduce([condition])[0] > 0
 
     def _copies(self, slot: Slot) -> int:
-        """On how many ranks each element of the gradient lies."""
+        """The number of ranks that hold each element of the slot's gradient."""
         return self.size
 
     def _read_norms(self, gradients: Gradients, measured: Measured) -> ScaledNorms:
-        # Also under DDP: if a hook makes a NaN on one rank, all must skip.
+        # The norms are reduced under DDP too, because all ranks must skip if a hook has made a NaN on one.
         contribution = self._contribution(gradients, measured)
         dist.all_reduce(contribution, group=self._group)
         return self._norms_from(self._condensed(contribution).tolist(), gradients)
 
     def _contribution(self, gradients: Gradients, measured: Measured) -> Tensor:
-        """This rank's part of the measurement, with a place for every slot, such that ranks add up."""
+        """This rank's part of the norms, with a place for every slot, so that a sum over the ranks gives the whole."""
         count, order = len(gradients.slots), self._meter.order
         measured = as_tensor(measured, self._device)
         places, groups, copies = self._facts_about(gradients.slots)
-        # One row has the sums of squares. Another norm has a second row, unless it goes by maxima.
+        # The first row has the sums of squares. Another norm adds a row of powers, but the infinity norm does not.
         rows = 1 if order in (None, math.inf) else 2
         own = measured[: rows * count].view(rows, count) / copies
         sums = measured.new_zeros(rows, len(self.slots)).index_copy_(1, places, own).view(-1)
@@ -159,7 +162,7 @@ class MultiRank(Ranks):
         return torch.cat([sums, peaks.view(-1)])
 
     def _facts_about(self, slots: Sequence[Slot]) -> tuple[Tensor, ...]:
-        """Each one's place, the place of its group, and its number of copies. They stay on the device for next time."""
+        """Each slot's position, its group's position and its number of copies, as tensors that stay on the device."""
         group_places = self._group_places()
         facts = [(slot.position, group_places[slot.group], self._copies(slot)) for slot in slots]
         if self._facts is None or self._facts[0] != facts:

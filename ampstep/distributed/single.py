@@ -1,4 +1,4 @@
-"""One process."""
+"""The ranks of a run that has only one process."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from ampstep.tensors.transfers import Measured, read
 
 
 class SingleProcess(Ranks):
-    """Has nothing to reduce: the window's sums are the gradient."""
+    """One process has nothing to reduce, so the window's sums are the gradient."""
 
     def reduce(self, window: Window) -> Gradients:
         return window.take(self._parameters.slots, may_be_borrowed=True)

@@ -27,7 +27,7 @@ from ampstep.weights.parameters import ParameterSet, Slot
 
 @dataclass(eq=False, slots=True)
 class Shapes:
-    """A list of dense tensors without their addresses. An engine keeps what it derives from it in `launch_data`."""
+    """The layouts of a list of dense tensors. An engine caches what it derives from them in `launch_data`."""
 
     guard: LayoutGuard
     sizes: list[int]
@@ -35,7 +35,7 @@ class Shapes:
     device: torch.device
     launch_data: Any = None
     partner_guard: LayoutGuard | None = None
-    """For a merge: that of the fp32 tensors that were found to go with these."""
+    """In a merge, the guard of the fp32 tensors that were last found to match these layouts."""
 
 
 class FusedEngine(ABC):
@@ -46,7 +46,7 @@ class FusedEngine(ABC):
 
     name: str
     writes_gradients = False
-    """Whether the second pass edits fp32 gradients in place."""
+    """Whether the update's kernels edit fp32 gradients in place."""
     is_compact = True
     """Whether its kernels load and store the compact formats."""
     has_trial = False
@@ -68,26 +68,26 @@ class FusedEngine(ABC):
         return None
 
     def decides_on(self, device: torch.device) -> bool:
-        """Whether it has `can_decide` and `decide_and_apply` there."""
+        """Whether this engine implements `can_decide` and `decide_and_apply` on `device`."""
         return False
 
     @abstractmethod
     def measure(self, gradients: Gradients, peaks: bool) -> Measured | None:
-        """As the torch engine's, or `None` if these tensors are not covered."""
+        """Each gradient's sum of squares, then with `peaks` its largest magnitude. `None` if the kernels do not fit."""
 
     @abstractmethod
     def _merge(self, how: Merge, shapes: Shapes, wide: Sequence[Tensor], narrow: Sequence[Tensor]) -> None:
-        """As the torch engine's `merge`. `shapes` describes the narrow tensors, which are all of one kind."""
+        """Merges each 16-bit tensor into its fp32 one. `shapes` describes the 16-bit ones, which have one dtype."""
 
     def _compile(self, variants: set[Variant], device: torch.device) -> None:
-        """A chance to compile, and to fail, before anything is written."""
+        """Compiles the kernels for `variants`, so that a failure comes before anything is written."""
 
     @abstractmethod
     def _apply(self, plan: Plan, update: Update) -> None:
-        """The second pass."""
+        """Runs or queues the kernels that update the weights and the optimizer's state."""
 
     def _finish(self, plan: Plan) -> None:
-        """What had to wait until the update was certain, such as advancing the step counts on the host."""
+        """Does what had to wait until the update was certain, such as advancing the step counts on the host."""
 
     def can_decide(self, forecast: Forecast, limit: NormLimit) -> bool:
         return False
@@ -97,14 +97,15 @@ class FusedEngine(ABC):
     ) -> tuple[list[float], bool]:
         """Queues the decision, the read and the update, in that order, and waits for the read alone.
 
-        Returns the forecast's numbers, and whether the device applies the update. The parts are ready and not clipped.
+        Returns the forecast's numbers, and whether the device applies the update. Each of `parts` has a current plan,
+        and its factors do not include clipping yet.
         """
         raise NotImplementedError
 
     def forget_weights(self) -> None:
-        """They are being replaced by a checkpoint's."""
+        """Drops what the engine remembers of the weights, because a checkpoint's are about to replace them."""
 
-    # What the kernels cover.
+    # These methods decide which tensors the kernels can take.
 
     def why_unsupported_tensor(self, name: str, tensor: Tensor, device: torch.device) -> str | None:
         if type(tensor) not in (Tensor, nn.Parameter):
@@ -150,9 +151,9 @@ class FusedEngine(ABC):
         return described
 
     def merge(self, how: Merge, wide: Sequence[Tensor], narrow: Sequence[Tensor], batch: object = None) -> bool:
-        """Returns false, having done nothing, if these tensors are not covered. The wide ones are the step's own.
+        """Merges 16-bit tensors into the step's own fp32 ones. Returns false, having done nothing, if no kernel fits.
 
-        `batch` tells apart lists that come in turns, so that what is derived from each can be kept.
+        `batch` tells apart lists that come in turns, so that the tables for each can be kept.
         """
         shapes = self._shapes_of((how, batch), narrow)
         if shapes is None or len(set(shapes.kinds)) > 1:
@@ -166,7 +167,7 @@ class FusedEngine(ABC):
         self._merge(how, shapes, wide, narrow)
         return True
 
-    # The update: `is_ready` or `prepare`, then `apply`, and `finish` if it has happened.
+    # An update calls `is_ready` or `prepare`, then `apply`, and then `finish` if the update was applied.
 
     def is_ready(self, update: Update) -> bool:
         """Whether the last update's plan still holds. If not, it is dropped."""
@@ -202,7 +203,7 @@ class FusedEngine(ABC):
         return None
 
     def apply(self, update: Update) -> None:
-        """Runs or queues the second pass."""
+        """Runs or queues the update of the weights and the optimizer's state."""
         self._apply(self._plan_for(update), update)
 
     def _plan_for(self, update: Update) -> Plan:

@@ -27,7 +27,7 @@ from ampstep.tensors.merging import Merge
 from ampstep.tensors.transfers import Measured
 from ampstep.weights.parameters import ParameterSet, Slot, sparse_weights
 
-# How torch and Triton begin the message of an error from the device.
+# torch and Triton begin the message of an error from the device with these words.
 _CUDA_ERROR = re.compile(r"CUDA error|Triton Error")
 
 
@@ -38,7 +38,7 @@ class Engines:
     """
 
     some_rank_has_code_around_step = False
-    """Then all ranks call `optimizer.step()`, since the kernels differ from that in their last bits."""
+    """If this is true, all ranks call `optimizer.step()`, since the kernels differ from it in the last bits."""
 
     def __init__(self, requested: str, parameters: ParameterSet, veto: str | None, log: Log) -> None:
         self._requested, self._parameters, self._veto, self._log = requested, parameters, veto, log
@@ -54,7 +54,7 @@ class Engines:
         return EngineChoice(self._requested, self._parameters, self._log)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A copy chooses for itself. It may be opened on a machine that lacks this engine's package.
+        # A copy chooses its engine again, since it may be opened on a machine that lacks this engine's package.
         return {name: value for name, value in vars(self).items() if name != "choice"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -66,7 +66,7 @@ class Engines:
 
     @property
     def name(self) -> str:
-        """The fused engine, if it serves any optimizer."""
+        """The name of the fused engine if it serves any optimizer, and otherwise "torch"."""
         return "torch" if self.fused is None or all(self._reasons.values()) else self.fused.name
 
     @property
@@ -122,10 +122,11 @@ class Engines:
                 return
         except TrialFailed as failure:
             choice.note_failure(failure)
-        torch_engine.merge(how, wide, narrow)  # All engines give the same bits here, so one rank alone may do this.
+        # All engines merge to the same bits, so one rank may fall back to torch without the others.
+        torch_engine.merge(how, wide, narrow)
 
     def explain(self, error: BaseException) -> None:
-        """CUDA reports a kernel's fault at some later call, and the process cannot go on. Ours may be the cause."""
+        """Adds a note to a CUDA error on how to rule out our kernels. CUDA reports a fault only at some later call."""
         is_fault = isinstance(error, RuntimeError) and not isinstance(error, torch.OutOfMemoryError)
         if is_fault and self.fused is not None and self.fused.has_trial and _CUDA_ERROR.search(str(error)):
             add_note(
@@ -182,7 +183,7 @@ class Engines:
             self.choice.compare(largest)
 
     def compact_parts(self, rest: Update) -> tuple[list[Update], Update | None]:
-        """Splits what `assign` has left into parts for `torch.compact`, and what needs `optimizer.step()`."""
+        """Splits the rest that `assign` returned into parts for `torch.compact`, and what needs `optimizer.step()`."""
         compact = [each for each in rest.optimizers if self._is_compact(each) and not self._why_not_rule(each)]
         if not compact:
             return [], rest
@@ -197,7 +198,7 @@ class Engines:
         return parts, replace(rest, optimizers=optimizers, gradients=left) if optimizers else None
 
     def _is_compact(self, optimizer: Optimizer) -> bool:
-        """Whether its storage changes anything."""
+        """Whether `storage=` makes any of this optimizer's masters or state compact."""
         storage = self._parameters.storages.get(optimizer)
         weights = (each for group in optimizer.param_groups for each in group["params"])
         return storage is not None and (
@@ -209,17 +210,21 @@ class Engines:
         return fused is not None and not fused.is_compact and self._is_compact(optimizer)
 
     def ready_parts(self, update: Update) -> list[Update] | None:
-        """`update` by optimizer, if the fused engine can run all of it on plans that it already has."""
+        """Splits `update` by optimizer if the fused engine has a current plan for each. Otherwise it returns `None`."""
         if any(self._why_own_step(each) or self._lacks_formats_for(each) for each in update.optimizers):
             return None
         parts, pending, _ = self._split(update)
         return parts if parts and not pending else None
 
     def _split(self, update: Update) -> tuple[list[Update], list[Update], list[Optimizer]]:
-        """A part per optimizer with a rule and gradients, those that need a new plan, and optimizers with no rule."""
+        """Splits `update` into a part for each optimizer that has gradients and that the kernels can stand in for.
+
+        Returns those parts, the ones among them that need a new plan, and the optimizers that the kernels cannot serve.
+        """
         fused = self.choice.fused
         if fused is not None and fused.writes_gradients:
-            update.gradients.own_fp32()  # Of all optimizers at once: two of them may have one piece of memory.
+            # This covers all optimizers at once, since the gradients of two of them may share memory.
+            update.gradients.own_fp32()
         parts, pending, vetoed = [], [], []
         for optimizer in update.optimizers:
             if (why := self._why_own_step(optimizer)) or self._lacks_formats_for(optimizer):
@@ -250,7 +255,7 @@ class Engines:
         return choice.fused.why_unsupported_rule(RULE_OF[type(optimizer)], choice.device)
 
     def _why_not_rule(self, optimizer: Optimizer) -> str | None:
-        """Why its rule cannot, on any engine."""
+        """Why the optimizer's rule cannot stand in for its `step()` on any engine, or `None` if it can."""
         if self._veto:
             return self._veto
         if type(optimizer) not in RULE_OF:
@@ -266,7 +271,7 @@ class Engines:
         return None
 
     def code_around_step(self) -> str | None:
-        """What the user has put around any optimizer's step. It may read or edit the gradients of all of them."""
+        """Describes any hook or wrapper on an optimizer's `step`. Such code may use the gradients of all optimizers."""
         for each in self._parameters.optimizers:
             if torch_internals.has_step_hooks(each):
                 return "an optimizer has step hooks, which only optimizer.step() calls"
@@ -275,7 +280,7 @@ class Engines:
         return None
 
     def _foresee(self, optimizer: Optimizer) -> str | None:
-        """What the parameters show before there is a gradient."""
+        """Why the fused engine will not serve this optimizer, as far as its parameters show before any gradient."""
         assert self.fused is not None
         parameters = self._parameters
         trainable = [
@@ -289,7 +294,7 @@ class Engines:
 
 
 def checked_storages(storage: object, optimizers: Sequence[Optimizer], veto: str | None) -> dict[Optimizer, Compact]:
-    """`storage` for each optimizer that it can serve. `veto` is a reason why it can serve none."""
+    """Maps each optimizer that can be compact to `storage`. `veto` is a reason why none can be."""
     if storage is None:
         return {}
     if not isinstance(storage, Compact):

@@ -160,7 +160,10 @@ class Accumulator:
         window.editable.add(slot)
 
     def _collect_all(self, window: Window) -> bool:
-        """The usual cases, at half the cost: each slot has a gradient, and either no sum or a wider one."""
+        """Collects all slots at half the cost, and returns whether it could.
+
+        That needs a gradient on every slot, and either no sums yet or an fp32 sum for each 16-bit gradient.
+        """
         slots, sources, sums = self._parameters.slots, self._parameters.sources, window.sums
         if sums and len(sums) != len(slots):
             return False
@@ -179,12 +182,12 @@ class Accumulator:
         return True
 
     def keep_safe(self, window: Window) -> None:
-        """Copies the sums that lie in someone else's memory. A CUDA graph overwrites its own at the next pass."""
+        """Copies the sums that lie in someone else's memory, such as a CUDA graph's, which the next pass overwrites."""
         sums = window.sums
         if len(window.editable) == len(sums):
             return
         slots = [slot for slot in sums if not (slot.sharded or slot in window.editable)]
-        if window.expects_more:  # The 16-bit ones are about to be copied anyway.
+        if window.expects_more:  # 16-bit sums need no check, since widening is about to copy them.
             slots = [slot for slot in slots if sums[slot].dtype not in HALF_DTYPES]
         borrowed = [slots[index] for index in find_borrowed([sums[slot] for slot in slots])]
         if wide := [slot for slot in borrowed if sums[slot].dtype not in HALF_DTYPES]:
@@ -195,7 +198,10 @@ class Accumulator:
             self.make_editable(window)
 
     def make_editable(self, window: Window) -> None:
-        """Widens 16-bit sums to fp32. That waits until a second gradient comes: a lone one is used as it is."""
+        """Makes every sum at least fp32 and the only owner of its memory.
+
+        Callers wait with this until a second gradient is expected, because a lone 16-bit gradient can be used as it is.
+        """
         sums = window.sums
         if len(window.editable) == len(sums):
             return
@@ -204,7 +210,7 @@ class Accumulator:
         for slot, total in sums.items():
             if slot not in window.editable:
                 (narrow if _is_narrow(total) else others).append(slot)
-        # In batches, so that the 16-bit gradients are freed as the fp32 ones are made.
+        # Large gradients are widened in batches, so that the 16-bit ones are freed as the fp32 ones are made.
         large = [slot for slot in narrow if sums[slot].numel() >= LARGE]
         batches = Batches(large)
         for slot in large:
@@ -232,7 +238,7 @@ def _is_narrow(total: Tensor) -> bool:
 
 
 def _buffer(slot: Slot, like: Tensor) -> Tensor:
-    """The last window's memory, unless a hook or an optimizer has kept that window's gradient."""
+    """An fp32 tensor for the slot's sum. It reuses the last window's memory, unless user code has kept that sum."""
     kept = slot.buffer
     if (
         kept is None
@@ -240,7 +246,7 @@ def _buffer(slot: Slot, like: Tensor) -> Tensor:
         or torch_internals.memory_users(kept)[1] > 1
     ):
         kept = slot.buffer = torch.empty_like(like, dtype=torch.float32)
-    return kept.detach()  # Another tensor, so that whoever keeps it counts as a user.
+    return kept.detach()  # This is a new tensor object, so that whoever keeps it counts as a user of the memory.
 
 
 def _local_shard(grad: Any, parameter: Any) -> Tensor:

@@ -39,13 +39,13 @@ class ApexBackend(Backend):
     ) -> None:
         self._accumulator.make_editable(window)
         self._parameters.clear_grads()
-        # A list: apex counts the gradients twice for a tuple.
+        # This must be a list, because apex counts the gradients twice if it is given a tuple.
         optimizers = list(self._parameters.optimizers)
         with torch.enable_grad(), apex.amp().scale_loss(loss.float() * factor, optimizers) as scaled:
             scaled.backward(retain_graph=retain_graph)
         patched = [optimizer for optimizer in optimizers if apex.will_skip(optimizer)]
         for optimizer in patched:
-            optimizer.step()  # Uses up apex's one-off skip, which would otherwise swallow the next good update.
+            optimizer.step()  # This call uses up apex's pending skip, which would swallow the next good update.
         window.overflowed |= bool(patched)
         for slot in self._parameters.slots:
             # After an overflow the masters' gradients are garbage, but the model's still show where it happened.

@@ -26,27 +26,30 @@ class Backend(ABC):
         self._accumulator.make_editable(window)
 
     def check(self) -> None:
-        """Refuses what the user has changed since the last call, if it cannot be right."""
+        """Raises if the user has changed something since the last call that this backend cannot handle."""
 
     @abstractmethod
     def backward(
         self, loss: Tensor, factor: float, window: Window, retain_graph: bool, buckets: EarlyBuckets | None = None
     ) -> None:
-        """Adds `factor · ∇loss` to the window's sums. There is no `.grad` before, and none after."""
+        """Adds `factor · ∇loss` to the window's sums. No parameter has a `.grad` before the call or after it.
+
+        DDP passes `buckets` in the last pass of a window, so that they are sent while it runs.
+        """
 
     def custom_backward(self, function: Callable[[float], T], factor: float, window: Window) -> T:
-        """The same for whatever reaches `.grad` during `function(factor)`."""
+        """Adds to the window's sums whatever reaches `.grad` during `function(factor)`."""
         raise NotImplementedError
 
     def check_custom_backward(self) -> None:
-        """Refuses it if the backend has none."""
+        """Raises if this backend cannot run `custom_backward`."""
 
     def keep_safe(self, window: Window) -> None:
-        """More passes are to run before the window closes."""
+        """Copies the sums that a later backward pass of this window could overwrite."""
         self._accumulator.keep_safe(window)
 
     def own_arithmetic(self) -> AbstractContextManager[None]:
-        """Inside, torch's functions compute in the dtypes that they are given."""
+        """A block in which torch's functions compute in the dtypes that they are given, without apex's casts."""
         return _NOTHING
 
     def deliver(self, window: Window) -> None:

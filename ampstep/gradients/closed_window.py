@@ -28,9 +28,9 @@ class Gradients:
     tensors: list[Tensor]
     unscale: float = 1.0
     may_be_borrowed: bool = False
-    """They are as autograd left them, and so may lie in someone else's memory, such as a CUDA graph's."""
+    """Whether the tensors are as autograd left them, and so may lie in foreign memory, such as a CUDA graph's."""
     described: Any = field(default=None, repr=False)
-    """An engine's description of `tensors`, so that both passes share one. Reset by whoever replaces a tensor."""
+    """An engine's description of `tensors`, which both passes share. Whoever replaces a tensor must reset it."""
 
     def select(self, keep: Sequence[float]) -> "Gradients":
         if all(keep):
@@ -51,7 +51,7 @@ class Gradients:
         self.described = None
 
     def own_fp32(self) -> None:
-        """As `make_editable`, but 16-bit tensors stay as they are, to be read only."""
+        """Makes each fp32 tensor the only owner of its memory. 16-bit tensors stay as they are, only to be read."""
         if torch.float32 not in dtypes_of(self.tensors):
             return
         before = list(self.tensors)
@@ -85,20 +85,20 @@ class Gradients:
 
 
 def take_grad(holder: Tensor) -> Tensor:
-    """As another tensor, so that whoever has kept the `.grad` counts as a user of its memory."""
+    """Takes `.grad` off `holder` as a new tensor object, so that whoever has kept it counts as a user of its memory."""
     grad, holder.grad = holder.grad, None
     assert grad is not None
     return grad.detach()
 
 
 def owned(tensors: list[Tensor], also_ours: Sequence[Tensor] = ()) -> list[Tensor]:
-    """With copies in place of those that user code holds too. Those are not the step's to edit, and may change."""
+    """Returns `tensors` with copies in place of those that user code holds too, and so could see or make edits."""
     copy_borrowed(tensors, also_ours)
     return [each if _is_plain(each) else each.clone() for each in tensors]
 
 
 def copy_borrowed(tensors: list[Tensor], also_ours: Sequence[Tensor] = ()) -> None:
-    """Replaces them by copies."""
+    """Replaces each tensor whose memory someone else holds by a copy. Tensors in `also_ours` are not someone else."""
     if indices := find_borrowed(tensors, also_ours):
         copies = [torch.empty_like(tensors[index]) for index in indices]
         multi_tensor.copy_(copies, [tensors[index] for index in indices])
@@ -135,12 +135,12 @@ def real_values_of(tensor: Tensor) -> Tensor:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """In at least fp32, and no lazy conjugate, which cannot be edited in place."""
+    """The tensor in at least fp32. A lazy conjugate is resolved, because it cannot be edited in place."""
     return tensor.float() if tensor.dtype in HALF_DTYPES else tensor.resolve_conj()
 
 
 def measurable(tensor: Tensor) -> Tensor:
-    """A row that was looked up twice is two entries of a sparse gradient until they are summed, in fp32."""
+    """Sums a sparse gradient's duplicate entries in fp32. A row that was looked up twice would spoil the norm."""
     if not tensor.is_sparse:
         return tensor
     return widened(tensor).coalesce()
@@ -164,7 +164,7 @@ def unshare(tensors: list[Tensor]) -> None:
 
 
 def _overlapping_an_earlier(tensors: Sequence[Tensor], indices: Sequence[int]) -> list[int]:
-    """Of `indices`, which number the tensors, those that must go so that no two of the rest overlap."""
+    """The indices of the tensors that must be copied so that no two overlap. `indices[i]` stands for `tensors[i]`."""
     starts, sizes, reached, found = list(map(Tensor.data_ptr, tensors)), list(map(_nbytes, tensors)), 0, []
     for position in sorted(range(len(starts)), key=starts.__getitem__):
         if starts[position] < reached:

@@ -11,7 +11,7 @@ from ampstep.weights.parameters import ParameterSet, model_names
 
 
 def pair_up(shared_model: nn.Module, model: nn.Module | None) -> dict[Tensor, Tensor]:
-    """The worker's parameter for each shared one."""
+    """Maps each parameter of the shared model to the worker's parameter of the same name."""
     if model is None or model is shared_model:
         raise ValueError("shared_model needs model, this worker's own copy of it, which the loss is computed with.")
     own = {name: parameter for parameter, name in model_names(model).items()}

@@ -37,7 +37,10 @@ class NativeBackend(Backend):
 
 
 def _note_weightless(window: Window, earlier: set[Slot] | None, reached: list[Slot]) -> None:
-    """`earlier`: for a micro-batch of weight 0, the slots that had a sum before it."""
+    """Keeps track of the slots that only micro-batches of weight 0 have reached, which must not be updated.
+
+    If this micro-batch has weight 0, `earlier` holds the slots that had a sum before it. Otherwise it is `None`.
+    """
     if earlier is not None:
         window.weightless.update(slot for slot in reached if slot not in earlier)
     elif window.weightless:

@@ -1,4 +1,4 @@
-"""The result of the first pass: on the device, and once the host has read it."""
+"""The norms that the measuring pass finds, both while they are on the device and once the host has read them."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,28 +18,28 @@ from ampstep.weights.parameters import Slot
 NORM_EPSILON = 1e-6
 """What `torch.nn.utils.clip_grad_norm_` adds to the norm that it divides by."""
 
-# Brings the squares of fp64 values that overflowed back into range.
+# This factor brings the squares of huge fp64 values back into range.
 _FP64_SHRINK = 2.0**-520
 
 
 @dataclass(slots=True)
 class ScaledNorms:
-    """What the first pass found, for each slot of the `Gradients` that were measured."""
+    """The norms of the gradients while they are still scaled, with one entry for each slot that was measured."""
 
     each: list[float]
-    """L2 norms."""
+    """The L2 norm of each gradient."""
     statistics: Sequence[float]
-    """For a norm of another order: the sum of the powers, or the largest magnitude."""
+    """If clipping uses another norm than L2, each gradient's sum of powers or its largest magnitude."""
     beyond_fp32: bool = False
-    """A sum of squares was infinite at first sight."""
+    """Whether some sum of squares was infinite before it was computed again in fp64."""
 
     @staticmethod
     def of(
         measured: Sequence[float], gradients: Gradients, combine: Callable[[list[float]], list[float]] = list
     ) -> "ScaledNorms":
-        """An infinite sum of squares is looked at again in fp64: finite gradients can give one.
+        """Turns sums of squares into norms. An infinite sum is computed again in fp64: finite gradients can give one.
 
-        `combine` adds up the ranks' second looks, where tensors are shards.
+        If the tensors are shards, `combine` adds up those fp64 sums over the ranks.
         """
         count = len(gradients.slots)
         norms = ScaledNorms(list(map(math.sqrt, measured[:count])), measured[count:])
@@ -63,14 +63,14 @@ class Norms:
 
     each: list[float]
     other: list[float]
-    """Norms of the order that the clipper asked for, if it did."""
+    """Each gradient's norm of the order that the clipper uses. It is empty if the clipper asked for no other."""
     total: float
     beyond_fp32: bool
 
 
 @dataclass(slots=True)
 class Measurement:
-    """A closed window, over all ranks: all that the decision rests on."""
+    """The gradients, norms and totals of a closed window over all ranks, from which the step decides what to do."""
 
     gradients: Gradients
     norms: Norms
@@ -78,7 +78,7 @@ class Measurement:
 
 
 class NormLimit(NamedTuple):
-    """Clipping by norm, as plain numbers."""
+    """The settings of clipping by norm, as plain numbers that a kernel can take."""
 
     max_norm: float
     order: float
@@ -91,22 +91,22 @@ ANY_NUMBER, FINITE = (-math.inf, math.inf), (-1e300, 1e300)
 
 @dataclass(slots=True)
 class Forecast:
-    """What the host expects to read of an ordinary window. A device applies the update only if that comes true."""
+    """The bounds that an ordinary window's numbers lie within. A device applies the update by itself only then."""
 
     numbers: Sequence[Tensor]
-    """All that is to be read. It begins with the first pass's result for `slots`."""
+    """The tensors that the host is going to read. They begin with the measuring pass's result for `slots`."""
     slots: Sequence[Slot]
     bounds: Sequence[Bounds]
-    """For each number after that result. NaN is within none."""
+    """The lowest and highest ordinary value of each number after the measuring pass's result. NaN fits no bounds."""
     gradients: Gradients
-    """Those that the update is for."""
+    """The gradients that the update would apply."""
     divisor: Tensor | None = None
-    """What makes them true, if only the device knows that yet. Else their `unscale` does."""
+    """What the gradients must be divided by, if only the device knows that yet. Otherwise their `unscale` is used."""
 
 
 @dataclass(slots=True)
 class NormMeter:
-    """Queues the first pass: a sum of squares per tensor, then a statistic per tensor for a norm of another `order`."""
+    """Queues the measuring pass. It gives each tensor's sum of squares, and a statistic if `order` is another norm."""
 
     first_pass: Callable[[Gradients, bool], Measured]
     order: float | None

@@ -12,19 +12,20 @@ from ampstep.tensors.layout import flattened
 from ampstep.tensors.transfers import joined
 
 _CPU_BLOCK, _GPU_BLOCK = 2**20, 2**23
-# The range of a divisor: it and its inverse are normal fp32 numbers, also for a block of zeros or with an infinity.
+# A block's divisor is clamped to this range, so that it and its inverse are normal fp32 numbers even if the block is
+# all zeros or has an infinity.
 _UNITS = 2.0**-126, 2.0**126
 
 
 def power_sums(tensors: Sequence[Tensor], power: float) -> Tensor:
-    """A 1-D tensor, which is on the host only if they all are, or if their device has no fp64."""
+    """The sums as a 1-D tensor. It is on the host only if all `tensors` are, or if their device has no fp64."""
     tensors = list(map(values_of, tensors))
     device = next((each.device for each in tensors if not each.is_cpu), tensors[0].device)
     if not has_fp64(device) and all(each.device == device for each in tensors):
         return _without_fp64(tensors, power)
     if device.type != "cuda" or any(each.device != device or each.is_complex() for each in tensors):
         return joined([power_sum(tensor, power) for tensor in tensors])
-    if power in (1, 2):  # The orders that CUDA has a multi-tensor kernel for.
+    if power in (1, 2):  # CUDA has a multi-tensor kernel for these two orders.
         norms = torch.stack(list(multi_tensor.norms(tensors, power, torch.float64)))
         return norms if power == 1 else norms.square_()
     sums: list[Tensor] = []
@@ -34,7 +35,7 @@ def power_sums(tensors: Sequence[Tensor], power: float) -> Tensor:
 
 
 def power_sum(tensor: Tensor, power: float, factor: float = 1.0) -> Tensor:
-    """That of `factor · tensor`, as a one-element tensor."""
+    """The sum of `|factor · x|^power` over the elements of `tensor`, as a one-element tensor."""
     if not has_fp64(tensor.device):
         return _without_fp64([values_of(tensor)], power).mul_(factor**power)
     total = torch.zeros(1, dtype=torch.float64, device=tensor.device)

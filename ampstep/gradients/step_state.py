@@ -1,4 +1,4 @@
-"""What a step is in the middle of."""
+"""The state that a step keeps from one call to the next about its open window."""
 
 from ampstep._validation import whole_number
 from ampstep.errors import AmpStepError
@@ -10,11 +10,11 @@ class StepState:
 
     def __init__(self, accumulation_steps: int | None, reevaluates: bool) -> None:
         self.reevaluates = reevaluates
-        """The optimizer calls the closure itself, so a window is one micro-batch."""
+        """Whether the optimizer calls the closure itself. A window is then always one micro-batch."""
         self.accumulation_steps = self.checked_length(accumulation_steps)
         self.window = Window()
         self.busy = False
-        """A micro-batch or an update is under way."""
+        """Whether a micro-batch or an update is under way."""
 
     def checked_length(self, steps: int | None) -> int | None:
         steps = None if steps is None else whole_number("accumulation_steps", steps)
@@ -30,7 +30,7 @@ class StepState:
         return self.accumulation_steps is not None and self.window.pending + 1 >= self.accumulation_steps
 
     def __getstate__(self) -> dict[str, object]:
-        # The call that is under way never ends in a copy.
+        # A copy that is made during a call would never see that call end, so it starts idle, with an empty window.
         return vars(self) | {"busy": False, "window": Window()} if self.busy else vars(self)
 
     def check_not_busy(self, action: str, error: type[AmpStepError] = AmpStepError) -> None:

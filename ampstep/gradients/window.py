@@ -23,12 +23,12 @@ class Totals:
     weight: float
     loss: float
     overflowed: bool = False
-    """apex said so."""
+    """Whether apex reported an overflow."""
     penalty_overflowed: bool = False
     engine_failed: bool = False
-    """Some rank has a kernel that failed its trial, and the others have yet to leave that engine."""
+    """Whether a kernel has failed its trial on some rank, so that all ranks must leave that engine."""
     has_code_around_step: bool = False
-    """Some rank must call `optimizer.step()`, as for a hook on it, and so all must."""
+    """Whether some rank must call `optimizer.step()`, as for a hook on it. All ranks must then do the same."""
 
 
 class Window:
@@ -39,7 +39,7 @@ class Window:
     """
 
     expects_more = False
-    """It is known to get another micro-batch after the one that is running."""
+    """Whether the window is known to get another micro-batch after the one that is running."""
 
     def __init__(self) -> None:
         self.pending = 0
@@ -50,25 +50,25 @@ class Window:
         self.editable: set[Slot] = set()
         """Slots whose sums are known to be fp32 or wider and to own their memory."""
         self.weightless: set[Slot] = set()
-        """Slots that only micro-batches of weight 0 reached, where those cannot skip their backward pass."""
+        """Slots that only micro-batches of weight 0 have reached. Those run a backward pass if other ranks need it."""
         self.weight = 0.0
         self.lightest = math.inf
         self.heaviest = 0.0
         self.reference = 0.0
         self.share = 0.0
-        """`Σ wᵢ / reference`."""
+        """The total weight that the sums carry, `Σ wᵢ / reference`."""
         self.loss_sum: Tensor | None = None
-        """`Σ (wᵢ / reference) · lossᵢ`, left on the device until the window closes."""
+        """The weighted loss `Σ (wᵢ / reference) · lossᵢ`, which stays on the device until the window closes."""
         self.penalty_overflow: Tensor | None = None
         """Whether the loss scale made a result of `step.grad` overflow, and so is to blame for a non-finite loss."""
         self.overflowed = False
-        """apex's decision, which comes with each micro-batch."""
+        """Whether apex has reported an overflow in any micro-batch of this window."""
 
     def open(self, loss_scale: float, in_gradients: bool) -> None:
         self.loss_scale, self.scale = loss_scale, loss_scale if in_gradients else 1.0
 
     def unscale(self, share: float) -> float:
-        """The one number that makes sums true, if they carry the weight `share`."""
+        """The factor that turns the sums into the true gradient, if they carry the total weight `share`."""
         return 1 / (self.scale * share) if share else 1.0
 
     def add(self, weight: float, reference: float) -> float:
@@ -109,7 +109,7 @@ class Window:
         self.penalty_overflow = overflowed if earlier is None else overflowed | earlier.to(overflowed.device)
 
     def follow_parameters(self, device: torch.device) -> None:
-        """They have moved. Each sum goes where its parameter is, and the other numbers go to `device`."""
+        """Moves each sum to its parameter's device after the model has moved, and the other numbers to `device`."""
         self.sums = {slot: total.to(local(slot.source).device) for slot, total in self.sums.items()}
         if self.loss_sum is not None:
             self.loss_sum = moved(self.loss_sum, device)

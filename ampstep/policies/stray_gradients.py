@@ -14,7 +14,7 @@ _grad = attrgetter("grad")
 
 
 class StrayGradients:
-    """Drops them, since they carry neither the loss scale nor a weight, and says so as `on_stray_grad` asks."""
+    """Drops stray gradients, which carry neither the loss scale nor a weight, and reports as `on_stray_grad` asks."""
 
     def __init__(self, parameters: ParameterSet, on_stray_grad: str, log: Log) -> None:
         self._parameters, self._log = parameters, log
@@ -26,7 +26,7 @@ class StrayGradients:
             return
         names = []
         if self._action != "drop":
-            # Zeros are no loss; `zero_grad(set_to_none=False)` leaves them.
+            # Gradients of all zeros are not reported, because `zero_grad(set_to_none=False)` leaves those.
             strays = [(slot.name, grad) for slot in parameters.slots if (grad := slot.source.grad) is not None]
             names = [name for name, grad in strays if values_of(local(grad)).any()]
         parameters.clear_model_grads()
@@ -40,4 +40,4 @@ class StrayGradients:
         if self._action == "raise":
             raise BackwardError(message)
         self._log.warn_once("stray gradients", message)
-        self._action = "drop"  # Looking at their values waits for the device.
+        self._action = "drop"  # Later ones are dropped unseen, since reading their values waits for the device.

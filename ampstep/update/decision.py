@@ -1,4 +1,4 @@
-"""What is to become of a closed window."""
+"""The decision to apply or to skip a closed window."""
 
 import math
 from collections.abc import Sequence
@@ -13,14 +13,14 @@ from ampstep.weights.parameters import Slot
 
 @dataclass(slots=True)
 class Decision:
-    """A measured window, with a `reason` if it is to be skipped."""
+    """The numbers of a measured window, and either its update or the `reason` to skip it."""
 
     loss: float
     grad_norm: float
     weight: float
     loss_scale: float
     update: Update | None = None
-    """What is left to apply. A device may have done that already."""
+    """The update that is still to be applied. It is `None` after a skip, or if the device has applied it already."""
     clipped: bool = False
     used: Sequence[Slot] = ()
     """The slots that have a gradient."""

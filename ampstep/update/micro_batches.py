@@ -24,7 +24,7 @@ from ampstep.weights.parameters import ParameterSet
 
 @dataclass(eq=False)
 class MicroBatches:
-    """Runs backward passes into the open window. `step` is for the hooks."""
+    """Runs backward passes into the open window. Its methods take `step` only to pass it on to the hooks."""
 
     state: StepState
     parameters: ParameterSet
@@ -35,7 +35,7 @@ class MicroBatches:
     strays: StrayGradients
     watchdog: Watchdog
     agreement: Agreement | None = None
-    """`None` on one process."""
+    """Checks that all ranks have the same settings. It is `None` on one process."""
 
     @property
     def window(self) -> Window:
@@ -46,7 +46,7 @@ class MicroBatches:
         return not self.state.reevaluates
 
     def check(self) -> None:
-        """Refuses what the user has changed since the last call, if it cannot be right."""
+        """Raises if the user has changed something since the last call that the backend or the ranks cannot handle."""
         self.backend.check()
         self.ranks.check()
 
@@ -66,7 +66,10 @@ class MicroBatches:
         return self.ranks.plan_backward(self.state.window, loss, weight)
 
     def before_work(self) -> None:
-        """For the calls that every rank makes: a micro-batch, and closing an open window."""
+        """Compares the ranks' settings and drops stray gradients. It may communicate, so every rank must call it.
+
+        That happens before each micro-batch, and before `flush()` closes a window.
+        """
         if self.agreement is not None:
             self.agreement.check()
         self.strays.drop()
@@ -135,7 +138,7 @@ class MicroBatches:
             self._count(BackwardPlan(1.0, max(self.state.window.reference, 1.0), False, None))
 
     def _count(self, plan: BackwardPlan) -> float:
-        """Returns the micro-batch's weight, relative to the window's reference."""
+        """Counts a micro-batch in the window, and returns its weight relative to the window's reference."""
         window = self.state.window
         if not window.pending:
             window.open(self.scale.open_window(), self.scale.in_gradients)
@@ -143,12 +146,12 @@ class MicroBatches:
         return window.add(plan.weight, plan.reference)
 
     def complete(self) -> Window:
-        """The window, which takes no more micro-batches."""
+        """Returns the finished window, with its sums on the devices of the optimizer's parameters."""
         self.backend.deliver(self.state.window)
         return self.state.window
 
     def start_again(self) -> None:
-        """For another evaluation within one update."""
+        """Starts an empty window, for an optimizer that evaluates the loss again within one update."""
         self.state.window = Window()
 
     def resume(self, window: Window, rescale: bool) -> None:
@@ -156,7 +159,7 @@ class MicroBatches:
         self.parameters.clear_grads()
         self.state.window = window
         for slot in window.sums:
-            slot.buffer = None  # It would be a second sum.
+            slot.buffer = None  # The loaded sum takes the buffer's place, so keeping both would waste memory.
         if window.pending and rescale:
             old = window.scale
             window.open(self.scale.open_window(), self.scale.in_gradients)
@@ -164,7 +167,7 @@ class MicroBatches:
             window.rescale(window.scale / old)
 
     def end(self) -> None:
-        """The window was applied or skipped. From here on, hooks may call the step."""
+        """Forgets a window that has been applied or skipped. From here on, hooks may call the step."""
         self.state.window, self.state.busy = Window(), False
         self.ranks.after_window()
 

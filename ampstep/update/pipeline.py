@@ -1,4 +1,4 @@
-"""Closing a window: reduce, measure, decide, apply. It is the same for the host and for a device."""
+"""The stages that close a window: reduce, measure, decide and apply. They are the same if a device decides."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class Pipeline:
-    """Takes a complete window through its stages, in order. `step` is for the hooks."""
+    """Takes a complete window through its stages. Its methods take `step` only to pass it on to the hooks."""
 
     micro_batches: MicroBatches
     ranks: Ranks
@@ -62,13 +62,14 @@ class Pipeline:
     def _decide(self, step: object, logs: bool) -> Decision:
         window, ranks, hooks, updater = self.micro_batches.complete(), self.ranks, self.hooks, self.updater
 
-        # Reduce across ranks and measure. Neither waits for the device.
+        # Neither reducing nor measuring waits for the device.
         with phase("reduce"):
             gradients = ranks.reduce(window)
         with phase("measure"):
             numbers = ranks.numbers_to_read(window, gradients)
 
-        # The update's one read. A device that can decide by itself applies an ordinary update meanwhile.
+        # This is the update's only read from the device. A device that can decide by itself applies an ordinary update
+        # while the host waits for the numbers.
         queue = self._prepare_on_device(window, gradients, numbers) if updater.decides_on_device else None
         with phase("read" if queue is None else "update"):
             values, applied = (read(*numbers), False) if queue is None else self._writing(queue)
@@ -91,7 +92,7 @@ class Pipeline:
         if clipping.skip:
             return Decision.to_skip(window, measurement, "spike")
         if (function := clipping.function) is not None:
-            # Measured in the form that the function gets, so that the norms are the same if it changes nothing.
+            # The gradients are measured as the function gets them, so that their norms stay equal if it edits nothing.
             updater.make_true(measurement.gradients)
             unclipped = ranks.norms(measurement.gradients)
             if not self._let_user_edit(measurement, lambda: function([slot.shown for slot in slots])):
@@ -102,8 +103,8 @@ class Pipeline:
         return Decision(totals.loss, norms.total, totals.weight, window.loss_scale, update, clipped, slots)
 
     def conclude(self, step: object, decision: Decision) -> StepResult:
-        """The window has been applied, or is to be skipped: counters, the loss scale, schedulers and hooks."""
-        result, decision.update = decision.result(), None  # Frees the gradients before user code runs.
+        """Updates the counters and the loss scale after an update or a skip, and then calls schedulers and hooks."""
+        result, decision.update = decision.result(), None  # The gradients are freed before user code runs.
         if result.updated or result.reason == "spike":
             self.clipper.observe(max(decision.grad_norm, decision.peak_norm))
         if result.skipped:
@@ -136,7 +137,7 @@ class Pipeline:
     def _prepare_on_device(
         self, window: Window, gradients: Gradients, numbers: Sequence[Measured]
     ) -> Callable[[], tuple[list[float], bool]] | None:
-        """`None` if the host is needed first: for hooks, or for another kind of clipping."""
+        """Prepares an update that the device decides on. Returns `None` if hooks or the clipper need the host first."""
         limit, tensors = self.clipper.norm_limit, [each for each in numbers if isinstance(each, Tensor)]
         if limit is None or self.hooks.before_update or self.hooks.log_grad_norm or len(tensors) < len(numbers):
             return None
@@ -144,14 +145,14 @@ class Pipeline:
         return None if forecast is None else self.updater.prepare_on_device(forecast, limit)
 
     def _let_user_edit(self, measurement: Measurement, edit: Callable[[], object]) -> bool:
-        """Measures again afterwards, and returns whether the gradient is still finite."""
+        """Lets user code edit the gradients, measures them again, and returns whether they are still finite."""
         with phase("before_update"):
             measurement.gradients = self.updater.let_user_edit(measurement.gradients, edit, self.ranks.slots)
             measurement.norms = self.ranks.norms(measurement.gradients)
         return math.isfinite(measurement.norms.total)
 
     def _writing(self, action: Callable[[], T]) -> T:
-        """If the writes of an update are cut short there is no way back, so the least is to say so."""
+        """Runs the part of an update that writes weights. A failure there cannot be undone, so the error says so."""
         try:
             return action()
         except BaseException as error:

@@ -19,14 +19,15 @@ def scaled_grad(
     create_graph: bool,
     window: Window | None,
 ) -> tuple[Tensor, ...]:
-    """With a `window`, tells it whether the scale made a gradient overflow. Nothing is read from the device."""
+    """Returns the unscaled gradients, and notes in `window` whether the scale made one overflow. It never waits."""
     outputs, inputs = _tensors("outputs", outputs), _tensors("inputs", inputs)
     seeds = [torch.full_like(output, scale, dtype=at_least_fp32(output.dtype)) for output in outputs]
     with torch.autocast(outputs[0].device.type, enabled=False):
         scaled = torch.autograd.grad(outputs, inputs, seeds, create_graph=create_graph)
     if window is not None:
         window.note_penalty(_all_finite(outputs) & ~_all_finite(scaled).to(outputs[0].device))
-    # Widened first: unscaling in 16 bits would lose what the scale has saved.
+    # The gradients are widened first, because unscaling in 16 bits would lose the small values that the scale has
+    # saved.
     return tuple(grad.to(at_least_fp32(grad.dtype)) / scale for grad in scaled)
 
 

@@ -45,7 +45,7 @@ class _Task:
 
 
 class _MeasureTasks:
-    """One task per kind of gradient, all writing into one array of results per chunk."""
+    """The measuring tasks, one for each dtype of gradient. All write into one array, which has a row per chunk."""
 
     def __init__(self, shapes: Shapes) -> None:
         self.table = np.zeros((1, len(shapes.sizes)), dtype=np.int64)
@@ -120,7 +120,7 @@ class NumbaEngine(FusedEngine):
         options = option_table(update, plan.rule)
         if plan.launch_data is None:
             kept = np.zeros(len(options))
-            # Last chunk first: the gradients that were measured last are still in the cache.
+            # The last chunk goes first, because the gradients that were measured last are still in the cache.
             tasks = [
                 (kernels.apply_kernel(variant), _Task(chunks_of(plan.sizes, indices, _CHUNK)[::-1], plan.table, kept))
                 for variant, indices in plan.variants.items()
@@ -136,7 +136,7 @@ class NumbaEngine(FusedEngine):
 
 @cache
 def _converts_fp16() -> bool:
-    """Without F16C, LLVM calls helper functions that numba does not link, and the process dies."""
+    """Whether the CPU converts fp16. Without F16C, LLVM calls code that numba does not link, and the process dies."""
     if not llvmlite.binding.get_process_triple().startswith("x86"):
         return True
     features = numba.config.CPU_FEATURES

@@ -31,7 +31,7 @@ _device, _is_cpu = attrgetter("device"), attrgetter("is_cpu")
 
 
 def measure(gradients: Gradients, peaks: bool) -> Tensor:
-    """Per tensor the sum of squares; then, with `peaks`, per tensor the largest magnitude. There must be a tensor."""
+    """Each gradient's sum of squares, and then with `peaks` each one's largest magnitude. There must be a gradient."""
     tensors = gradients.tensors
     dtypes = dtypes_of(tensors)
     if any_sparse(tensors) or any(dtype.is_complex for dtype in dtypes):
@@ -41,13 +41,13 @@ def measure(gradients: Gradients, peaks: bool) -> Tensor:
         return _measure_alike(tensors, peaks, torch.float32 if dtypes & HALF_DTYPES else None)
     kinds = multi_tensor.indices_by_kind(tensors)
     parts = [measure(Gradients([], [tensors[index] for index in indices]), peaks) for indices in kinds]
-    # Not on the host, where joining them would be one more wait for a GPU.
+    # The parts are joined on a GPU if there is one, because joining them on the host would be one more wait.
     home = next((part.device for part in parts if not part.is_cpu), parts[0].device)
     return interleave(parts, kinds, home)
 
 
 def interleave(parts: list[Tensor], indices: list[list[int]], home: torch.device) -> Tensor:
-    """Joins what `measure` gave for several sets of tensors, each with the `indices` that those have among all."""
+    """Joins what `measure` gave for several sets of tensors. `indices` has each set's positions in the result."""
     rows = [moved(part.view(-1, len(members)), home) for part, members in zip(parts, indices, strict=True)]
     order = torch.tensor([index for members in indices for index in members], device="cpu").argsort()
     return torch.cat(rows, dim=1)[:, moved(order, home)].reshape(-1)
@@ -78,7 +78,7 @@ def _blocked_norm(tensor: Tensor) -> Tensor:
 
 
 def _peak(tensor: Tensor) -> Tensor:
-    # Several times faster on a CPU than the infinity norm.
+    # On a CPU this is several times faster than the infinity norm.
     low, high = tensor.aminmax()
     return torch.maximum(-low, high)
 
@@ -97,18 +97,21 @@ def merge(how: Merge, wide: Sequence[Tensor], narrow: Sequence[Tensor]) -> None:
 
 
 def _in_blocks(wide: Tensor, narrow: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """Empty unless they are long, contiguous and on a CPU."""
+    """Splits both tensors into matching blocks if they are long, contiguous and on a CPU. Otherwise it returns []."""
     if not (wide.is_cpu and wide.numel() > _SHORT and wide.is_contiguous() and narrow.is_contiguous()):
         return []
     return list(zip(wide.view(-1).split(_BLOCK), narrow.view(-1).split(_BLOCK), strict=True))
 
 
 def _maybe_edited(master: Tensor, weight: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """On a CPU, `where` is slow and asking costs no wait, so a long tensor is first compared block by block."""
+    """Yields the parts of a master and its weight that may differ, since `where` is slow on a CPU.
+
+    A long CPU tensor is compared block by block, which costs no wait there. Any other is yielded whole.
+    """
     if not (blocks := _in_blocks(master, weight)):
         yield master, weight
     for exact, rounded in blocks:
-        # Four elements at a time, where the block allows it.
+        # Four elements are compared at a time, if the block's length and offset allow it.
         bits = torch.int64 if len(rounded) % 4 == rounded.storage_offset() % 4 == 0 else torch.int16
         if not torch.equal(exact.to(rounded.dtype).view(bits), rounded.view(bits)):
             yield exact, rounded
@@ -144,7 +147,7 @@ def decay(update: Update) -> None:
 
 
 def run_optimizer(update: Update, optimizer: Optimizer, closure: Callable[[], Any]) -> None:
-    """For an optimizer that re-evaluates."""
+    """Runs `optimizer.step(closure)`, for an optimizer that re-evaluates the loss."""
     with _overridden(update, ()):
         optimizer.step(closure)
 
