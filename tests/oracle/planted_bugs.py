@@ -187,7 +187,7 @@ def discard_leaks_gradients(patch):
     def _(add, micro_batches, step, plan, *others):
         if plan.weight and not step.pending:
             micro_batches.window.sums = vars(step).pop("leaked", {})
-        add(micro_batches, step, plan, *others)
+        return add(micro_batches, step, plan, *others)
 
 
 @planted("fp32", "torch")
