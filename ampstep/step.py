@@ -1,9 +1,10 @@
 """`OptimizerStep`: the public methods. `update/` has the order of events behind them."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial, wraps
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,14 +13,13 @@ from torch.optim import Optimizer
 
 from ampstep._build import Components, build
 from ampstep._moved import upgrade
-from ampstep._validation import Loss, checked_loss, checked_weight
+from ampstep._validation import Loss, checked_loss, checked_weight, flag
 from ampstep.checkpoint.section import Draft
 from ampstep.compat.autocast import autocast
 from ampstep.compat.inference import outside_inference_mode
-from ampstep.compat.profiling import phase
-from ampstep.compat.signals import Uninterrupted
 from ampstep.compat.torch_internals import is_any_autocast_enabled
 from ampstep.diagnostics.diagnosis import Diagnosis
+from ampstep.distributed.base import BackwardPlan
 from ampstep.errors import AmpStepError, BackwardError, CheckpointError, UnsupportedError
 from ampstep.hooks.base import Hook
 from ampstep.policies.adaptive_clip import AdaptiveClip
@@ -29,13 +29,40 @@ from ampstep.policies.loss_scale import LossScale
 from ampstep.policies.schedulers import Scheduler
 from ampstep.result import StepResult
 from ampstep.storage.compact import Compact
-from ampstep.update.closures import Reevaluation
-from ampstep.update.decision import Decision
+from ampstep.update.reevaluating import ClosureBatch, CustomBatch, checked_closure, update_by_reevaluating
 from ampstep.update.scaled_grad import scaled_grad
 
+P = ParamSpec("P")
 T = TypeVar("T")
-_Add = Callable[[bool], None]
-"""Adds a micro-batch to the window, given whether that closes it."""
+_Method = Callable[Concatenate["OptimizerStep", P], T]
+
+
+def _protected(method: _Method[P, T]) -> _Method[P, T]:
+    """Runs `method` with the step busy and autocast off. If it fails, the window is dropped and the step stays usable.
+
+    This is no context manager, because Ctrl-C could come as `__exit__` begins, and leave the step busy for ever.
+    """
+
+    @wraps(method)
+    def call(self: "OptimizerStep", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        inner = self._inner
+        inner.state.busy = True
+        try:
+            with inner.framework.allowing_backward():
+                if not (is_any_autocast_enabled() or torch.is_autocast_enabled("mps")):
+                    return method(self, *args, **kwargs)
+                with autocast(self._device_types(), None):
+                    return method(self, *args, **kwargs)
+        except BaseException as error:
+            inner.engines.explain(error)
+            if inner.state.busy:
+                inner.micro_batches.drop()
+            raise
+        finally:
+            inner.state.busy = False
+            inner.weights.forget_casts()  # Autocast or apex may hold casts of weights that have changed.
+
+    return call
 
 
 class OptimizerStep:
@@ -119,14 +146,14 @@ class OptimizerStep:
             on_nonfinite=on_nonfinite,
             max_consecutive_skips=max_consecutive_skips,
             shared_model=shared_model,
-            reevaluate=reevaluate,
-            cuda_sync=bool(cuda_sync),
+            reevaluate=None if reevaluate is None else flag("reevaluate", reevaluate),
+            cuda_sync=flag("cuda_sync", cuda_sync),
             engine=engine,
             on_stray_grad=on_stray_grad,
             storage=storage,
         )
         self._inner = builder(self, hooks=hooks)
-        # Until the run begins the model may still be cast, and "auto" then means another mode.
+        # The model may be cast before the run begins. "auto" then means another mode, so the step is built again.
         self._rebuild = builder if isinstance(precision, str) and precision == "auto" else None
 
     @outside_inference_mode
@@ -145,10 +172,11 @@ class OptimizerStep:
         weight = checked_weight(weight)
         inner = self._begin("step(loss)")
         if inner.state.reevaluates:
-            closure = _as_closure(loss)
-            return self._reevaluating(lambda: self._admitted(self._evaluate(closure), weight, retain_graph))
-        loss = self._protected(self._evaluate, loss) if callable(loss) else loss
-        return self._protected(self._micro_batch, self._admitted(loss, weight, retain_graph))
+            batch = ClosureBatch(checked_closure(loss), weight, retain_graph, self.autocast, inner.precision)
+            return self._reevaluate(batch)
+        total = checked_loss(self._evaluate(loss) if callable(loss) else loss, may_be_constant=weight == 0)
+        plan = inner.micro_batches.admit(total, weight, inner.precision)
+        return self._micro_batch(plan, total, retain_graph)
 
     if TYPE_CHECKING:
         __call__ = step
@@ -156,7 +184,7 @@ class OptimizerStep:
 
         @wraps(step, assigned=["__doc__"])
         def __call__(self, *args, **kwargs):
-            return self.step(*args, **kwargs)  # A subclass's own, if it has one.
+            return self.step(*args, **kwargs)  # This finds a subclass's own `step`, if it has one.
 
     @outside_inference_mode
     def custom_backward(self, fn: Callable[[float], Loss | float], *, weight: float | Tensor = 1.0) -> StepResult:
@@ -172,13 +200,9 @@ class OptimizerStep:
         weight = checked_weight(weight)
         inner = self._begin("custom_backward()")
         inner.weights.publish_edits()
-
-        def admitted() -> _Add:
-            return partial(inner.micro_batches.add_custom, self, inner.micro_batches.admit(None, weight), fn)
-
-        return (
-            self._reevaluating(admitted) if inner.state.reevaluates else self._protected(self._micro_batch, admitted())
-        )
+        if inner.state.reevaluates:
+            return self._reevaluate(CustomBatch(fn, weight))
+        return self._custom_micro_batch(inner.micro_batches.admit_custom(weight), fn)
 
     @outside_inference_mode
     def flush(self) -> StepResult:
@@ -187,7 +211,7 @@ class OptimizerStep:
         if not self.pending:
             return StepResult(loss_scale=self.loss_scale)
         self._inner.micro_batches.before_work()
-        return self._protected(self._inner.pipeline.close, self)
+        return self._close()
 
     @outside_inference_mode
     def discard(self) -> None:
@@ -196,38 +220,28 @@ class OptimizerStep:
         self._inner.micro_batches.drop()
         self._inner.weights.forget_casts()
 
-    def _admitted(self, loss: object, weight: float, retain_graph: bool) -> _Add:
-        total, micro_batches = checked_loss(loss, may_be_constant=weight == 0), self._inner.micro_batches
-        micro_batches.watchdog.check_first_loss(total, self._inner.precision)
-        return partial(micro_batches.add, self, micro_batches.admit(total, weight), total, retain_graph)
-
-    def _micro_batch(self, add: _Add) -> StepResult:
+    @_protected
+    def _micro_batch(self, plan: BackwardPlan, loss: Tensor, retain_graph: bool) -> StepResult:
         inner, self._rebuild = self._inner, None
-        closes = inner.state.next_closes
-        with phase("backward"):
-            add(closes)
+        closes = inner.micro_batches.add(self, plan, loss, retain_graph)
         return inner.pipeline.close(self) if closes else StepResult(loss_scale=inner.state.window.loss_scale)
 
-    def _reevaluating(self, admit: Callable[[], _Add]) -> StepResult:
+    @_protected
+    def _custom_micro_batch(self, plan: BackwardPlan, fn: Callable[[float], object]) -> StepResult:
         inner, self._rebuild = self._inner, None
+        closes = inner.micro_batches.add_custom(self, plan, fn)
+        return inner.pipeline.close(self) if closes else StepResult(loss_scale=inner.state.window.loss_scale)
 
-        def evaluate(logs: bool = False) -> Decision:
-            inner.micro_batches.start_again()
-            with phase("backward"):
-                admit()(True)
-            return inner.pipeline.decide(self, logs)
+    @_protected
+    def _close(self) -> StepResult:
+        return self._inner.pipeline.close(self)
 
-        def update() -> StepResult:
-            inner.pipeline.updater.check()
-            decision = evaluate(logs=True)
-            with Uninterrupted():
-                if decision.reason is None:
-                    with phase("update"):
-                        decision = Reevaluation(decision, evaluate, inner.weights, inner.ranks).run()
-                return inner.pipeline.conclude(self, decision)
+    @_protected
+    def _reevaluate(self, batch: ClosureBatch | CustomBatch) -> StepResult:
+        self._rebuild = None
+        return update_by_reevaluating(self, batch, self._inner.pipeline, self._inner.weights)
 
-        return self._protected(update)
-
+    @_protected
     def _evaluate(self, closure: Callable[[], Loss]) -> Loss:
         with torch.enable_grad(), self.autocast():
             return closure()
@@ -245,31 +259,13 @@ class OptimizerStep:
         return inner
 
     def _current(self) -> Components:
-        """The components, built anew if the model was cast since and the run has not begun."""
+        """The step's components. They are built again if the model has been cast and the run has not begun."""
         inner = self._inner
         if self._rebuild is not None and not inner.state.busy and inner.weights.is_own and inner.has_other_precision():
             inner.weights.retire()
             self._inner = self._rebuild(self, hooks=inner.hooks.all)
             self._inner.state.accumulation_steps = inner.state.accumulation_steps
         return self._inner
-
-    def _protected(self, action: Callable[..., T], *args: object) -> T:
-        """Runs `action` outside the user's autocast. If it fails, the window goes and the next call starts clean."""
-        self._inner.state.busy = True
-        try:
-            with self._inner.framework.allowing_backward():
-                if not (is_any_autocast_enabled() or torch.is_autocast_enabled("mps")):
-                    return action(*args)
-                with autocast(self._device_types(), None):
-                    return action(*args)
-        except BaseException as error:
-            self._inner.engines.explain(error)
-            if self._inner.state.busy:
-                self._inner.micro_batches.drop()
-            raise
-        finally:
-            self._inner.state.busy = False
-            self._inner.weights.forget_casts()  # Autocast or apex may hold casts of weights that have changed.
 
     def _device_types(self) -> list[str]:
         computes_on = self._inner.ranks.device_type
@@ -285,7 +281,7 @@ class OptimizerStep:
         return autocast(self._device_types(), self._inner.precision.compute_dtype)
 
     def backward(self, loss: Loss, *, retain_graph: bool = False) -> None:
-        """Inside `Hook.on_backward`: a backward pass with this micro-batch's scale and weight. Calls add up."""
+        """Runs a backward pass with this micro-batch's scale and weight, from `Hook.on_backward`. Calls add up."""
         if (backward := self._inner.hooks.backward) is None:
             raise BackwardError("step.backward works only inside Hook.on_backward. In the loop, call step(loss).")
         with autocast(self._device_types(), None):
@@ -314,9 +310,10 @@ class OptimizerStep:
         return self._inner.ranks.gradient_so_far(self._inner.state.window, self._inner.parameters.find(parameter))
 
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
-        """`(name, tensor)` for all that the optimizers update: the fp32 master where there is one.
+        """Yields `(name, tensor)` for each parameter of the optimizers. The tensor is its fp32 master, if it has one.
 
-        A master that `Compact` has split is no tensor, so its bf16 weight comes in its place.
+        Under `Compact` a master is stored as the bf16 weight plus its low bits, so this yields the weight. Use
+        `fp32_weights()` to read the whole value.
         """
         inner = self._current()
         if not inner.state.busy:
@@ -339,10 +336,10 @@ class OptimizerStep:
 
     @outside_inference_mode
     def diagnose(self, loss: Loss | None = None) -> Diagnosis:
-        """Per parameter, the gradient norm and how well it fits fp16 at the current scale, with advice. Print it.
+        """Reports each gradient's norm and how well it fits fp16 at the current scale, with advice. Print the result.
 
-        With a `loss`, it runs backward passes of its own, which leave the run and any open window as they were.
-        Without one it looks at the open window.
+        With a `loss`, it runs backward passes of its own, which leave the run and any open window as they were. Without
+        one it looks at the open window.
         """
         self._begin("diagnose()")
         self._inner.ranks.settle(self._inner.state.window)
@@ -387,7 +384,7 @@ class OptimizerStep:
 
     @property
     def accumulation_steps(self) -> int | None:
-        """Micro-batches per update. Writable: a call closes the window when `pending` reaches or passes it."""
+        """Micro-batches per update. You may set it at any time. A window closes once `pending` is that or more."""
         return self._inner.state.accumulation_steps
 
     @accumulation_steps.setter
@@ -401,13 +398,13 @@ class OptimizerStep:
 
     @property
     def precision(self) -> str:
-        """The resolved mode, never `"auto"`."""
+        """The precision mode in use. It is never `"auto"`."""
         mode = self._current().precision
         return (mode.with_masters if self._inner.parameters.any_master() else mode).value
 
     @property
     def engine(self) -> str:
-        """The engine that made the last update, or is set to make the first. Of two, the faster."""
+        """The engine that made the last update, or is to make the first. If two shared the work, this is the faster."""
         return self._inner.engines.name
 
     @property
@@ -417,22 +414,22 @@ class OptimizerStep:
 
     @property
     def updates(self) -> int:
-        """Updates applied so far."""
+        """The number of updates that have been applied."""
         return self._inner.skips.updates
 
     @property
     def skips(self) -> int:
-        """Windows skipped so far."""
+        """The number of windows that have been skipped."""
         return self._inner.skips.skips
 
     @property
     def pending(self) -> int:
-        """Micro-batches in the open window."""
+        """The number of micro-batches in the open window."""
         return self._inner.state.window.pending
 
     @property
     def pending_weight(self) -> float:
-        """The sum of their weights on this rank."""
+        """The sum of the weights of the open window's micro-batches, on this rank."""
         return self._inner.state.window.weight
 
     def __repr__(self) -> str:
@@ -451,16 +448,13 @@ class OptimizerStep:
         vars(self).update(state)
         upgrade(self._inner)
 
-    def __del__(self) -> None:
-        if hasattr(self, "_inner"):
-            self._inner.micro_batches.watchdog.after_drop(self.pending)
-            self._inner.weights.retire()
-
-
-def _as_closure(loss: Loss | Callable[[], Loss]) -> Callable[[], Loss]:
-    if not callable(loss):
-        raise TypeError(
-            "This optimizer re-evaluates the loss, so it needs a closure: step(lambda: loss_fn(model(x), y)). If it "
-            "does not, pass reevaluate=False."
-        )
-    return loss
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # As Python exits, it sets the globals of modules to None, those of `logging` too. Any call may then fail, and
+        # even `sys` or `Exception` may be gone, so the handler names no global.
+        try:
+            if hasattr(self, "_inner"):
+                self._inner.micro_batches.watchdog.after_drop(self.pending)
+                self._inner.weights.retire()
+        except:  # noqa: E722
+            if not is_finalizing():
+                raise

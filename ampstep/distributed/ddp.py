@@ -10,7 +10,7 @@ import contextlib
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -26,12 +26,12 @@ from ampstep.distributed.exchanges import adding_nothing, has_exchange
 from ampstep.distributed.multi_rank import MultiRank
 from ampstep.distributed.totals import REFERENCE, SUMMARY_LENGTH, TotalsTable
 from ampstep.errors import AmpStepError, UnsupportedError
-from ampstep.gradients.accumulator import Accumulator
+from ampstep.gradients.arrival import EarlyBuckets
 from ampstep.gradients.closed_window import Gradients
 from ampstep.gradients.norms import ANY_NUMBER, Forecast, NormMeter, ScaledNorms
 from ampstep.gradients.window import Totals, Window
 from ampstep.tensors.layout import LayoutGuard
-from ampstep.tensors.streams import CallersStreams, wait_for_all_streams
+from ampstep.tensors.streams import wait_for_all_streams
 from ampstep.tensors.transfers import Measured, read
 from ampstep.weights.parameters import ParameterSet, Slot
 
@@ -48,7 +48,7 @@ def check_ddp(ddp: DistributedDataParallel) -> None:
 
 
 class _Takeover:
-    """While one is alive, DDP does not reduce. Steps on one model share it; the last gives DDP its job back."""
+    """Keeps DDP from reducing while it lives. Steps on one model share it, so DDP resumes when the last is gone."""
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
         weakref.finalize(self, _give_back, weakref.ref(ddp), ddp.static_graph)
@@ -56,7 +56,8 @@ class _Takeover:
 
 
 def _stop_reducing(ddp: DistributedDataParallel) -> None:
-    # Without the last, the next forward pass would overwrite this rank's buffers of a resumed window.
+    # With `require_forward_param_sync` on, the next forward pass would overwrite this rank's buffers in a window that
+    # was resumed from a checkpoint.
     ddp.static_graph = ddp.require_backward_grad_sync = ddp.require_forward_param_sync = False
     distributed_internals.ddp_forget_forward(ddp)
 
@@ -69,11 +70,12 @@ def _give_back(reference: "weakref.ref[DistributedDataParallel]", static_graph: 
 
     def restart(ddp: DistributedDataParallel, _: object) -> None:
         handle.remove()
-        if ddp.static_graph:  # Unless another step has taken over since.
+        if ddp.static_graph:  # It is false if another step has taken over since.
             distributed_internals.ddp_restart_static_graph(ddp)
 
     if static_graph:
-        # Not now: a step is mostly dropped when the run is over, and the process group may be gone.
+        # The restart waits for the next forward pass: a step is mostly dropped when the run is over, and the process
+        # group may be gone by then.
         handle = ddp.register_forward_pre_hook(restart)
 
 
@@ -92,11 +94,11 @@ class _Round:
     table_work: Any
     reduction: Reduction
     flags: Tensor | None = None
-    """Once all buckets have left: counts of ranks that used each slot, were late, communicated, and failed."""
+    """How many ranks used each slot, had a late gradient, communicated, and failed. It is set after the last bucket."""
 
 
 class DataParallel(MultiRank):
-    """Reduces each rank's sums in buckets. Given an `accumulator`, they leave during the last backward pass."""
+    """Reduces each rank's sums in buckets. With `may_overlap`, buckets are sent during the last backward pass."""
 
     def __init__(
         self,
@@ -106,11 +108,11 @@ class DataParallel(MultiRank):
         log: Log,
         *,
         wrappers: Sequence[DistributedDataParallel],
-        accumulator: Accumulator | None,
+        may_overlap: bool,
     ) -> None:
         group, device = wrappers[0].process_group, parameters.slots[0].source.device
         super().__init__(parameters, meter, table, log, group=group, device=device)
-        self._wrappers, self._accumulator, self._bucket_bytes = wrappers, accumulator, wrappers[0].bucket_bytes_cap
+        self._wrappers, self._bucket_bytes = wrappers, wrappers[0].bucket_bytes_cap
         # DDP may have queued its broadcast of the weights on a side stream, which nothing else is going to wait for.
         wait_for_all_streams(parameters.sources)
         self._takeovers = [_take_over(ddp) for ddp in wrappers]
@@ -119,13 +121,13 @@ class DataParallel(MultiRank):
         self._harmless_counts: set[int] = set()
         self._collectives_at_last_call = 0
         self._backward_communicated = False
-        self._overlaps = accumulator is not None
+        self._overlaps = may_overlap
         self._trainable: set[Slot] = set()
         self._plan: tuple[LayoutGuard, BucketPlan] | None = None
         self._round: _Round | None = None
 
     def let_go(self) -> None:
-        """The run is over, and the wrappers may be freed. The step can still be saved."""
+        """Drops the references to the wrappers when the run is over, so that they can be freed. Saving still works."""
         self._wrappers, self._takeovers, self._facts = (), [], None
 
     def check(self) -> None:
@@ -146,7 +148,7 @@ class DataParallel(MultiRank):
 
     def plan_backward(self, window: Window, loss: Tensor | None, weight: float) -> BackwardPlan:
         if not self._mixes and loss is not None and loss.requires_grad:
-            # Walking the graph is slow, so that waits for a new number of collectives between two calls.
+            # Walking the graph is slow, so it is done only when the number of collectives between two calls is new.
             between = distributed_internals.collectives_so_far(self._group) - self._collectives_at_last_call
             if between not in self._harmless_counts:
                 self._mixes = has_exchange(loss)
@@ -157,17 +159,18 @@ class DataParallel(MultiRank):
         return super().plan_backward(window, loss, weight)
 
     @contextlib.contextmanager
-    def during_backward(self, window: Window, plan: BackwardPlan, closes: bool, one_pass: bool) -> Iterator[None]:
+    def during_backward(
+        self, window: Window, plan: BackwardPlan, closes: bool, one_pass: bool
+    ) -> Iterator[EarlyBuckets | None]:
         self._trainable.update(slot for slot in self._parameters.slots if slot.source.requires_grad)
         try:
             with contextlib.ExitStack() as stack:
                 if plan.runs and plan.weight == 0:
                     stack.enter_context(adding_nothing(plan.loss, self._parameters.sources, self._mixes))
-                if closes and one_pass and self._overlaps and not self._mixes:
-                    for handle in self._watch_gradients(window, self._begin(window)):
-                        stack.enter_context(handle)
+                overlaps = closes and one_pass and self._overlaps and not self._mixes
+                buckets = self._early_buckets(window) if overlaps else None
                 before = distributed_internals.collectives_so_far(self._group)
-                yield
+                yield buckets
                 self._collectives_at_last_call = distributed_internals.collectives_so_far(self._group)
                 own = self._round.reduction.started if self._round else 0
                 # User code may have collectives that have nothing to do with gradients.
@@ -204,31 +207,17 @@ class DataParallel(MultiRank):
             self._plan = LayoutGuard(sources), BucketPlan(slots, self._parameters, self._bucket_bytes)
         return self._plan[1]
 
-    def _watch_gradients(self, window: Window, reduction: Reduction) -> list[Any]:
-        """Starts each bucket as soon as it and those before it are complete. The last carries flags, and waits."""
-        assert self._plan is not None and self._accumulator is not None
-        accumulator, early = self._accumulator, self._plan[1].buckets[:-1]
-        if any(bucket.device != self._device for bucket in early):
-            return []  # Autograd would call from one thread per device.
-        missing = [{slot for slot in bucket.slots if slot.source.requires_grad} for bucket in early]
-        streams = CallersStreams([self._device])
-
-        def arrived(index: int, slot: Slot, source: Tensor) -> None:
-            streams.receive(source)
-            missing[index].discard(slot)
-            while reduction.started < len(early) and not missing[reduction.started]:
-                with streams.entered(self._device):
-                    accumulator.collect(window, early[reduction.started].slots)
-                    reduction.start_next(window.sums)
-
-        return [
-            slot.source.register_post_accumulate_grad_hook(partial(arrived, index, slot))
-            for index, slots in enumerate(missing)
-            for slot in slots
-        ]
+    def _early_buckets(self, window: Window) -> EarlyBuckets | None:
+        """Begins the window's collectives. The last bucket is never early: it carries flags about the whole pass."""
+        reduction = self._begin(window)
+        assert self._plan is not None
+        early = self._plan[1].buckets[:-1]
+        if not early or any(bucket.device != self._device for bucket in early):
+            return None  # With several devices, autograd's threads would send the buckets in no fixed order.
+        return EarlyBuckets([bucket.slots for bucket in early], reduction.start_next)
 
     def _finish(self, window: Window, reduction: Reduction, failed: bool) -> tuple[Gradients, Tensor]:
-        """Returns the sums of all slots, and the round's flags."""
+        """Sends the remaining buckets. Returns the reduced sums of all slots, and the flags summed over the ranks."""
         assert self._plan is not None
         plan, sums = self._plan[1], window.sums
         used = [(slot in sums or slot in reduction.had_sum) and slot not in window.weightless for slot in plan.slots]
@@ -239,7 +228,7 @@ class DataParallel(MultiRank):
         return Gradients(plan.slots, tensors), flags
 
     def _tell_of_failure(self, window: Window) -> None:
-        """The other ranks are in this window's collectives. Goes through them too, so that nothing hangs."""
+        """Joins this window's collectives after a failure on this rank, so that the others do not hang."""
         with contextlib.suppress(Exception):  # The first error is the one to report.
             window.sums.clear()
             self._parameters.clear_grads()
@@ -274,7 +263,7 @@ class DataParallel(MultiRank):
         if failed:
             raise AmpStepError("Another rank raised in this window's last backward pass, so all ranks dropped it.")
         if late:
-            # Reentrant checkpointing gave a parameter more gradient after its bucket had left. Send the rest.
+            # Reentrant checkpointing gave a parameter more gradient after its bucket had left, so the rest is sent now.
             self._overlaps = False
             rest, _ = self._reduction(self._plan[1], closing.table, closing.table_work).finish(window.sums)
             gradients.tensors = [a + b for a, b in zip(gradients.tensors, rest, strict=True)]
@@ -289,7 +278,7 @@ class DataParallel(MultiRank):
         return gradients, ScaledNorms.of(kept, gradients), totals
 
     def _expect_mixing(self, ranks_alike: bool) -> None:
-        """The backward pass communicated, and its graph did not show that beforehand."""
+        """Notes that backward passes exchange gradients between ranks, although the loss's graph did not show it."""
         self._mixes = True
         if not ranks_alike:
             self._log.warn_once(

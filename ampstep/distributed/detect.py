@@ -91,7 +91,10 @@ class Wrappers:
         *,
         accumulator: Accumulator | None,
     ) -> Ranks:
-        """`accumulator` is `None` if gradients are not final as autograd leaves them."""
+        """Takes the reduction of gradients over from the wrappers, and returns the object that does it.
+
+        `accumulator` is `None` under apex, which still changes the gradients after autograd has made them.
+        """
         for module in self._threaded:
             keep_autocast_dtype(module)
         if not (self.any or parameters.any_sharded):
@@ -108,5 +111,5 @@ class Wrappers:
 
         common = parameters, meter, table, log
         if self._ddp:
-            return DataParallel(*common, wrappers=self._ddp, accumulator=accumulator)
+            return DataParallel(*common, wrappers=self._ddp, may_overlap=accumulator is not None)
         return Sharded(*common, modules=self._fsdp, accumulator=accumulator)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ampstep._validation import checked_loss
+from ampstep.compat.profiling import phase
 from ampstep.compat.signals import Uninterrupted
 from ampstep.diagnostics.watchdog import Watchdog
 from ampstep.distributed.base import BackwardPlan, Ranks
@@ -16,13 +17,14 @@ from ampstep.gradients.window import Window
 from ampstep.hooks.calling import HookList
 from ampstep.policies.loss_scale import Scale
 from ampstep.policies.stray_gradients import StrayGradients
+from ampstep.tensors.precision import Precision
 from ampstep.update.agreement import Agreement
 from ampstep.weights.parameters import ParameterSet
 
 
 @dataclass(eq=False)
 class MicroBatches:
-    """Runs backward passes into the open window. `step` is for the hooks."""
+    """Runs backward passes into the open window. Its methods take `step` only to pass it on to the hooks."""
 
     state: StepState
     parameters: ParameterSet
@@ -33,7 +35,7 @@ class MicroBatches:
     strays: StrayGradients
     watchdog: Watchdog
     agreement: Agreement | None = None
-    """`None` on one process."""
+    """Checks that all ranks have the same settings. It is `None` on one process."""
 
     @property
     def window(self) -> Window:
@@ -44,62 +46,91 @@ class MicroBatches:
         return not self.state.reevaluates
 
     def check(self) -> None:
-        """Refuses what the user has changed since the last call, if it cannot be right."""
+        """Raises if the user has changed something since the last call that the backend or the ranks cannot handle."""
         self.backend.check()
         self.ranks.check()
 
-    def admit(self, loss: Tensor | None, weight: float) -> BackwardPlan:
-        """The last chance to refuse a micro-batch with the window intact. `loss` is `None` for a custom one."""
-        if loss is None:
-            self.backend.check_custom_backward()
+    def admit(self, loss: Tensor, weight: float, precision: Precision) -> BackwardPlan:
+        """Checks a micro-batch and plans its backward pass. A refusal here leaves the window as it was."""
+        self.watchdog.check_first_loss(loss, precision)
+        return self._plan(loss, weight)
+
+    def admit_custom(self, weight: float) -> BackwardPlan:
+        """As `admit`, for a micro-batch whose backward pass is the user's."""
+        self.backend.check_custom_backward()
+        return self._plan(None, weight)
+
+    def _plan(self, loss: Tensor | None, weight: float) -> BackwardPlan:
         self.parameters.refuse_resized(self.state.window.sums)
         self.before_work()
         return self.ranks.plan_backward(self.state.window, loss, weight)
 
     def before_work(self) -> None:
-        """For the calls that every rank makes: a micro-batch, and closing an open window."""
+        """Compares the ranks' settings and drops stray gradients. It may communicate, so every rank must call it.
+
+        That happens before each micro-batch, and before `flush()` closes a window.
+        """
         if self.agreement is not None:
             self.agreement.check()
         self.strays.drop()
 
-    def add(self, step: object, plan: BackwardPlan, loss: Tensor, retain_graph: bool, closes: bool) -> None:
-        window, hooks = self.state.window, self.hooks
-        share = self._count(plan)
-        if plan.weight:
-            window.add_loss(loss, share)
-        window.expects_more = not closes and self.state.accumulation_steps is not None
-        has_hooks = bool(hooks.on_backward) and loss.requires_grad
-
-        def backward(part: Tensor, retain: bool) -> None:
-            if has_hooks:
-                self.strays.drop()
-            if plan.runs:
-                self.backend.backward(part, window.scale * share, window, retain or retain_graph)
-                if has_hooks or not closes:
-                    self.backend.keep_safe(window)
-
-        with self.ranks.during_backward(window, plan, closes, not has_hooks), self.watchdog.around_backward(loss):
-            if has_hooks and hooks.take_over_backward(step, loss, backward):
-                self.strays.drop()
-            else:
-                backward(loss, False)
-
-    def add_custom(self, step: object, plan: BackwardPlan, function: Callable[[float], object], closes: bool) -> None:
-        window = self.state.window
-        share = self._count(plan)
-        with self.ranks.during_backward(window, plan, closes, False), self.watchdog.around_backward(None):
-            with torch.enable_grad():
-                returned = self.backend.custom_backward(
-                    function, window.scale * share, window if plan.runs else Window()
-                )
-            if returned is None:
-                raise TypeError("custom_backward's function returned None. Return the unscaled loss.")
-            loss = checked_loss(returned, may_be_constant=True)
+    def add(self, step: object, plan: BackwardPlan, loss: Tensor, retain_graph: bool) -> bool:
+        """Runs the backward pass of `loss` into the window. Returns whether the window is now to be closed."""
+        window, closes = self.state.window, self.state.next_closes
+        with phase("backward"):
+            share = self._count(plan)
             if plan.weight:
                 window.add_loss(loss, share)
-            if self.hooks.on_backward:
-                self.hooks.take_over_backward(step, loss.detach(), None)
-                self.strays.drop()
+            window.expects_more = not closes and self.state.accumulation_steps is not None
+            has_hooks = bool(self.hooks.on_backward) and loss.requires_grad
+            with (
+                self.ranks.during_backward(window, plan, closes, not has_hooks) as buckets,
+                self.watchdog.around_backward(loss),
+            ):
+                if has_hooks:
+                    self._backward_with_hooks(step, plan, loss, window.scale * share, retain_graph)
+                elif plan.runs:
+                    self.backend.backward(loss, window.scale * share, window, retain_graph, buckets)
+                    if not closes:
+                        self.backend.keep_safe(window)
+        return closes
+
+    def _backward_with_hooks(
+        self, step: object, plan: BackwardPlan, loss: Tensor, factor: float, retain_graph: bool
+    ) -> None:
+        """Lets the `on_backward` hooks run backward passes of their own, and runs the usual one if none has."""
+        window = self.state.window
+
+        def backward(part: Tensor, retain: bool) -> None:
+            self.strays.drop()
+            if plan.runs:
+                self.backend.backward(part, factor, window, retain or retain_graph)
+                self.backend.keep_safe(window)
+
+        if self.hooks.take_over_backward(step, loss, backward):
+            self.strays.drop()
+        else:
+            backward(loss, False)
+
+    def add_custom(self, step: object, plan: BackwardPlan, function: Callable[[float], object]) -> bool:
+        """As `add`, but `function` computes the loss and runs the backward passes."""
+        window, closes = self.state.window, self.state.next_closes
+        with phase("backward"):
+            share = self._count(plan)
+            with self.ranks.during_backward(window, plan, closes, False), self.watchdog.around_backward(None):
+                with torch.enable_grad():
+                    returned = self.backend.custom_backward(
+                        function, window.scale * share, window if plan.runs else Window()
+                    )
+                if returned is None:
+                    raise TypeError("custom_backward's function returned None. Return the unscaled loss.")
+                loss = checked_loss(returned, may_be_constant=True)
+                if plan.weight:
+                    window.add_loss(loss, share)
+                if self.hooks.on_backward:
+                    self.hooks.take_over_backward(step, loss.detach(), None)
+                    self.strays.drop()
+        return closes
 
     def dilute(self, micro_batches: int) -> None:
         """Counts micro-batches of weight 1 whose gradient is 0. Every rank must do the same."""
@@ -107,7 +138,7 @@ class MicroBatches:
             self._count(BackwardPlan(1.0, max(self.state.window.reference, 1.0), False, None))
 
     def _count(self, plan: BackwardPlan) -> float:
-        """Returns the micro-batch's weight, relative to the window's reference."""
+        """Counts a micro-batch in the window, and returns its weight relative to the window's reference."""
         window = self.state.window
         if not window.pending:
             window.open(self.scale.open_window(), self.scale.in_gradients)
@@ -115,12 +146,12 @@ class MicroBatches:
         return window.add(plan.weight, plan.reference)
 
     def complete(self) -> Window:
-        """The window, which takes no more micro-batches."""
+        """Returns the finished window, with its sums on the devices of the optimizer's parameters."""
         self.backend.deliver(self.state.window)
         return self.state.window
 
     def start_again(self) -> None:
-        """For another evaluation within one update."""
+        """Starts an empty window, for an optimizer that evaluates the loss again within one update."""
         self.state.window = Window()
 
     def resume(self, window: Window, rescale: bool) -> None:
@@ -128,7 +159,7 @@ class MicroBatches:
         self.parameters.clear_grads()
         self.state.window = window
         for slot in window.sums:
-            slot.buffer = None  # It would be a second sum.
+            slot.buffer = None  # The loaded sum takes the buffer's place, so keeping both would waste memory.
         if window.pending and rescale:
             old = window.scale
             window.open(self.scale.open_window(), self.scale.in_gradients)
@@ -136,7 +167,7 @@ class MicroBatches:
             window.rescale(window.scale / old)
 
     def end(self) -> None:
-        """The window was applied or skipped. From here on, hooks may call the step."""
+        """Forgets a window that has been applied or skipped. From here on, hooks may call the step."""
         self.state.window, self.state.busy = Window(), False
         self.ranks.after_window()
 
