@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -26,8 +26,14 @@ _TRAINERS_OWN = {
     "scheduler": "TrainingArguments(lr_scheduler_type=...), or Trainer's optimizers=(optimizer, scheduler)",
 }
 
+# The mixin always precedes a Trainer, so the type checker may take it for one.
+if TYPE_CHECKING:
+    _Base = Trainer
+else:
+    _Base = object
 
-class AmpStepMixin(trainer_internals.TrainerEvents):
+
+class AmpStepMixin(_Base):
     """Puts the step inside any subclass of `Trainer`: `class Mine(AmpStepMixin, Seq2SeqTrainer): pass`.
 
     It takes that class's arguments, and `step_options`, a dict of `OptimizerStep`'s.
@@ -53,101 +59,88 @@ class AmpStepMixin(trainer_internals.TrainerEvents):
 
     def create_accelerator_and_postprocess(self) -> None:
         """Refuses DeepSpeed, FSDP1 and XLA."""
-        trainer: Any = self
-        if trainer.args.deepspeed or getattr(trainer.args, "deepspeed_plugin", None):
+        if self.args.deepspeed or getattr(self.args, "deepspeed_plugin", None):
             raise frameworks.unsupported("DeepSpeed")
-        if trainer.args.device.type == "xla":
+        if self.args.device.type == "xla":
             raise frameworks.unsupported("XLA")
-        if (getattr(trainer.args, "fsdp_plugin_args", None) or {}).get("fsdp_version") == 1:
+        if (getattr(self.args, "fsdp_plugin_args", None) or {}).get("fsdp_version") == 1:
             raise frameworks.unsupported("FSDP1")
-        self._trainer().create_accelerator_and_postprocess()
+        super().create_accelerator_and_postprocess()
         # `accelerate launch` can ask for DeepSpeed or FSDP1 too.
-        if trainer.is_deepspeed_enabled:
+        if self.is_deepspeed_enabled:
             raise frameworks.unsupported("DeepSpeed")
-        if trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin.fsdp_version == 1:
+        if self.is_fsdp_enabled and self.accelerator.state.fsdp_plugin.fsdp_version == 1:
             raise frameworks.unsupported("FSDP1")
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         """Begins a window, and drops an open one that a callback has cut short."""
         if self.step is not None and self.step.pending:
             self.step.discard()
-        return self._trainer().get_batch_samples(*args, **kwargs)
+        return super().get_batch_samples(*args, **kwargs)
 
     def autocast_smart_context_manager(self, *args: Any, **kwargs: Any) -> AbstractContextManager[Any]:
         """The step's autocast, if a precision was asked for that Accelerate does not provide."""
         if self._ampstep_run is not None and self._ampstep_run.autocasts:
             return self._ampstep_run.step.autocast()
-        context: AbstractContextManager[Any] = self._trainer().autocast_smart_context_manager(*args, **kwargs)
-        return context
+        return super().autocast_smart_context_manager(*args, **kwargs)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         """Adds `skips` and `loss_scale` to the training logs."""
         if "loss" in logs and self.step is not None:
             logs.update(skips=self.step.skips, loss_scale=self.step.loss_scale)
-        self._trainer().log(logs, *args, **kwargs)
+        super().log(logs, *args, **kwargs)
 
-    # Trainer's private methods, by way of TrainerEvents.
+    # Trainer's private methods, which `trainer_internals.OVERRIDDEN` lists.
 
-    @contextmanager
-    def _ampstep_loading_weights(self) -> Iterator[None]:
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         """Keeps 16-bit parameters through a load. PEFT would replace a 16-bit adapter by a new fp32 one."""
-        trainer: Any = self
+        model: Any = self.model
         before = [
             (module, name, parameter, parameter.dtype)
-            for module in trainer.model.modules()
+            for module in model.modules()
             for name, parameter in module.named_parameters(recurse=False)
             if parameter.dtype in HALF_DTYPES and not torch_internals.is_dtensor(parameter)
         ]
-        yield
+        super()._load_from_checkpoint(*args, **kwargs)
         for module, name, parameter, dtype in before:
             if (loaded := getattr(module, name)).dtype != dtype:
                 parameter.data = loaded.data.to(dtype)
                 setattr(module, name, parameter)
 
-    @contextmanager
-    def _ampstep_training(self) -> Iterator[None]:
+    def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
+        """One attempt at training, which gets a step of its own."""
         self._ampstep_run = None
         with ExitStack() as self._ampstep_exit:
-            yield
+            return super()._inner_training_loop(batch_size, *args, **kwargs)
 
-    def _ampstep_prepared(self) -> None:
-        if self._ampstep_run is None:
-            self._ampstep_run = _Run(self, self._ampstep_options, self._ampstep_exit)
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        prepared = super()._prepare_for_training(*args, **kwargs)  # type: ignore[no-untyped-call]
+        self._ampstep_begin()
+        return prepared
 
-    def _ampstep_grad_norm(self) -> float:
+    def _clip_grad_norm(self, model: Any) -> None:
+        """Does nothing, since the step has clipped."""
+
+    def _get_grad_norm(self, model: Any, grad_norm: Tensor | None = None) -> float:
+        """Trainer calls this after a window's last `training_step`, and logs the result."""
         assert self._ampstep_run is not None
         return self._ampstep_run.close_window()
 
-    @contextmanager
-    def _ampstep_optimizer_files(self, saves: bool) -> Iterator[None]:
-        """Gives Trainer the bare optimizer while it saves or loads under FSDP.
-
-        torch calls `step()` on an optimizer that has no state, to have some to save or to load into.
-        Accelerate 1.15 would give it the wrapper, whose `step()` is switched off.
-        """
-        trainer: Any = self
-        if not trainer.is_fsdp_enabled:
-            yield
-            return
-        wrapper, trainer.optimizer = trainer.optimizer, frameworks.bare_optimizer(trainer.optimizer)
-        had_state = bool(trainer.optimizer.state)
-        try:
-            yield
-        finally:
-            if saves and not had_state:  # Otherwise Adam would count that call as its first update.
-                trainer.optimizer.state.clear()
-            trainer.optimizer = wrapper
-
-    def _ampstep_save(self, folder: str) -> None:
-        trainer: Any = self
-        if (run := self._ampstep_run) is not None and (trainer.args.should_save or run.step.saves_collectively):
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        with _bare_optimizer_under_fsdp(self, saves=True):
+            super()._save_optimizer_and_scheduler(output_dir)
+        if (run := self._ampstep_run) is not None and (self.args.should_save or run.step.saves_collectively):
             state = run.step.state_beside_optimizer()
-            if trainer.args.should_save and (trainer.args.process_index == 0 or not run.step.saves_collectively):
-                torch.save(state, Path(folder, _FILE))
+            if self.args.should_save and (self.args.process_index == 0 or not run.step.saves_collectively):
+                torch.save(state, Path(output_dir, _FILE))
 
-    def _ampstep_load(self, folder: str) -> None:
-        assert self._ampstep_run is not None
-        if not (path := Path(folder, _FILE)).exists():  # The stock Trainer saved this checkpoint.
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None:
+            return
+        run = self._ampstep_begin()  # The step must exist first, or torch would round the state to 16 bits.
+        with _bare_optimizer_under_fsdp(self, saves=False):
+            super()._load_optimizer_and_scheduler(checkpoint)
+        if not (path := Path(checkpoint, _FILE)).exists():  # The stock Trainer saved this checkpoint.
             return
         try:
             state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
@@ -156,7 +149,13 @@ class AmpStepMixin(trainer_internals.TrainerEvents):
                 f"{path} cannot be read ({type(error).__name__}: {str(error)[:200]}). Resume from another checkpoint, "
                 "or delete that file to go on without the masters' low bits and the hooks' state."
             ) from error
-        self._ampstep_run.step.load_beside_optimizer(state)
+        run.step.load_beside_optimizer(state)
+
+    def _ampstep_begin(self) -> "_Run":
+        """Builds this attempt's step, unless it exists. The model must be wrapped, and the optimizer made."""
+        if self._ampstep_run is None:
+            self._ampstep_run = _Run(self, self._ampstep_options, self._ampstep_exit)
+        return self._ampstep_run
 
 
 class AmpStepTrainer(AmpStepMixin, Trainer):
@@ -240,6 +239,26 @@ class _Run:
         with self.step.fp32_weights() if mode != self._mode else ExitStack():
             switch()
         self._mode = mode
+
+
+@contextmanager
+def _bare_optimizer_under_fsdp(trainer: Any, *, saves: bool) -> Iterator[None]:
+    """Gives Trainer the bare optimizer while it saves or loads under FSDP.
+
+    torch calls `step()` on an optimizer that has no state, to have some to save or to load into.
+    Accelerate 1.15 would give it the wrapper, whose `step()` is switched off.
+    """
+    if not trainer.is_fsdp_enabled:
+        yield
+        return
+    wrapper, trainer.optimizer = trainer.optimizer, frameworks.bare_optimizer(trainer.optimizer)
+    had_state = bool(trainer.optimizer.state)
+    try:
+        yield
+    finally:
+        if saves and not had_state:  # Otherwise Adam would count that call as its first update.
+            trainer.optimizer.state.clear()
+        trainer.optimizer = wrapper
 
 
 def _other_backward() -> UnsupportedError:

@@ -7,15 +7,15 @@ pytest.importorskip("accelerate")
 
 from ampstep import UnsupportedError
 from ampstep.compat import trainer_internals
-from ampstep.integrations.transformers import AmpStepTrainer
+from ampstep.integrations.transformers import AmpStepMixin, AmpStepTrainer
 from tests.integrations.trainer_runs import build, trained
 
 pytestmark = pytest.mark.cpu_only
 
 
 def test_the_list_is_complete():
-    own = {name for name in vars(trainer_internals.TrainerEvents) if not name.startswith(("__", "_ampstep", "_abc"))}
-    assert own - {"_trainer"} == set(trainer_internals.OVERRIDDEN)
+    own = {name for name in vars(AmpStepMixin) if name.startswith("_") and not name.startswith(("__", "_ampstep"))}
+    assert own == set(trainer_internals.OVERRIDDEN)
 
 
 def test_the_stock_trainer_calls_each_in_this_order(tmp_path):
