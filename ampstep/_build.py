@@ -51,7 +51,6 @@ from ampstep.update.agreement import Agreement, as_setting
 from ampstep.update.closures import checked_reevaluation
 from ampstep.update.micro_batches import MicroBatches
 from ampstep.update.pipeline import Pipeline
-from ampstep.update.settings import StepSettings
 from ampstep.update.updater import Updater
 from ampstep.weights.apex import ApexWeights
 from ampstep.weights.model_weights import ModelWeights
@@ -177,8 +176,9 @@ def build(
             "max_consecutive_skips": max_consecutive_skips,
             "reevaluate": reevaluates,
         }
-        settings = StepSettings(arguments, state, scale, skips, clipper, schedulers, hook_list)
-        micro_batches.agreement = Agreement(parameters, ranks, engines.choice, settings.topics, reevaluates)
+        micro_batches.agreement = Agreement(
+            arguments, state, parameters, ranks, engines.choice, scale, skips, clipper, schedulers, hook_list
+        )
     updater = Updater(parameters, engines, weights, compact, backend, decay, skips)
     sections = [
         ProgressSection(state, skips, scale),

@@ -1,19 +1,27 @@
 """Everything that must be the same on all ranks, for replicas to stay equal and for collectives to match."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
 
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from ampstep.compat import torch_internals
+from ampstep.compat import frameworks, torch_internals
 from ampstep.compat.optimizers import is_torchs
 from ampstep.distributed import replicas
 from ampstep.distributed.base import Ranks
 from ampstep.distributed.comparison import Topic, compare
 from ampstep.engines.choice import EngineChoice
 from ampstep.errors import UnsupportedError
+from ampstep.gradients.step_state import StepState
+from ampstep.hooks.assert_trained import AssertTrained
+from ampstep.hooks.calling import HookList
+from ampstep.policies.clipper import Clipper
+from ampstep.policies.loss_scale import Scale
+from ampstep.policies.schedulers import Schedulers
+from ampstep.policies.skipping import SkipPolicy
 from ampstep.weights.parameters import Group, ParameterSet, Slot
 
 # Of an optimizer that is not torch's, only these are known to mean the same on every rank.
@@ -30,14 +38,19 @@ _SAME_VALUES = (
 class Agreement:
     """Compares the ranks' settings once, in the first call, when they have loaded and set all that they will.
 
-    `step_topics` gives the step's own settings as they are at that time.
+    `arguments` has those arguments of the constructor that never change.
     """
 
+    arguments: Mapping[str, object]
+    state: StepState
     parameters: ParameterSet
     ranks: Ranks
     engine: EngineChoice
-    step_topics: Callable[[], list[Topic]]
-    reevaluates: bool
+    scale: Scale
+    skips: SkipPolicy
+    clipper: Clipper
+    schedulers: Schedulers
+    hooks: HookList
     is_reached: bool = False
 
     def check(self) -> None:
@@ -58,7 +71,7 @@ class Agreement:
         }
         unsharded = {f"{what} of {s.name}": sums[s] for what, sums in values.items() for s in trained if not s.sharded}
         topics = [
-            *self.step_topics(),
+            *self._step_topics(),
             Topic({"the wrapper": type(ranks).__name__, **ranks.settings()}, "Wrap the model alike on every rank."),
             Topic(self._optimizers(), _SAME_OPTIMIZER),
             Topic(_layouts(trained), "Build, cast and wrap the model alike on every rank."),
@@ -74,6 +87,40 @@ class Agreement:
                 )
         self.engine.for_update()  # The model may have moved to its device since the step was built.
         self.engine.compare(largest)
+
+    def _step_topics(self) -> list[Topic]:
+        progress = {
+            "the number of updates": self.skips.updates,
+            "the number of skips in a row": self.skips.skips_in_a_row,
+            "the number of micro-batches in the open window": self.state.window.pending,
+        }
+        arguments = {
+            **self.arguments,
+            "accumulation_steps": self.state.accumulation_steps,
+            "loss_scale": self.scale.describe(),
+            "max_grad_norm or clip": self.clipper.describe(),
+            "scheduler": self._schedulers(),
+        }
+        hooks = {
+            "hooks with before_update": "some" if self.hooks.before_update else "none",
+            "hooks of the class AssertTrained": sum(isinstance(hook, AssertTrained) for hook in self.hooks.all),
+        }
+        return [
+            Topic(progress, "Load the same checkpoint on every rank."),
+            Topic(arguments, "Build the step with the same arguments on every rank."),
+            Topic(hooks, "Such a hook makes the ranks communicate. Give it to all, and let it look at its rank."),
+        ]
+
+    def _schedulers(self) -> list[str]:
+        """Describes the schedulers, and torch's own with their numbers. Others' effects show in each update's rate."""
+        found = []
+        for each in map(frameworks.bare_scheduler, self.schedulers.all):
+            if isinstance(each, LRScheduler):
+                is_torchs = type(each).__module__ == LRScheduler.__module__
+                numbers = {name: v for name, v in vars(each).items() if is_torchs and type(v) in (int, float)}
+                listed = ", ".join(f"{name}={as_setting(numbers[name])}" for name in sorted(numbers) if name[0] != "_")
+                found.append(f"{type(each).__name__}({listed})")
+        return sorted(found)
 
     def _state_of(self, slot: Slot) -> list[Tensor]:
         """The optimizer's state to compare. It is none unless that is torch's, as others may keep state per rank."""
@@ -96,7 +143,7 @@ class Agreement:
 
     def _order(self) -> dict[str, object]:
         """The parameters' order, where it matters: ZeRO deals them out by it, and LBFGS joins them into one vector."""
-        matters = self.reevaluates or any(map(torch_internals.is_zero_redundancy, self.parameters.optimizers))
+        matters = self.state.reevaluates or any(map(torch_internals.is_zero_redundancy, self.parameters.optimizers))
         slots = self.parameters.slots if matters else ()
         return {f"the order of the optimizer's parameters, at place {place}": s.name for place, s in enumerate(slots)}
 
