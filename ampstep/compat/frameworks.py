@@ -6,7 +6,7 @@ is imported here: one that is not loaded has made no wrappers.
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -16,11 +16,10 @@ from ampstep.compat import torch_internals
 from ampstep.errors import UnsupportedError
 
 _FABRIC_MODULES = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
-_NOTHING = nullcontext()
 
 
 def _is(value: object, name: str, *modules: str) -> bool:
-    return any(isinstance(value, getattr(sys.modules.get(module), name, ())) for module in modules)
+    return any(isinstance(value, torch_internals.loaded(module, name)) for module in modules)
 
 
 def _is_accelerated(optimizer: Any) -> bool:
@@ -107,13 +106,10 @@ class Framework:
                     f"updates after every {accumulation_steps} micro-batch(es). Pass accumulation_steps={theirs}.",
                 )
 
-    def allowing_backward(self) -> AbstractContextManager[None]:
-        """Lets the step run a backward pass. Under mixed precision Fabric refuses any but its own equivalent one."""
-        return self._as_fabrics_backward() if self._has_fabric else _NOTHING
-
     @contextmanager
-    def _as_fabrics_backward(self) -> Iterator[None]:
-        modules: list[Any] = [sys.modules[name] for name in _FABRIC_MODULES if name in sys.modules]
+    def allowing_backward(self) -> Iterator[None]:
+        """Lets the step run a backward pass. Under mixed precision Fabric refuses any but its own equivalent one."""
+        modules: list[Any] = [sys.modules[name] for name in _FABRIC_MODULES if self._has_fabric and name in sys.modules]
         before = [module._in_fabric_backward for module in modules]
         try:
             for module in modules:
