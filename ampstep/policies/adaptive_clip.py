@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from ampstep._validation import one_of, positive_number, whole_number
 from ampstep.gradients.norms import Norms
-from ampstep.policies.clipper import NO_CLIPPING, Clipper, Clipping, ClipSettings, norm_factor
+from ampstep.policies.clipper import NO_CLIPPING, Clipper, Clipping, norm_factor
 from ampstep.weights.parameters import Slot
 
 # A norm within a few tens of percent of the usual one is no spike, however steady the run has been.
@@ -19,7 +19,7 @@ _MAD_TO_DEVIATION = 1.4826
 _HIGHEST_LEVEL = math.log(sys.float_info.max)
 
 
-class AdaptiveClip(ClipSettings):
+class AdaptiveClip:
     """Clips or skips a gradient whose norm is a spike among the recent ones. It needs no tuning.
 
     A spike lies more than `z_threshold` standard deviations above the running mean, as in ZClip (Kumar, Owen, Roy
@@ -56,6 +56,7 @@ class AdaptiveClip(ClipSettings):
         return self._statistics.threshold
 
     def __clipper__(self) -> Clipper:
+        """The special name keeps this method out of the public interface."""
         return SpikeClipper(self, self._statistics, skips=self._on_spike == "skip")
 
     def state_dict(self) -> dict[str, Any]:

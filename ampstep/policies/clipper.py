@@ -53,13 +53,6 @@ class Clipper(ABC):
         """Learns from a finite window that was applied, or skipped as a spike."""
 
 
-class ClipSettings(ABC):
-    """What users pass as `clip`. The method has a special name so that it is no part of their public interface."""
-
-    @abstractmethod
-    def __clipper__(self) -> Clipper: ...
-
-
 def norm_factor(max_norm: float, norm: float) -> float:
     """The formula of `torch.nn.utils.clip_grad_norm_`."""
     return min(1.0, max_norm / (norm + NORM_EPSILON)) if norm else 1.0

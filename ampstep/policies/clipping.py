@@ -8,12 +8,13 @@ from typing import Any
 
 from ampstep._validation import flag, positive_number
 from ampstep.gradients.norms import NormLimit, Norms
-from ampstep.policies.clipper import NO_CLIPPING, ClipFunction, Clipper, Clipping, ClipSettings, norm_factor
+from ampstep.policies.adaptive_clip import AdaptiveClip
+from ampstep.policies.clipper import NO_CLIPPING, ClipFunction, Clipper, Clipping, norm_factor
 from ampstep.weights.parameters import Slot
 
 
 @dataclass(frozen=True)
-class ClipNorm(ClipSettings):
+class ClipNorm:
     """Multiplies the gradient by `min(1, max_norm / (norm + 1e-6))`, as `clip_grad_norm_` does.
 
     `norm_type` is the norm's order, or `math.inf`. With `per_group`, each parameter group is clipped by its own norm.
@@ -30,21 +31,15 @@ class ClipNorm(ClipSettings):
         object.__setattr__(self, "norm_type", order)
         object.__setattr__(self, "per_group", flag("per_group", self.per_group))
 
-    def __clipper__(self) -> Clipper:
-        return NormClipper(self)
-
 
 @dataclass(frozen=True)
-class ClipValue(ClipSettings):
+class ClipValue:
     """Clamps each element of the gradient to `[-limit, limit]`; real and imaginary parts each on their own."""
 
     limit: float
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "limit", positive_number("limit", self.limit, allow_inf=True))
-
-    def __clipper__(self) -> Clipper:
-        return ValueClipper(self.limit)
 
 
 class NoClipper(Clipper):
@@ -129,7 +124,11 @@ def make_clipper(clip: object, max_grad_norm: float | None) -> Clipper:
         clip = ClipNorm(positive_number("max_grad_norm", max_grad_norm, allow_inf=True))
     if clip is None:
         return NoClipper()
-    if isinstance(clip, ClipSettings):
+    if isinstance(clip, ClipNorm):
+        return NormClipper(clip)
+    if isinstance(clip, ClipValue):
+        return ValueClipper(clip.limit)
+    if isinstance(clip, AdaptiveClip):
         return clip.__clipper__()
     if callable(clip) and not isinstance(clip, type):
         _check_signature(clip)
