@@ -44,8 +44,12 @@ def cast_model(
             kept.update(module.modules())
 
     in_fp32 = {each for module in kept for each in module.parameters(recurse=False)}
-    _refuse_sharded(model, dtype, in_fp32)
-    _cast_parameters(model, dtype, in_fp32)
+    targets = {p: torch.float32 if p in in_fp32 else dtype for p in model.parameters() if p.is_floating_point()}
+    for name, each in model.named_parameters():
+        # Assigning to a DTensor's `.data` would change the dtype that it shows, but not its shard.
+        if is_dtensor(each) and each in targets and each.dtype != targets[each]:
+            raise UnsupportedError(f"{name} is sharded already, and cannot be cast. Call cast_model before sharding.")
+    _cast_parameters(targets)
     for module in model.modules():
         _widen_buffers(module, torch.float32 if module in kept else dtype)
         unwrap(module)
@@ -66,24 +70,11 @@ def _has_spectral_norm(module: nn.Module) -> bool:
     return any(name.removesuffix("orig") + "u" in buffers for name, _ in module.named_parameters(recurse=False))
 
 
-def _refuse_sharded(model: nn.Module, dtype: torch.dtype, in_fp32: set[nn.Parameter]) -> None:
-    """Refuses to cast a DTensor. Assigning to its `.data` would change the dtype that it shows, but not its shard."""
-    for name, each in model.named_parameters():
-        if (
-            is_dtensor(each)
-            and each.is_floating_point()
-            and each.dtype != (torch.float32 if each in in_fp32 else dtype)
-        ):
-            raise UnsupportedError(f"{name} is sharded already, and cannot be cast. Call cast_model before sharding.")
-
-
-def _cast_parameters(model: nn.Module, dtype: torch.dtype, in_fp32: set[nn.Parameter]) -> None:
-    parameters = [each for each in model.parameters() if each.is_floating_point()]
+def _cast_parameters(targets: dict[nn.Parameter, torch.dtype]) -> None:
     # Parameters that are one piece of memory stay so. The places are taken first, since casting frees memory.
-    places = [place_of(each) if span_of(each) else None for each in parameters]
+    places = [place_of(each) if span_of(each) else None for each in targets]
     cast: dict[tuple[Place, torch.dtype], Tensor] = {}
-    for parameter, place in zip(parameters, places, strict=True):
-        target = torch.float32 if parameter in in_fp32 else dtype
+    for (parameter, target), place in zip(targets.items(), places, strict=True):
         parameter.grad = None
         data = parameter.data.to(target)
         parameter.data = data if place is None else cast.setdefault((place, target), data)
