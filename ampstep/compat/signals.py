@@ -4,7 +4,7 @@ import ctypes
 import os
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from threading import get_ident, main_thread
 from time import monotonic
 from types import FrameType
@@ -94,17 +94,11 @@ class Uninterrupted:
                 if _signal.getsignal(number) is stand_in:  # Otherwise user code has set its own handler.
                     _set_handler(number, stand_in.handler)
         finally:
-            if self.held:
-                self._deliver()
-
-    def _deliver(self) -> None:
-        stand_in = next(iter(self.held))
-        number, frame, _ = self.held.pop(stand_in)
-        try:
-            stand_in.handler(number, frame)
-        finally:
-            if self.held:
-                self._deliver()
+            # The stack calls the handlers in the order of their signals, even if one of them raises.
+            with ExitStack() as calls:
+                while self.held:
+                    stand_in, (number, frame, _since) = self.held.popitem()
+                    calls.callback(stand_in.handler, number, frame)
 
 
 class _StandIn:
