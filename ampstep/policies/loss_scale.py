@@ -1,7 +1,7 @@
 """The loss scale, as a state machine that knows nothing of optimizers."""
 
+import ctypes
 import math
-import struct
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -193,11 +193,8 @@ def make_scale(loss_scale: float | LossScale | GradScaler | None, *, computes_in
 
 
 def to_fp32(value: float) -> float:
-    """Rounds as GradScaler's fp32 tensor does."""
-    try:
-        return float(struct.unpack("f", struct.pack("f", value))[0])
-    except OverflowError:
-        return math.inf
+    """Rounds as GradScaler's fp32 tensor does. A value that is too large becomes infinite."""
+    return ctypes.c_float(value).value
 
 
 def _fp32_scale(name: str, value: object) -> float:
