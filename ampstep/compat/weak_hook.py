@@ -11,17 +11,10 @@ class WeakHook:
     """Calls a method while its object lives. A copy, as made by `deepcopy(model)` or pickle, does nothing."""
 
     def __init__(self) -> None:
-        self._method: Callable[[], Callable[..., Any] | None] = lambda: None
-
-    def bind(self, method: Callable[..., Any]) -> None:
-        self._method = weakref.WeakMethod(method)
-
-    @property
-    def method(self) -> Callable[..., Any] | None:
-        return self._method()
+        self.reference: Callable[[], Callable[..., Any] | None] = lambda: None
 
     def __call__(self, *args: Any) -> Any:
-        return None if (method := self._method()) is None else method(*args)
+        return None if (method := self.reference()) is None else method(*args)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return WeakHook, ()
@@ -35,9 +28,9 @@ class Registration:
         self.__setstate__((hook, register(hook, **options), method))
 
     def __getstate__(self) -> tuple[WeakHook, RemovableHandle, Any]:
-        return self._hook, self._handle, self._hook.method
+        return self._hook, self._handle, self._hook.reference()
 
     def __setstate__(self, state: tuple[WeakHook, RemovableHandle, Any]) -> None:
         self._hook, self._handle, method = state
-        self._hook.bind(method)
+        self._hook.reference = weakref.WeakMethod(method)
         weakref.finalize(self, self._handle.remove)
