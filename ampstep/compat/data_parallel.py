@@ -5,8 +5,7 @@ it would be fp16, with no loss scale.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,13 +29,8 @@ class _ApplyInCallersDtype:
         device_type = module.src_device_obj.type
         if torch.is_autocast_enabled(device_type):
             dtype = torch.get_autocast_dtype(device_type)
-            replicas = [partial(_call_in, device_type, dtype, replica) for replica in replicas]
+            replicas = [torch.autocast(device_type, dtype)(replica) for replica in replicas]
         return type(module).parallel_apply(module, replicas, *args, **kwargs)
 
     def __reduce__(self) -> tuple[type, tuple[object]]:
         return type(self), (self._module(),)
-
-
-def _call_in(device_type: str, dtype: torch.dtype, replica: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with torch.autocast(device_type, dtype):
-        return replica(*args, **kwargs)
