@@ -74,8 +74,6 @@ def usable_device(name: str | None) -> torch.device:
 
 
 def checked_weight(weight: float | Tensor) -> float:
-    if type(weight) is float and 0 <= weight < math.inf:
-        return weight
     if isinstance(weight, Tensor):
         if weight.numel() != 1:
             raise ValueError(f"weight must be one number, got a tensor of shape {tuple(weight.shape)}. Sum it first.")

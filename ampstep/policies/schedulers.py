@@ -45,12 +45,10 @@ class Schedulers:
 
     def advance(self, updates: int) -> None:
         for each in self.all:
-            if not _is_function(each):
-                frameworks.advance(each)
-            elif "returned rate" in self._log:
-                each(updates)
-            else:
+            if _is_function(each):
                 self._call_and_check(each, updates)
+            else:
+                frameworks.advance(each)
 
     def _call_and_check(self, function: Callable[[int], Any], updates: int) -> None:
         before, returned = self._options(), function(updates)
