@@ -72,6 +72,10 @@ class Rule:
     decouples_decay: Callable[[Optimizer, Group], bool] = lambda optimizer, group: False
     """Whether `weight_decay` shrinks the weight, rather than adding to the gradient."""
 
+    @property
+    def option_count(self) -> int:
+        return self.coefficients.__code__.co_argcount - 1
+
     def formula(self, group: Group) -> "Formula":
         return Formula(self, tuple(bool(group[option]) for option in self.switches))
 

@@ -25,7 +25,7 @@ class Compiler:
 
     def coefficients(self, rule: Rule) -> Any:
         """Compiles the rule's `coefficients` as `(step, *MAX_OPTIONS) -> MAX_COEFFICIENTS`."""
-        options, used = _OPTIONS[: arity(rule.coefficients) - 1], _coefficients_of(rule)
+        options, used = _OPTIONS[: rule.option_count], _coefficients_of(rule)
         call = _Signature(["step", *options], used)
         padded = _Signature(["step", *_OPTIONS], used + ["step"] * (MAX_COEFFICIENTS - len(used)))
         return self._adapted(f"{rule.name}_coefficients", rule.coefficients, call, padded)
@@ -69,9 +69,5 @@ def source_stamp(paths: Iterable[str]) -> str:
     return f"{zlib.crc32(b''.join(file.read_bytes() for file in files)):x}"
 
 
-def arity(function: Callable[..., Any]) -> int:
-    return len(inspect.signature(function).parameters)
-
-
 def _coefficients_of(rule: Rule) -> list[str]:
-    return _COEFFICIENTS[: arity(rule.update) - 2 - len(rule.state) - len(rule.switches)]
+    return _COEFFICIENTS[: rule.update.__code__.co_argcount - 2 - len(rule.state) - len(rule.switches)]

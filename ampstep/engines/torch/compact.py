@@ -1,7 +1,7 @@
 """The second pass on compact storage, in plain torch operations: for any device, and pack by pack."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -12,17 +12,20 @@ from ampstep.engines.base import Update
 from ampstep.engines.options import FACTOR, KEEP, L2, OPTION_COLUMNS, OWN, option_table
 from ampstep.engines.plan import Variant, formulas_of
 from ampstep.engines.rules import RULE_OF
+from ampstep.engines.rules.base import Rule
 from ampstep.storage.keys import keys_for
 from ampstep.storage.moments import Moment, Moments
 from ampstep.storage.packs import Pack, packs_of
 from ampstep.storage.split import SplitMasters, in_order_of
 from ampstep.tensors import layout, multi_tensor
 from ampstep.tensors.devices import widest_float
+from ampstep.tensors.elementwise import Number
 from ampstep.tensors.tables import KINDS, NONE
 from ampstep.tensors.transfers import moved, upload
 from ampstep.weights.parameters import Slot
 
 _CPU = torch.device("cpu")
+_Row = Sequence[float | Tensor]
 
 
 def covered(update: Update) -> list[bool]:
@@ -57,91 +60,96 @@ def apply(update: Update) -> None:
         variant = Variant.of(slot, gradient, formulas[slot.group])
         alike.setdefault((variant, slot.group, gradient.device), []).append(index)
     (optimizer,) = update.optimizers
-    table, first_group = (
-        option_table(update, RULE_OF[type(optimizer)]),
-        update.parameters.group_indices[optimizer].start,
-    )
+    table = option_table(update, RULE_OF[type(optimizer)])
     for (variant, group, _), indices in alike.items():
         slots, tensors = [gradients.slots[i] for i in indices], [gradients.tensors[i] for i in indices]
-        part, start = replace(gradients, slots=slots, tensors=tensors), (group - first_group) * OPTION_COLUMNS
-        _Batch(replace(update, gradients=part), variant, table[start : start + OPTION_COLUMNS]).run(fresh)
+        start = (group - update.parameters.group_indices[optimizer].start) * OPTION_COLUMNS
+        _apply_alike(update, variant, slots, tensors, table[start : start + OPTION_COLUMNS], fresh)
     # Autograd must notice that weights it has saved were overwritten.
     torch.autograd.graph.increment_version([slot.parameter for slot in gradients.slots])
     mark_stepped(optimizer)
 
 
-class _Batch:
-    """Tensors of one variant, group and device. `options` is that group's row of the `option_table`."""
+@dataclass
+class Operands:
+    """What the update of one variant writes. The trial of the triton kernel takes `update` as its reference."""
 
-    def __init__(self, update: Update, variant: Variant, options: Sequence[float | Tensor]) -> None:
-        self._update, self._variant, self._rule = update, variant, variant.formula.rule
-        slots = self._slots = update.gradients.slots
-        self._weights = [local(slot.parameter).detach() for slot in slots]
-        self._targets = [local(slot.target).detach() for slot in slots]
-        self._gradients = list(map(in_order_of, self._weights, update.gradients.tensors))
-        self._split = SplitMasters.of(slots) if variant.master_bits else None
-        self._states = [update.parameters.state_of(slot) for slot in slots]
-        self._moments = {key: self._moments_of(key) for key in variant.formula.state}
-        self._options = options
+    variant: Variant
+    weights: Sequence[Tensor]
+    targets: Sequence[Tensor]
+    """The fp32 weights or whole masters, unless the masters are `split`."""
+    split: SplitMasters | None
+    moments: dict[str, Moments]
 
-    def _moments_of(self, key: str) -> Moments:
-        return Moments([moment for state in self._states if (moment := Moment.find(state, key)) is not None])
+    def masters(self, pack: Pack) -> Tensor:
+        return pack.read(self.targets) if self.split is None else self.split.load(pack)
 
-    def run(self, fresh: set[Slot]) -> None:
-        numbers = self._numbers(self._count_steps(fresh))
-        keys = keys_for(self._update.seed, [slot.position for slot in self._slots])
-        for pack in packs_of(self._weights):
-            keep, *coefficients = pack.spread(numbers).split(1, dim=1)
-            self._run_on(pack, keep, coefficients, pack.noise(keys) if self._variant.needs_noise else None)
+    def update(
+        self, pack: Pack, grad: Tensor, keep: Tensor, l2: Number, coefficients: Sequence[Tensor], noise: Tensor | None
+    ) -> None:
+        """Updates one pack. `grad` is its true and clipped gradient."""
+        (rule, switches), weight = self.variant.formula, self.masters(pack)
+        has_whole_masters = self.split is None and self.variant.weight_kind != NONE
+        if has_whole_masters:
+            seen = pack.read(self.weights)
+            weight = torch.where(weight.to(seen.dtype) == seen, weight, seen)
+        weight = weight * keep
+        if l2:
+            grad += l2 * weight
+        state = [self.moments[key].load(pack) if key in self.moments else grad for key in rule.state]
+        weight, *state = rule.update(weight, grad, *state, *coefficients, *switches)
+        for key, moments in self.moments.items():
+            moments.store(pack, state[rule.state.index(key)], noise)
+        if self.split is None:
+            pack.write(self.targets, weight)
+        else:
+            self.split.store(pack, weight, noise)
+        if has_whole_masters:
+            pack.write(self.weights, weight.to(self.weights[0].dtype))
 
-    def _count_steps(self, fresh: set[Slot]) -> Tensor:
-        if not self._rule.counts_steps:
-            return torch.tensor([1 if slot in fresh else 2 for slot in self._slots], device=_CPU)
-        steps = [state["step"].view(()) for state in self._states]
-        multi_tensor.increment_(steps)
-        if len({step.device for step in steps}) > 1:
-            steps = [moved(step, self._weights[0].device) for step in steps]
-        return torch.stack(steps)
 
-    def _numbers(self, steps: Tensor) -> Tensor:
-        """A row per tensor: what decay keeps, and the rule's coefficients. The host's, unless the device has a part."""
-        device, group = self._weights[0].device, self._update.parameters.groups[self._slots[0].group]
-        own = len(self._rule.options(group))
-        options = [self._options[KEEP], *self._options[OWN : OWN + own]]
-        home = device if not steps.is_cpu or any(isinstance(each, Tensor) for each in options) else _CPU
-        dtype = widest_float(home)
-        keep, *given = (
-            each.to(home, dtype) if isinstance(each, Tensor) else torch.full((), each, dtype=dtype, device=home)
-            for each in options
-        )
-        keep = torch.where(upload([slot.decays for slot in self._slots], torch.bool, home), keep, 1)
-        columns = torch.broadcast_tensors(keep, *self._rule.coefficients(moved(steps, home).to(dtype), *given))
-        return moved(torch.stack(columns, dim=1).float(), device)
+def _apply_alike(
+    update: Update, variant: Variant, slots: list[Slot], gradients: list[Tensor], options: _Row, fresh: set[Slot]
+) -> None:
+    """Updates tensors of one variant, group and device. `options` is that group's row of the `option_table`."""
+    rule, states = variant.formula.rule, list(map(update.parameters.state_of, slots))
+    weights = [local(slot.parameter).detach() for slot in slots]
+    targets = [local(slot.target).detach() for slot in slots]
+    gradients = list(map(in_order_of, weights, gradients))
+    moments = {
+        key: Moments([moment for state in states if (moment := Moment.find(state, key)) is not None])
+        for key in variant.formula.state
+    }
+    operands = Operands(variant, weights, targets, SplitMasters.of(slots) if variant.master_bits else None, moments)
+    if rule.counts_steps:
+        steps = _count_steps([state["step"].view(()) for state in states], weights[0].device)
+    else:
+        steps = torch.tensor([1 if slot in fresh else 2 for slot in slots], device=_CPU)
+    numbers, keys = _numbers(rule, slots, options, steps), keys_for(update.seed, [slot.position for slot in slots])
+    for pack in packs_of(weights):
+        keep, *coefficients = pack.spread(numbers).split(1, dim=1)
+        grad = pack.read(gradients).float() * options[FACTOR]
+        if update.limit is not None:
+            grad.clamp_(-update.limit, update.limit)
+        operands.update(pack, grad, keep, options[L2], coefficients, pack.noise(keys) if variant.needs_noise else None)
 
-    def _run_on(self, pack: Pack, keep: Tensor, coefficients: Sequence[Tensor], noise: Tensor | None) -> None:
-        weight = self._load_weights(pack) * keep
-        grad = pack.read(self._gradients).float() * self._options[FACTOR]
-        if (limit := self._update.limit) is not None:
-            grad.clamp_(-limit, limit)
-        if self._options[L2]:
-            grad += self._options[L2] * weight
-        state = [self._moments[key].load(pack) if key in self._moments else grad for key in self._rule.state]
-        weight, *state = self._rule.update(weight, grad, *state, *coefficients, *self._variant.formula.switches)
-        for key, values in zip(self._rule.state, state, strict=True):
-            if key in self._moments:
-                self._moments[key].store(pack, values, noise)
-        if self._split is not None:
-            self._split.store(pack, weight, noise)
-            return
-        pack.write(self._targets, weight)
-        if self._variant.weight_kind != NONE:
-            pack.write(self._weights, weight.to(self._weights[0].dtype))
 
-    def _load_weights(self, pack: Pack) -> Tensor:
-        if self._split is not None:
-            return self._split.load(pack)
-        exact = pack.read(self._targets)
-        if self._variant.weight_kind == NONE:
-            return exact
-        seen = pack.read(self._weights)
-        return torch.where(exact.to(seen.dtype) == seen, exact, seen)
+def _count_steps(steps: list[Tensor], device: torch.device) -> Tensor:
+    multi_tensor.increment_(steps)
+    if len({step.device for step in steps}) > 1:
+        steps = [moved(step, device) for step in steps]
+    return torch.stack(steps)
+
+
+def _numbers(rule: Rule, slots: list[Slot], options: _Row, steps: Tensor) -> Tensor:
+    """A row per tensor: what decay keeps, and the rule's coefficients. The host's, unless the device has a part."""
+    device, inputs = local(slots[0].parameter).device, [options[KEEP], *options[OWN : OWN + rule.option_count]]
+    home = device if not steps.is_cpu or any(isinstance(each, Tensor) for each in inputs) else _CPU
+    dtype = widest_float(home)
+    keep, *given = (
+        each.to(home, dtype) if isinstance(each, Tensor) else torch.full((), each, dtype=dtype, device=home)
+        for each in inputs
+    )
+    keep = torch.where(upload([slot.decays for slot in slots], torch.bool, home), keep, 1)
+    columns = torch.broadcast_tensors(keep, *rule.coefficients(moved(steps, home).to(dtype), *given))
+    return moved(torch.stack(columns, dim=1).float(), device)

@@ -10,7 +10,6 @@ from torch import Tensor
 from ampstep.engines import plan
 from ampstep.engines.options import FACTOR, KEEP, L2, LIMIT, OWN
 from ampstep.engines.rules.base import Rule
-from ampstep.engines.rules.binding import arity
 from ampstep.engines.triton import kernels, launches
 from ampstep.engines.triton.trial.scratch import Scratch, compare, doubles, uniform
 
@@ -26,8 +25,7 @@ _GROUPS = [
 
 def coefficients_for(rule: Rule, steps: Tensor, options: Sequence[float]) -> list[Tensor]:
     """The rule's coefficients in fp64, each with the shape of `steps`."""
-    count = arity(rule.coefficients) - 1
-    return [each.double().expand_as(steps) for each in rule.coefficients(steps, *doubles(options[:count]))]
+    return [each.double().expand_as(steps) for each in rule.coefficients(steps, *doubles(options[: rule.option_count]))]
 
 
 def try_decide(device: torch.device, rule: Rule) -> None:

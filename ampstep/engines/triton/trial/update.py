@@ -1,4 +1,4 @@
-"""The trial of `apply`, against the same rule and the same formats in plain torch operations on the CPU."""
+"""The trial of `apply`, against the torch engine's update of the same variant on the CPU."""
 
 import math
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from ampstep.engines import plan
 from ampstep.engines.options import FACTOR, KEEP, L2, LIMIT, OWN
 from ampstep.engines.plan import GRAD, SCALES, STATE, TARGET, WEIGHT, Variant
 from ampstep.engines.rules.base import MAX_COEFFICIENTS
+from ampstep.engines.torch.compact import Operands
 from ampstep.engines.triton import kernels, launches
 from ampstep.engines.triton.trial.decision import coefficients_for
 from ampstep.engines.triton.trial.scratch import CHUNK, Scratch, chunks_for, compare, doubles, uniform
@@ -23,6 +24,9 @@ from ampstep.tensors.tables import BF16, FP16, FP32, NONE, SIGNED8, UNSIGNED8
 # The largest relative spacing of each format, and of split masters by their bits.
 _STEPS = {FP32: 0.0, FP16: 2.0**-10, BF16: 2.0**-7, SIGNED8: 2.0**-3, UNSIGNED8: 2.0**-3}
 _MASTER_STEPS = {0: 0.0, 32: 0.0, 24: 2.0**-15, 16: 2.0**-7}
+
+_Tensors = dict[int, Tensor]
+"""The tensors of one parameter, by their rows in the plan's table."""
 
 
 class _Case(NamedTuple):
@@ -55,81 +59,61 @@ def _cases() -> list[_Case]:
     ]
 
 
-class _Parameter:
-    """The tensors of one parameter on the CPU, by their rows in the plan's table."""
+def _drawn(variant: Variant, case: _Case) -> _Tensors:
+    rule, size = variant.formula.rule, case.size
+    # The master's sign is the opposite of the gradient's, so that the update adds to its magnitude.
+    master = uniform(size, -2, -1, 0)
+    if size > 3 and not case.l2:
+        master[3] = -math.inf  # A mask holds infinities.
+    spread = doubles(np.where((np.arange(size) % 7 == 0) & case.is_spread, 2.0**-15, 1)).float()
+    tensors = {GRAD: (uniform(size, 1, 2, 1) * spread).to(DTYPES[variant.gradient_kind])}
+    if variant.weight_kind != NONE:
+        tensors[WEIGHT] = master.to(DTYPES[variant.weight_kind])
+        tensors[WEIGHT][::5] *= 3  # These are the user's edits.
+    if not variant.master_bits:
+        tensors[TARGET] = master
+    elif variant.master_bits > 16:
+        dtype = LOW_DTYPES[variant.master_bits]
+        tensors[TARGET] = uniform(size, 0, torch.iinfo(dtype).max, 2).to(dtype)
+    for place, (key, kind) in enumerate(zip(rule.state, variant.state_kinds, strict=False)):
+        if kind != NONE:
+            values = uniform(size, 0.01, 0.5, 3 + place) * spread * case.magnitude
+            values = (values.abs() + case.magnitude) * case.magnitude if key in rule.squares else values
+            stored = Moment(values).converted(values, kind).tensors
+            tensors.update(zip((STATE + place, SCALES + place), stored, strict=False))
+    return tensors
 
-    def __init__(self, variant: Variant, tensors: dict[int, Tensor]) -> None:
-        self.tensors, self._variant = tensors, variant
-        self._pack = Pack([Piece(0, 0, len(tensors[GRAD]))], tensors[GRAD].device)
-        self._moments = {
-            place: Moments([Moment(tensors[STATE + place], tensors.get(SCALES + place))])
-            for place, kind in enumerate(variant.state_kinds)
-            if kind != NONE
-        }
-        lows = [tensors[TARGET]] if TARGET in tensors else []
-        self._split = SplitMasters([tensors[WEIGHT]], lows) if variant.master_bits else None
 
-    @staticmethod
-    def drawn(variant: Variant, case: _Case) -> "_Parameter":
-        rule, size = variant.formula.rule, case.size
-        # The master's sign is the opposite of the gradient's, so that the update adds to its magnitude.
-        master = uniform(size, -2, -1, 0)
-        if size > 3 and not case.l2:
-            master[3] = -math.inf  # A mask holds infinities.
-        spread = doubles(np.where((np.arange(size) % 7 == 0) & case.is_spread, 2.0**-15, 1)).float()
-        tensors = {GRAD: (uniform(size, 1, 2, 1) * spread).to(DTYPES[variant.gradient_kind])}
-        if variant.weight_kind in (FP16, BF16):
-            tensors[WEIGHT] = master.to(DTYPES[variant.weight_kind])
-            tensors[WEIGHT][::5] *= 3  # These are the user's edits.
-        if not variant.master_bits:
-            tensors[TARGET] = master
-        elif variant.master_bits > 16:
-            dtype = LOW_DTYPES[variant.master_bits]
-            tensors[TARGET] = uniform(size, 0, torch.iinfo(dtype).max, 2).to(dtype)
-        for place, (key, kind) in enumerate(zip(rule.state, variant.state_kinds, strict=False)):
-            if kind != NONE:
-                values = uniform(size, 0.01, 0.5, 3 + place) * spread * case.magnitude
-                values = (values.abs() + case.magnitude) * case.magnitude if key in rule.squares else values
-                stored = Moment(values).converted(values, kind).tensors
-                tensors.update(zip((STATE + place, SCALES + place), stored, strict=False))
-        return _Parameter(variant, tensors)
+def _operands(variant: Variant, tensors: _Tensors) -> tuple[Operands, Pack]:
+    weights, targets = ([tensors[row]] if row in tensors else [] for row in (WEIGHT, TARGET))
+    moments = {
+        key: Moments([Moment(tensors[STATE + place], tensors.get(SCALES + place))])
+        for place, key in enumerate(variant.formula.rule.state)
+        if STATE + place in tensors
+    }
+    split = SplitMasters(weights, targets) if variant.master_bits else None
+    pack = Pack([Piece(0, 0, len(tensors[GRAD]))], tensors[GRAD].device)
+    return Operands(variant, weights, targets, split, moments), pack
 
-    def update(self, row: Tensor, key: int) -> None:
-        """Applies the update in torch. `row` is what `decide` would have written for this parameter."""
-        pack, tensors, formula = self._pack, self.tensors, self._variant.formula
-        weight = self._master()
-        if self._split is None and WEIGHT in tensors:
-            seen = pack.read([tensors[WEIGHT]])
-            weight = torch.where(weight.to(seen.dtype) == seen, weight, seen.float())
-        weight = weight * row[KEEP]
-        grad = pack.read([tensors[GRAD]]).float() * row[FACTOR] * row[kernels.SECOND_FACTOR.value]
-        grad = grad.clamp(-row[LIMIT], row[LIMIT])
-        grad = grad + row[L2] * weight if row[L2] else grad
-        places = range(len(formula.rule.state))
-        state = [self._moments[place].load(pack) if place in self._moments else grad for place in places]
-        coefficients = [each for each in row[OWN : OWN + MAX_COEFFICIENTS] if not each.isnan()]
-        weight, *state = formula.rule.update(weight, grad, *state, *coefficients, *formula.switches)
-        noise = pack.noise(np.array([key]))
-        for place, moments in self._moments.items():
-            moments.store(pack, state[place], noise)
-        if self._split is not None:
-            self._split.store(pack, weight, noise)
-            return
-        for place in tensors.keys() & {TARGET, WEIGHT}:
-            pack.write([tensors[place]], weight.to(tensors[place].dtype))
 
-    def _master(self) -> Tensor:
-        return self._pack.read([self.tensors[TARGET]]) if self._split is None else self._split.load(self._pack)
+def _update(variant: Variant, tensors: _Tensors, row: Tensor, key: int) -> None:
+    """Applies the update in torch. `row` is what `decide` would have written for this parameter."""
+    operands, pack = _operands(variant, tensors)
+    grad = pack.read([tensors[GRAD]]).float() * row[FACTOR] * row[kernels.SECOND_FACTOR.value]
+    grad.clamp_(-row[LIMIT], row[LIMIT])
+    coefficients = [each for each in row[OWN : OWN + MAX_COEFFICIENTS] if not each.isnan()]
+    operands.update(pack, grad, row[KEEP], row[L2], coefficients, pack.noise(np.array([key])))
 
-    def values(self) -> dict[tuple[str, float], Tensor]:
-        """All that the parameter stores, in fp32, keyed by its name and the spacing of its format."""
-        variant = self._variant
-        found = {("the weights", _MASTER_STEPS[variant.master_bits]): self._master()}
-        if WEIGHT in self.tensors:
-            found["the 16-bit weights", _STEPS[variant.weight_kind]] = self.tensors[WEIGHT].float()
-        for place, moments in self._moments.items():
-            found[variant.formula.rule.state[place], _STEPS[moments.kind]] = moments.load(self._pack)
-        return {key: values.reshape(-1)[: len(self.tensors[GRAD])] for key, values in found.items()}
+
+def _values(variant: Variant, tensors: _Tensors) -> dict[tuple[str, float], Tensor]:
+    """All that the parameter stores, in fp32, keyed by its name and the spacing of its format."""
+    operands, pack = _operands(variant, tensors)
+    found = {("the weights", _MASTER_STEPS[variant.master_bits]): operands.masters(pack)}
+    if WEIGHT in tensors:
+        found["the 16-bit weights", _STEPS[variant.weight_kind]] = tensors[WEIGHT].float()
+    for key, moments in operands.moments.items():
+        found[key, _STEPS[moments.kind]] = moments.load(pack)
+    return {key: values.reshape(-1)[: len(tensors[GRAD])] for key, values in found.items()}
 
 
 def _row_for(variant: Variant, case: _Case) -> Tensor:
@@ -144,28 +128,27 @@ def _row_for(variant: Variant, case: _Case) -> Tensor:
 
 def try_apply(device: torch.device, variant: Variant) -> None:
     scratch, cases = Scratch(device), _cases()
-    expected = [_Parameter.drawn(variant, case) for case in cases]
+    expected = [_drawn(variant, case) for case in cases]
     rows = [_row_for(variant, case) for case in cases]
     # The last column is an empty tensor, whose addresses are all 0.
     table, chunks = np.zeros((plan.ROWS, len(cases) + 1), np.int64), chunks_for([*(case.size for case in cases), 0])
     table[plan.KEY] = keys_for(0, range(len(cases) + 1))
-    placed: list[dict[int, Tensor]] = [{} for _ in cases]
-    for index, (case, parameter) in enumerate(zip(cases, expected, strict=True)):
-        for place, tensor in parameter.tensors.items():
+    placed: list[_Tensors] = [{} for _ in cases]
+    for index, (case, tensors) in enumerate(zip(cases, expected, strict=True)):
+        for place, tensor in tensors.items():
             is_output, is_aligned = case.goes and place != GRAD, place not in case.misaligned
             placed[index][place] = scratch.add(tensor, is_output=is_output, is_aligned=is_aligned)
             table[place, index] = placed[index][place].data_ptr()
+        if case.goes:  # The scratch memory has taken copies.
+            _update(variant, tensors, rows[index], table[plan.KEY, index])
     tables = scratch.add_table(chunks), scratch.add_table(table)
     placed_rows = scratch.add(torch.stack([*rows, rows[0]]), is_output=False)
     scratch.send()
     launches.apply(variant).launch(len(chunks), *tables, len(cases) + 1, placed_rows)
     scratch.fetch()
 
-    for index, (case, parameter) in enumerate(zip(cases, expected, strict=True)):
-        if case.goes:
-            parameter.update(rows[index], table[plan.KEY, index])
-    ours = [_Parameter(variant, {place: scratch.read(each) for place, each in one.items()}).values() for one in placed]
-    theirs = [parameter.values() for parameter in expected]
+    ours = [_values(variant, {place: scratch.read(each) for place, each in one.items()}) for one in placed]
+    theirs = [_values(variant, tensors) for tensors in expected]
     for name, step in theirs[0]:
         found, right = (torch.cat([each[name, step] for each in side]) for side in (ours, theirs))
         compare(name, found, right, step)
