@@ -124,7 +124,9 @@ class TritonEngine(FusedEngine):
             shapes.launch_data = _MeasureTables(shapes)
         launch: _MeasureTables = shapes.launch_data
         device, tensors = shapes.device, len(addresses)
-        trial.require_measure(device, launch.kinds, peaks)
+        for kind in launch.kinds:
+            trial.require(device, "measure", kind, peaks)
+        trial.require(device, "total", peaks)
         with launching_on(device):
             spans, *tables = launch.tables.get()
             (table,) = upload(device, np.array(addresses, dtype=np.int64))
@@ -136,7 +138,7 @@ class TritonEngine(FusedEngine):
         return results
 
     def _merge(self, how: Merge, shapes: Shapes, wide: Sequence[Tensor], narrow: Sequence[Tensor]) -> None:
-        trial.require_merge(shapes.device, how, shapes.kinds[0])
+        trial.require(shapes.device, "merge", how, shapes.kinds[0])
         if shapes.launch_data is None:
             shapes.launch_data = _Resident(shapes.device, [_chunks(shapes.sizes, range(len(wide)))])
         with launching_on(shapes.device):
@@ -146,7 +148,8 @@ class TritonEngine(FusedEngine):
 
     def _compile(self, variants: set[Variant], device: torch.device) -> None:
         for variant in variants:
-            trial.require_update(device, variant)
+            trial.require(device, "decide", variant.formula.rule)
+            trial.require(device, "apply", variant)
 
     def can_decide(self, forecast: Forecast, limit: NormLimit) -> bool:
         if not _needs_only_squares(forecast, limit):

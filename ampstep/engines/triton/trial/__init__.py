@@ -3,7 +3,7 @@
 A trial launches the very build that the run is about to need, so it compiles nothing of its own.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -11,33 +11,27 @@ import torch
 from ampstep._log import logger
 from ampstep.compat.signals import keeping_signal_handlers
 from ampstep.engines.base import ENGINE_VARIABLE, TrialFailed
-from ampstep.engines.plan import Variant
 from ampstep.engines.triton.compilation import IS_INTERPRETED
 from ampstep.engines.triton.launches import launching_on
 from ampstep.engines.triton.trial import decision, sums, update
 from ampstep.engines.triton.trial.scratch import WrongResult
 from ampstep.errors import AmpStepError
-from ampstep.tensors.merging import Merge
 
-
-def require_measure(device: torch.device, kinds: Iterable[int], peaks: bool) -> None:
-    for kind in kinds:
-        require(device, "measure", sums.try_measure, kind, peaks)
-    require(device, "total", sums.try_total, peaks)
-
-
-def require_merge(device: torch.device, how: Merge, kind: int) -> None:
-    require(device, "merge", sums.try_merge, how, kind)
-
-
-def require_update(device: torch.device, variant: Variant) -> None:
-    require(device, "decide", decision.try_decide, variant.formula.rule)
-    require(device, "apply", update.try_apply, variant)
+_ATTEMPTS: dict[str, Callable[..., None]] = {
+    "measure": sums.try_measure,
+    "total": sums.try_total,
+    "merge": sums.try_merge,
+    "decide": decision.try_decide,
+    "apply": update.try_apply,
+}
 
 
 @cache
-def require(device: torch.device, kernel: str, attempt: Callable[..., None], *build: object) -> None:
-    """Raises `TrialFailed`, unless the kernel passes. A pass lasts for the process, as the compiled code does."""
+def require(device: torch.device, kernel: str, *build: object) -> None:
+    """Raises `TrialFailed`, unless the kernel passes. A pass lasts for the process, as the compiled code does.
+
+    `build` has the arguments of the function of that name in `launches.py`.
+    """
     if IS_INTERPRETED:
         return
     # An error that the user's own kernels have left on the device comes out here, and is not blamed on ours.
@@ -47,7 +41,7 @@ def require(device: torch.device, kernel: str, attempt: Callable[..., None], *bu
     try:
         # A process's first compilation leaves LLVM's handlers behind, which swallow a scheduler's SIGUSR1.
         with keeping_signal_handlers(), launching_on(device):
-            attempt(device, *build)
+            _ATTEMPTS[kernel](device, *build)
     except torch.OutOfMemoryError:
         raise  # This says nothing of the kernel, and a framework may retry with a smaller batch.
     except Exception as error:

@@ -64,9 +64,7 @@ def _try(
     reals = [scratch.add_table(each, np.float64) for each in (_GROUPS, host_counts, check, numbers.tolist(), [verdict])]
     rows = scratch.add(doubles(np.full((_TENSORS, kernels.ROW_LENGTH.value), -1)).float(), is_output=True)
     placed_table = scratch.add_table(table)
-    scratch.send()
-    launches.decide(rule).launch(len(_GROUPS), placed_table, _TENSORS, *reals, rows)
-    scratch.fetch()
+    scratch.run(launches.decide(rule), len(_GROUPS), placed_table, _TENSORS, *reals, rows)
 
     found, goes = scratch.read(rows).view(_TENSORS, -1), clips is not None
     compare("the decision", found[:, kernels.GO.value], doubles([goes] * _TENSORS))

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ampstep.engines.triton.launches import Build
 from ampstep.tensors.tables import Table, chunks_of
 
 CHUNK = 2048
@@ -30,7 +31,7 @@ class WrongResult(Exception):
 
 
 class Scratch:
-    """One block of device memory, with guard values around each tensor. The order is `add`, `send`, `fetch`, `read`."""
+    """One block of device memory, with guard values around each tensor. The order is `add`, `run`, `read`."""
 
     def __init__(self, device: torch.device) -> None:
         self._memory = torch.empty(_CAPACITY, dtype=torch.uint8, device=device)
@@ -50,17 +51,16 @@ class Scratch:
     def add_table(self, table: Any, dtype: type = np.int64) -> Tensor:
         return self.add(torch.from_numpy(np.array(table, dtype)), is_output=False)
 
-    def send(self) -> None:
+    def run(self, build: Build, programs: int, *arguments: object) -> None:
+        """Launches a kernel, waits for it, and checks that it has written nothing but its outputs."""
         self._memory.copy_(self._sent)
-
-    def fetch(self) -> None:
-        """Waits for the kernel, and checks that it has written nothing but its outputs."""
+        build.launch(programs, *arguments)
         self._fetched = self._memory.cpu()
         if ((self._fetched.numpy() != self._sent.numpy()) & ~self._is_output).any():
             raise WrongResult("it wrote outside its outputs")
 
     def read(self, tensor: Tensor) -> Tensor:
-        """What `fetch` found in a tensor that `add` has returned."""
+        """What `run` has left in a tensor that `add` has returned."""
         start = int(tensor.storage_offset()) * tensor.itemsize
         return self._fetched[start : start + tensor.nbytes].view(tensor.dtype)
 

@@ -23,9 +23,7 @@ def try_measure(device: torch.device, kind: int, peaks: bool) -> None:
     chunks = chunks_for(list(map(len, gradients)))
     partials = scratch.add(doubles(np.full((len(chunks), 2), -1)), is_output=True)
     tables = scratch.add_table(chunks), scratch.add_table([each.data_ptr() for each in placed])
-    scratch.send()
-    launches.measure(kind, peaks).launch(len(chunks), *tables, partials)
-    scratch.fetch()
+    scratch.run(launches.measure(kind, peaks), len(chunks), *tables, partials)
 
     found = scratch.read(partials).view(-1, 2)
     pieces = [gradients[tensor][first : first + count].double() for tensor, first, count in chunks[:-1].tolist()]
@@ -42,9 +40,7 @@ def try_total(device: torch.device, peaks: bool) -> None:
     partials[133] = math.inf
     results = scratch.add(doubles([-1] * len(spans) * (1 + peaks)), is_output=True)
     inputs = scratch.add_table(spans), scratch.add(partials, is_output=False)
-    scratch.send()
-    launches.total(peaks).launch(len(spans), *inputs, results)
-    scratch.fetch()
+    scratch.run(launches.total(peaks), len(spans), *inputs, results)
 
     expected = [float(partials[first:end, 0].sum()) for first, end in spans]
     expected += [float(partials[first:end, 1].max()) for first, end in spans if peaks]
@@ -61,9 +57,7 @@ def try_merge(device: torch.device, how: Merge, kind: int) -> None:
     inputs = [scratch.add(each, is_output=False, is_aligned=index != 2) for index, each in enumerate(narrow)]
     chunks = chunks_for(_SIZES)
     tables = scratch.add_table(chunks), scratch.add_table([each.data_ptr() for each in outputs + inputs])
-    scratch.send()
-    launches.merge(how, kind).launch(len(chunks), *tables, len(_SIZES))
-    scratch.fetch()
+    scratch.run(launches.merge(how, kind), len(chunks), *tables, len(_SIZES))
 
     old, new = torch.cat(wide), torch.cat(narrow).float()
     unless_edited = torch.where(old.to(DTYPES[kind]).float() == new, old, new)

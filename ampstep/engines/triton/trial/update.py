@@ -143,9 +143,7 @@ def try_apply(device: torch.device, variant: Variant) -> None:
             _update(variant, tensors, rows[index], table[plan.KEY, index])
     tables = scratch.add_table(chunks), scratch.add_table(table)
     placed_rows = scratch.add(torch.stack([*rows, rows[0]]), is_output=False)
-    scratch.send()
-    launches.apply(variant).launch(len(chunks), *tables, len(cases) + 1, placed_rows)
-    scratch.fetch()
+    scratch.run(launches.apply(variant), len(chunks), *tables, len(cases) + 1, placed_rows)
 
     ours = [_values(variant, {place: scratch.read(each) for place, each in one.items()}) for one in placed]
     theirs = [_values(variant, tensors) for tensors in expected]
