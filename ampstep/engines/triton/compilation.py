@@ -1,14 +1,9 @@
 # mypy: allow-untyped-decorators
 """Compiling rules and the compact formats with triton."""
 
-from functools import cache
-from typing import Any
-
 import triton
 import triton.language as tl
 
-from ampstep.engines.plan import Variant
-from ampstep.engines.rules.base import Rule
 from ampstep.engines.rules.binding import Compiler
 from ampstep.storage import formats
 
@@ -76,8 +71,8 @@ _NAMES = {"tl": tl, "Number": tl.tensor, "bool": tl.constexpr}
 _OPERATIONS = {"power": _power, "relu": _relu, "where": _where, **_NAMES}
 # The plain quotient and root are exact in fp64 and in the interpreter, but only approximate in a GPU's fp32. Triton's
 # own exact ones flush subnormals before its release 3.6, so the update names the instructions itself.
-_PLAIN = Compiler(triton.jit, _OPERATIONS | {"divide": _plain_divide, "sqrt": _plain_sqrt})
-_IN_FP32 = _PLAIN if IS_INTERPRETED else Compiler(triton.jit, _OPERATIONS | {"divide": _divide, "sqrt": _sqrt})
+PLAIN = Compiler(triton.jit, _OPERATIONS | {"divide": _plain_divide, "sqrt": _plain_sqrt})
+IN_FP32 = PLAIN if IS_INTERPRETED else Compiler(triton.jit, _OPERATIONS | {"divide": _divide, "sqrt": _sqrt})
 
 _CONSTANTS = {name: tl.constexpr(value) for name, value in vars(formats).items() if type(value) is int}
 FORMATS = formats.bound(
@@ -85,15 +80,3 @@ FORMATS = formats.bound(
     {"as_bits": _as_bits, "as_value": _as_value, "at_least": _at_least, "at_most": _at_most, "where": _where}
     | {"Constant": tl.constexpr, **_NAMES, **_CONSTANTS},
 )
-
-
-@cache
-def coefficients_of(rule: Rule) -> Any:
-    return _PLAIN.coefficients(rule)
-
-
-@cache
-def constants_of(variant: Variant) -> tuple[Any, ...]:
-    """The `constexpr` arguments of `kernels.apply`."""
-    kinds = *variant.state_kinds, variant.gradient_kind, variant.weight_kind
-    return _IN_FP32.update(variant.formula), *kinds, variant.master_bits

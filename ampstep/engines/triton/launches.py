@@ -13,7 +13,7 @@ from torch import Tensor
 from ampstep.engines.plan import Variant
 from ampstep.engines.rules.base import Rule
 from ampstep.engines.triton import kernels
-from ampstep.engines.triton.compilation import IS_INTERPRETED, coefficients_of, constants_of
+from ampstep.engines.triton.compilation import IN_FP32, IS_INTERPRETED, PLAIN
 from ampstep.tensors.merging import Merge
 from ampstep.tensors.transfers import moved
 
@@ -62,7 +62,7 @@ def merge(how: Merge, kind: int) -> Build:
 
 @cache
 def decide(rule: Rule) -> Build:
-    return Build("decide", (coefficients_of(rule),), 1)
+    return Build("decide", (PLAIN.coefficients(rule),), 1)
 
 
 @cache
@@ -70,7 +70,8 @@ def apply(variant: Variant) -> Build:
     # With 64 registers four programs fit on a multiprocessor, and with 80 three. Left to itself, the assembler takes
     # over 100 for some builds, and spills others to memory to get below 50.
     is_large = variant.state_bits == 8 or len(variant.formula.state) > 2
-    return Build("apply", constants_of(variant), 8, 80 if is_large else 64)
+    kinds = *variant.state_kinds, variant.gradient_kind, variant.weight_kind
+    return Build("apply", (IN_FP32.update(variant.formula), *kinds, variant.master_bits), 8, 80 if is_large else 64)
 
 
 def upload(device: torch.device, *arrays: NDArray[np.int64] | NDArray[np.float64]) -> list[Tensor]:
