@@ -26,9 +26,8 @@ class Compiler:
     def coefficients(self, rule: Rule) -> Any:
         """Compiles the rule's `coefficients` as `(step, *MAX_OPTIONS) -> MAX_COEFFICIENTS`."""
         options, used = _OPTIONS[: rule.option_count], _coefficients_of(rule)
-        call = _Signature(["step", *options], used)
-        padded = _Signature(["step", *_OPTIONS], used + ["step"] * (MAX_COEFFICIENTS - len(used)))
-        return self._adapted(f"{rule.name}_coefficients", rule.coefficients, call, padded)
+        name, padded = f"{rule.name}_coefficients", used + ["step"] * (MAX_COEFFICIENTS - len(used))
+        return self._adapted(name, rule.coefficients, ["step", *_OPTIONS], _call(used, ["step", *options]), padded)
 
     def update(self, formula: Formula) -> Any:
         """Compiles the rule's `update` as `(weight, grad, *MAX_STATE, *MAX_COEFFICIENTS) -> (weight, *MAX_STATE)`.
@@ -37,18 +36,14 @@ class Compiler:
         """
         rule, state = formula.rule, _STATE[: len(formula.rule.state)]
         arguments = ["weight", "grad", *state, *_coefficients_of(rule), *map(str, formula.switches)]
-        padded = _Signature(["weight", "grad", *_STATE, *_COEFFICIENTS], ["weight", *_STATE])
-        return self._adapted(formula.name, rule.update, _Signature(arguments, ["weight", *state]), padded)
+        parameters, call = ["weight", "grad", *_STATE, *_COEFFICIENTS], _call(["weight", *state], arguments)
+        return self._adapted(formula.name, rule.update, parameters, call, ["weight", *_STATE])
 
-    def _adapted(self, name: str, function: Any, call: "_Signature", padded: "_Signature") -> Any:
-        """Wraps `function` in the padded signature, as text: triton reads source, and older ones have no `*args`."""
+    def _adapted(self, name: str, function: Any, parameters: list[str], call: str, results: list[str]) -> Any:
+        """Wraps a `call` of `function` in a signature, as text: triton reads source, and older ones have no `*args`."""
         # The compilers' caches go by name, and do not notice every change to a function that a kernel calls.
         name = f"{name}_{source_stamp([inspect.getfile(function), __file__])}"
-        source = (
-            f"def {name}({', '.join(padded.arguments)}):\n"
-            f"    {', '.join(call.results)}, = rule({', '.join(call.arguments)})\n"
-            f"    return {', '.join(padded.results)}\n"
-        )
+        source = f"def {name}({', '.join(parameters)}):\n    {call}\n    return {', '.join(results)}\n"
         path = f"<ampstep {name}>"
         linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
         names = {**self.operations, "__name__": __name__, "rule": self.jit(with_globals(function, self.operations))}
@@ -56,12 +51,8 @@ class Compiler:
         return self.jit(names[name])
 
 
-@dataclass(frozen=True)
-class _Signature:
-    """The names of a call's arguments and results."""
-
-    arguments: list[str]
-    results: list[str]
+def _call(results: list[str], arguments: list[str]) -> str:
+    return f"{', '.join(results)}, = rule({', '.join(arguments)})"
 
 
 def source_stamp(paths: Iterable[str]) -> str:
