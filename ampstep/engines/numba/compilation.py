@@ -1,18 +1,22 @@
 """Compiling kernels and rules with numba, through its cache on disk."""
 
-import contextlib
+import hashlib
 import inspect
 import math
-from collections.abc import Callable, Sequence
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core.caching import FunctionCache
 from numpy import float32
 
 from ampstep.engines import options, plan
 from ampstep.engines.numba import inner_loops, memory, vectors
-from ampstep.engines.numba.cache import CachedFiles
 from ampstep.engines.rules import binding
 from ampstep.engines.rules.binding import Compiler, source_stamp
 from ampstep.storage import formats
@@ -39,15 +43,35 @@ def compile_kernel(function: Callable[[int], None], variant: Sequence[object], *
     function.__qualname__ = "_".join([function.__name__, *map(str, variant), _stamp(inspect.getfile(function))])
     compile_now = partial(numba.cfunc, numba.void(numba.int64), error_model="numpy", **flags)
     try:
-        files = CachedFiles(function)
-        if not files.are_intact():
-            files.delete()
-        kernel = compile_now(cache=True)(function)
+        with _checking_cache(function):
+            return compile_now(cache=True)(function)
     except Exception:  # No cache directory is writable. A real fault is raised again.
         return compile_now()(function)
-    with contextlib.suppress(OSError):
-        files.record()
-    return kernel
+
+
+@contextmanager
+def _checking_cache(function: Callable[[int], None]) -> Iterator[None]:
+    """Deletes a kernel's cached files unless they match their checksum, and records that of the files afterwards.
+
+    numba loads machine code unchecked, so one damaged block would crash every start. A race only costs a compilation.
+    """
+    folder, python = Path(FunctionCache(function).cache_path), f"py{sys.version_info.major}{sys.version_info.minor}"
+    pattern = f"*.{function.__qualname__}-*.{python}*.nb[ic]"
+    checksum = folder / f"{function.__qualname__}.{python}.sha256"
+    recorded = checksum.read_bytes() if os.access(checksum, os.R_OK) else None
+    if recorded != _digest(folder.glob(pattern)):
+        for file in folder.glob(pattern):
+            file.unlink(missing_ok=True)
+    yield
+    with suppress(OSError):
+        if (digest := _digest(folder.glob(pattern))) != recorded:
+            draft = checksum.with_suffix(f".{os.getpid()}")
+            draft.write_bytes(digest)
+            draft.replace(checksum)
+
+
+def _digest(files: Iterable[Path]) -> bytes:
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest().encode()
 
 
 @cache
