@@ -61,8 +61,6 @@ def update_loop(variant: Variant) -> Any:
 
     The numbers are FACTOR, LIMIT, KEEP and L2 of `options.py`, and the rule's coefficients.
     """
-    if variant.weight_kind == FP32:  # Inside another step's `fp32_weights()`, the weight is the master.
-        variant = variant._replace(weight_kind=NONE)
 
     def update(_: Any, column: Any, tensors: Any, first: Any, count: Any, numbers: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -138,10 +136,10 @@ class _Chunk:
 
     def _streamed(self) -> list[Array]:
         """The arrays to prefetch, of which a turn reads at most a cache line. The hardware prefetches wider ones."""
-        weights = [self._weight] * (self._variant.weight_kind != NONE) + [self._target] * (
-            self._variant.master_bits > 16
-        )
-        return [self._gradient, *weights, *(self._state[place] for place, kind in self._kinds.items() if kind != FP32)]
+        weight = [] if self._variant.weight_kind == NONE else [self._weight]
+        low_bits = [self._target] if self._variant.master_bits > 16 else []
+        state = [self._state[place] for place, kind in self._kinds.items() if kind != FP32]
+        return [self._gradient, *weight, *low_bits, *state]
 
     @contextmanager
     def _loop(self, start: Any, count: Any) -> Iterator[tuple[Any, Any]]:
