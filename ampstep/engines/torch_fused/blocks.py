@@ -1,6 +1,7 @@
 """Working through 16-bit tensors block by block, so that their fp32 copies fit in a scratch buffer of bounded size."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,14 +15,18 @@ CAPACITY = {"cpu": 2**20, "cuda": 2**24}
 # A tensor that starts on a multiple of this many elements gets vector loads.
 _ALIGNMENT = 8
 
+_Buffer = Callable[[int], Tensor]
+"""Gives the scratch buffer for elements of so many bytes."""
+
 
 class Scratch:
-    """An fp32 buffer and a 16-bit one, each as long as the longest block that has asked for it."""
+    """An fp32 buffer and a 16-bit one, which grow to the largest size that was asked for."""
 
     def __init__(self) -> None:
         self._buffers: dict[tuple[torch.device, int], Tensor] = {}
 
-    def buffer(self, size: int, width: int, device: torch.device) -> Tensor:
+    @outside_inference_mode
+    def buffer(self, device: torch.device, size: int, width: int) -> Tensor:
         """A byte tensor with room for at least `size` elements of `width` bytes."""
         known = self._buffers.get((device, width))
         if known is None or known.numel() < size * width:
@@ -32,8 +37,8 @@ class Scratch:
 class Block:
     """Some whole tensors of a list, or one stretch of a long tensor. It holds none of them."""
 
-    def __init__(self, indices: list[int], like: Sequence[Tensor], stretch: range | None, room: "_Room") -> None:
-        self.indices, self._stretch, self._room = indices, stretch, room
+    def __init__(self, indices: list[int], like: Sequence[Tensor], stretch: range | None, buffer: _Buffer) -> None:
+        self.indices, self._stretch, self._buffer = indices, stretch, buffer
         if stretch is None:
             self._layouts = [(like[index].shape, like[index].stride()) for index in indices]
         else:
@@ -57,7 +62,7 @@ class Block:
     def staged(self, dtype: torch.dtype, width: int | None = None) -> tuple[Tensor, list[Tensor]]:
         """This block's room in the scratch buffer of that `width`: one flat tensor, and views shaped like `pick`'s."""
         key = dtype, width or dtype.itemsize
-        buffer, known = self._room.buffer(key[1]), self._staged.get(key)
+        buffer, known = self._buffer(key[1]), self._staged.get(key)
         if known is None or known[0] is not buffer:
             known = self._staged[key] = buffer, *self._views(buffer, dtype)
         return known[1:]
@@ -71,20 +76,10 @@ class Block:
         return flat, views
 
 
-class _Room:
-    """The scratch buffers as the blocks of one list use them, sized for the longest of those blocks."""
-
-    def __init__(self, scratch: Scratch, device: torch.device) -> None:
-        self._scratch, self._device, self.size = scratch, device, 0
-
-    @outside_inference_mode
-    def buffer(self, width: int) -> Tensor:
-        return self._scratch.buffer(self.size, width, self._device)
-
-
-def blocks_of(like: Sequence[Tensor], indices: Iterable[int], scratch: Scratch) -> list[Block]:
+def blocks_of(like: Sequence[Tensor], indices: Sequence[int], scratch: Scratch) -> list[Block]:
     """Blocks that cover the dense tensors at `indices`. Empty tensors are left out."""
-    capacity, room = CAPACITY[like[0].device.type], _Room(scratch, like[0].device)
+    capacity = CAPACITY[like[0].device.type]
+    buffer = partial(scratch.buffer, like[0].device, min(capacity, sum(like[index].numel() for index in indices)))
     blocks: list[Block] = []
     packs: list[list[int]] = []
     free = 0
@@ -93,13 +88,11 @@ def blocks_of(like: Sequence[Tensor], indices: Iterable[int], scratch: Scratch) 
         size = like[index].numel()
         if size > capacity:
             stretches = (range(start, min(start + capacity, size)) for start in range(0, size, capacity))
-            blocks += (Block([index], like, stretch, room) for stretch in stretches)
+            blocks += (Block([index], like, stretch, buffer) for stretch in stretches)
         elif size:
             if size > free:
                 packs.append([])
                 free = capacity
             packs[-1].append(index)
             free -= size
-    blocks += (Block(pack, like, None, room) for pack in packs)
-    room.size = max((block.size for block in blocks), default=0)
-    return blocks
+    return blocks + [Block(pack, like, None, buffer) for pack in packs]
