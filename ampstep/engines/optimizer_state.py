@@ -74,10 +74,8 @@ def why_unsupported(state: dict[str, Any], slot: Slot, formula: Formula) -> str 
         return None
     target = local(slot.target)
     for key in formula.state:
-        moment, wanted = (
-            Moment.find(state, key),
-            (formula.kind_of(key, state_bits_of(slot)), target.shape, target.device),
-        )
+        moment = Moment.find(state, key)
+        wanted = formula.kind_of(key, state_bits_of(slot)), target.shape, target.device
         if moment is None or not moment.is_intact or (moment.kind, moment.values.shape, moment.values.device) != wanted:
             return f"the optimizer's {key} for {slot.name} is not a dense fp32 tensor of its shape on its device"
         if moment.values.is_cpu and moment.values.is_shared() and not same_order(moment.values, target):

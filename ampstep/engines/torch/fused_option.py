@@ -49,11 +49,8 @@ def make_safe(update: Update) -> set[int]:
         if not same_order(gradient, weight):
             gradients.tensors[index] = torch.empty_like(weight, dtype=gradient.dtype).copy_(gradient)
         for key, value in state.items():
-            if (
-                isinstance(value, Tensor)
-                and value.shape == slot.parameter.shape
-                and not same_order(local(value), weight)
-            ):
+            is_moment = isinstance(value, Tensor) and value.shape == slot.parameter.shape
+            if is_moment and not same_order(local(value), weight):
                 state[key] = torch.empty_like(slot.parameter, dtype=value.dtype).copy_(value)
     return unfused
 

@@ -119,20 +119,6 @@ def run_adam_unfused(settings: Settings, lists: Lists, grad_scale: Tensor | None
         elif decay:
             gradient = gradient + decay * weight
         coefficients = adam.coefficients(count.double(), lr, *settings.options)
-        step_size, gain1, beta2, gain2, unbias, eps = coefficients
-        results = adam.update(
-            weight,
-            gradient,
-            state[0],
-            state[1],
-            state[-1],
-            step_size,
-            gain1,
-            beta2,
-            gain2,
-            unbias,
-            eps,
-            len(state) == 3,
-        )
+        results = adam.RULE.update(weight, gradient, *state[:2], state[-1], *coefficients, *settings.formula.switches)
         for tensor, result in zip((weight, *state), results, strict=False):
             tensor.copy_(result)

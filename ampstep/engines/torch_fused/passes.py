@@ -29,14 +29,14 @@ class SecondPass:
         self._optimizer, self._parameters = plan.optimizer, plan.weights
         self._counts = Counts(plan) if plan.rule.counts_steps else None
         by_gradient: dict[int, list[int]] = {}
-        plain: list[int] = []
+        self._plain: list[int] = []
         for variant, indices in plan.variants.items():
-            (plain if variant.weight_kind == NONE else by_gradient.setdefault(variant.gradient_kind, [])).extend(
-                indices
-            )
+            if variant.weight_kind == NONE:
+                self._plain += (index for index in indices if plan.sizes[index])
+            else:
+                by_gradient.setdefault(variant.gradient_kind, []).extend(indices)
         self._blocks = [block for indices in by_gradient.values() for block in blocks_of(gradients, indices, scratch)]
         self._mastered = [index for indices in by_gradient.values() for index in indices]
-        self._plain = [index for index in plain if plan.sizes[index]]
         self._rounding_is_due = False
         self._sort(plan.table[FRESH].tolist())
 
