@@ -96,11 +96,9 @@ class Moment(NamedTuple):
         new, source = Moment.empty(like, kind, device), self
         if self.scales is not None and not same_order(self.values, new.values):
             source = self.converted(self.values, BF16)  # bf16 holds every code's value exactly.
-        if source.scales is None and kind in (FP32, source.kind):
-            new.values.copy_(source.values.detach())
-        elif source.scales is not None and new.scales is not None and kind == source.kind:
-            new.values.copy_(source.values)
-            new.scales.copy_(source.scales)
+        if kind == source.kind or (kind == FP32 and source.scales is None):
+            for target, tensor in zip(new.tensors, source.tensors, strict=True):
+                target.copy_(tensor.detach())
         else:
             reader = Moments([source._replace(values=in_order_of(new.values, source.values.detach()))])
             for pack in packs_of([new.values], (new if source.values.is_cpu else source).values.device):

@@ -13,7 +13,7 @@ from ampstep.storage.formats import BLOCK
 from ampstep.tensors import multi_tensor
 from ampstep.tensors.layout import stretch_of
 from ampstep.tensors.tables import Table, chunks_of
-from ampstep.tensors.transfers import upload
+from ampstep.tensors.transfers import joined, upload
 
 # A pack has at most this many elements. About ten such temporaries are alive at once, and on a CPU they stay cached.
 CAPACITY = {"cpu": 2**17, "other": 2**22}
@@ -57,7 +57,7 @@ class Pack:
         if any(self._gaps):
             zeros = parts[0].new_zeros(BLOCK)
             parts = [each for part, gap in zip(parts, self._gaps, strict=True) for each in (part, zeros[:gap])]
-        return _joined(parts).to(self._device).view(-1, BLOCK)
+        return joined(parts).to(self._device).view(-1, BLOCK)
 
     def write(self, tensors: Sequence[Tensor], matrix: Tensor) -> None:
         multi_tensor.copy_(self.cut(tensors), self.split(matrix))
@@ -72,7 +72,7 @@ class Pack:
         self.write(tensors, bits.short().view(dtype) if dtype is torch.bfloat16 else bits.to(dtype))
 
     def read_scales(self, scales: Sequence[Tensor]) -> Tensor:
-        return _joined(self._cut_scales(scales)).to(self._device).int().view(-1, 1)
+        return joined(self._cut_scales(scales)).to(self._device).int().view(-1, 1)
 
     def write_scales(self, scales: Sequence[Tensor], column: Tensor) -> None:
         multi_tensor.copy_(self._cut_scales(scales), column.short().view(-1).split_with_sizes(self._rows))
@@ -135,7 +135,3 @@ def packs_of(like: Sequence[Tensor], device: torch.device | None = None) -> Iter
             free -= blocks_in(piece.size) * BLOCK
     if pieces:
         yield Pack(pieces, device)
-
-
-def _joined(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
