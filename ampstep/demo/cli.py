@@ -13,16 +13,12 @@ import torch
 from ampstep import AmpStepError, Compact, History, __version__
 from ampstep._validation import usable_device
 from ampstep.demo.ranks import is_first_rank, joined, under_torchrun
-from ampstep.demo.text import Text, TextError, read_text
+from ampstep.demo.text import Text, read_text
 from ampstep.demo.training import Report, train
 from ampstep.engines.choice import ENGINES
 from ampstep.hooks.history import new_figure, plot_histories
 
 MODES = ["fp32", "fp16", "bf16", "fp16-master", "bf16-master"]
-
-
-class UsageError(Exception):
-    pass
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -57,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     try:
         _run(options)
-    except (AmpStepError, TextError, UsageError) as error:
+    except AmpStepError as error:
         _say(f"ampstep: {error}")
         return 1
     except KeyboardInterrupt:
@@ -73,47 +69,43 @@ def _run(options: argparse.Namespace) -> None:
     histories = {mode: History() for mode in options.precision or MODES}
     with joined(device, options.fsdp) as world:
         for mode, history in histories.items():
-            settings = {"updates": options.updates, "engine": options.engine, "seed": options.seed % 2**32}
             progress = partial(_show_progress, mode, options.updates)
-            reports.append(
-                train(mode, text, world, storage=options.compact, history=history, progress=progress, **settings)
-            )
+            reports.append(train(mode, text, world, options, history, progress))
     if not is_first_rank():
         return
     if options.json:
         print(json.dumps([asdict(report) for report in reports], indent=2))
     else:
         ranks = f", {world.size} ranks with {world.wrapper}" if world.wrapper else ""
-        print(
-            f"\nLoss in nats per byte, on {len(data):,} bytes of text ({world.device.type}{ranks})\n{_table(reports)}"
-        )
+        print(f"\nLoss in nats per byte, on {len(data):,} bytes of text ({world.device.type}{ranks})")
+        print(_table(reports))
     if options.plot is not None:
         try:
             plot_histories(histories, options.plot)
         except OSError as error:
-            raise UsageError(f"cannot write {options.plot}: {error.strerror}.") from None
+            raise AmpStepError(f"cannot write {options.plot}: {error.strerror}.") from None
 
 
 def _check(options: argparse.Namespace) -> None:
     """Checks the options before training, so that a minute's work is not lost to a typing error."""
     if options.updates < 1:
-        raise UsageError(f"--updates must be 1 or more, got {options.updates}.")
+        raise AmpStepError(f"--updates must be 1 or more, got {options.updates}.")
     if options.fsdp and not under_torchrun():
-        raise UsageError("--fsdp needs several ranks: torchrun --nproc-per-node 2 -m ampstep --fsdp")
-    if options.plot is not None:
+        raise AmpStepError("--fsdp needs several ranks: torchrun --nproc-per-node 2 -m ampstep --fsdp")
+    if (plot := options.plot) is not None:
         try:
             formats = new_figure().canvas.get_supported_filetypes()
         except ImportError as error:
-            raise UsageError(f"--plot: {error}") from None
-        if options.plot.suffix.lstrip(".").lower() not in formats or not options.plot.parent.is_dir():
-            raise UsageError(f"cannot write {options.plot}. Give --plot a .png, .svg or .pdf in a folder that exists.")
+            raise AmpStepError(f"--plot: {error}") from None
+        if plot.suffix.lstrip(".").lower() not in formats or not plot.parent.is_dir():
+            raise AmpStepError(f"cannot write {plot}. Give --plot a .png, .svg or .pdf in a folder that exists.")
 
 
 def _device(name: str | None) -> torch.device:
     try:
         return usable_device(name)
     except ValueError as error:
-        raise UsageError(str(error)) from None
+        raise AmpStepError(str(error)) from None
 
 
 def _show_progress(mode: str, total: int, update: int, loss: float) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ampstep import AmpStepError
 from ampstep.demo.model import CONTEXT
 
 # A tenth is held out, and must hold at least one row.
@@ -13,26 +14,22 @@ SHORTEST = 10 * (CONTEXT + 1)
 LONGEST = 2**26
 
 
-class TextError(Exception):
-    pass
-
-
 def read_text(path: Path | None) -> bytes:
     """A file's bytes, in any encoding. By default the help topics of Python's own language reference."""
     if path is None:
         try:
             from pydoc_data.topics import topics
         except ImportError:
-            raise TextError("this Python has no pydoc_data, which is the default text. Pass --text FILE.") from None
+            raise AmpStepError("this Python has no pydoc_data, which is the default text. Pass --text FILE.") from None
         return "\n".join(topics[name] for name in sorted(topics)).encode()
     try:
         with path.open("rb") as file:
             data = file.read(LONGEST)
     except OSError as error:
-        raise TextError(f"cannot read {path}: {error.strerror}. Pass a text file to --text.") from None
+        raise AmpStepError(f"cannot read {path}: {error.strerror}. Pass a text file to --text.") from None
     if len(data) < SHORTEST:
         problem = f"is too short, at {len(data)} bytes" if data else "is empty"
-        raise TextError(f"{path} {problem}. Pass a file of at least {SHORTEST} bytes to --text.")
+        raise AmpStepError(f"{path} {problem}. Pass a file of at least {SHORTEST} bytes to --text.")
     return data
 
 

@@ -3,6 +3,7 @@
 import math
 import statistics
 import time
+from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +11,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from ampstep import Compact, History, OptimizerStep, biases_and_norms, cast_model
+from ampstep import History, OptimizerStep, biases_and_norms, cast_model
 from ampstep.demo.model import ByteTransformer
 from ampstep.demo.ranks import World
 from ampstep.demo.text import Text
@@ -37,17 +38,10 @@ class Report:
 
 
 def train(
-    mode: str,
-    text: Text,
-    world: World,
-    *,
-    updates: int,
-    engine: str,
-    seed: int,
-    history: History,
-    progress: Callable[[int, float], None],
-    storage: Compact | None = None,
+    mode: str, text: Text, world: World, options: Namespace, history: History, progress: Callable[[int, float], None]
 ) -> Report:
+    """Trains one model. `options` are those of the command line."""
+    updates, seed = options.updates, options.seed % 2**32
     torch.manual_seed(seed)
     model: nn.Module = ByteTransformer().to(world.device)
     if mode in _MASTER_DTYPES:
@@ -64,8 +58,8 @@ def train(
         no_decay=biases_and_norms,
         scheduler=torch.optim.lr_scheduler.LambdaLR(optimizer, partial(_warm_up_and_cosine, total=updates)),
         hooks=[history],
-        engine=engine,
-        storage=storage,
+        engine=options.engine,
+        storage=options.compact,
     )
 
     losses, seconds = [], []
