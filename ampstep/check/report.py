@@ -21,6 +21,9 @@ from ampstep.engines.base import ENGINE_VARIABLE
 from ampstep.engines.choice import ENGINES
 from ampstep.tensors.precision import Precision
 
+_LEGEND = """* is what engine="auto" takes here. The figures are the speed of an update with a default AdamW, over
+that of GradScaler + clip_grad_norm_ + fused AdamW; more is faster."""
+
 
 @dataclass
 class Row:
@@ -51,11 +54,13 @@ class Report:
 def run(device: torch.device, progress: Callable[[int, int, str], None]) -> Report:
     """Runs all scenarios and timings, and calls `progress(done, total, next_task)` before each task."""
     scenarios, sets = scenarios_for(device), timing.sets_for(device)
+    parameter = nn.Parameter(torch.zeros(1, device=device))
+    default = OptimizerStep(AdamW([parameter]))
     report = Report(
         device=str(device),
         device_name=_name_of(device),
         versions={"ampstep": __version__, "torch": str(torch.__version__), "python": platform.python_version()},
-        default_engine=_probe(device, "auto").engine,
+        default_engine=default.engine,
         scenarios=[each.__name__ for each in scenarios],
         sets={name: {"parameters": sum(map(math.prod, each)), "tensors": len(each)} for name, each in sets.items()},
     )
@@ -79,9 +84,11 @@ def run(device: torch.device, progress: Callable[[int, int, str], None]) -> Repo
                     if not row.failures:
                         with _noting_failure(row.failures, "timing", passes=torch.OutOfMemoryError):
                             row.speedup[name] = timing.speedup(Setup(device, row.engine, row.mode), baseline)
-    with _quiet_log(), _noting_failure(report.left_out, "the trial of the default engine"):
-        report.default_engine = _engine_after_an_update(device)
-    report.passed = not any(row.failures for row in rows) and _asked_for() not in report.left_out
+        # The first choice of "auto" may fail a trial that runs only at the first update.
+        with _noting_failure(report.left_out, "the trial of the default engine"):
+            default(parameter.sum())
+            report.default_engine = default.engine
+    report.passed = not any(row.failures for row in rows) and os.environ.get(ENGINE_VARIABLE) not in report.left_out
     return report
 
 
@@ -109,29 +116,13 @@ def _quiet_log() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _probe(device: torch.device, engine: str) -> OptimizerStep:
-    return OptimizerStep(AdamW([nn.Parameter(torch.zeros(1, device=device))]), engine=engine)
-
-
-def _engine_after_an_update(device: torch.device) -> str:
-    """The engine that "auto" ends up with. Its first choice may fail a trial that runs only at the first update."""
-    parameter = nn.Parameter(torch.zeros(1, device=device))
-    step = OptimizerStep(AdamW([parameter]))
-    step(parameter.sum())
-    return step.engine
-
-
-def _asked_for() -> str | None:
-    return os.environ.get(ENGINE_VARIABLE)
-
-
 def _engines(device: torch.device, left_out: dict[str, str]) -> list[str]:
     for engine in ENGINES:
         try:
             if engine == "triton" and device.type != "cuda":  # Triton's interpreter would take an hour.
                 left_out[engine] = "it runs on a CUDA device"
             else:
-                _probe(device, engine)
+                OptimizerStep(AdamW([nn.Parameter(torch.zeros(1, device=device))]), engine=engine)
         except UnsupportedError as error:
             left_out[engine] = str(error).partition("cannot serve: ")[2].removesuffix(". Use engine='auto'.")
     return [engine for engine in ENGINES if engine != "auto" and engine not in left_out]
@@ -168,11 +159,7 @@ def table(report: Report) -> str:
         ]
         engine = row.engine + "*" * (row.engine == report.default_engine)
         lines.append("  ".join([f"{engine:<12}", f"{row.mode:<11}", "WRONG " if row.failures else "right ", *cells]))
-    lines += [
-        "",
-        '* is what engine="auto" takes here. The figures are the speed of an update with a default AdamW, over',
-    ]
-    lines += ["that of GradScaler + clip_grad_norm_ + fused AdamW; more is faster."]
+    lines += ["", _LEGEND]
     lines += [f"Left out: {name}: {why}." for name, why in report.left_out.items()]
     for row in report.results:
         lines += [

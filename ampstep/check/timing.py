@@ -24,26 +24,22 @@ def sets_for(device: torch.device) -> dict[str, Shapes]:
     return SETS.get(device.type, SETS["cpu"])
 
 
-class _Workload:
+def _workload(shapes: Shapes, device: torch.device, dtype: torch.dtype) -> tuple[Slopes, Tensor]:
     """A model, and a loss whose backward pass only fills the gradients."""
-
-    def __init__(self, shapes: Shapes, device: torch.device, dtype: torch.dtype) -> None:
-        self.model = Slopes([torch.zeros(shape, device=device, dtype=dtype) for shape in shapes])
-        slopes = {shape: torch.full(shape, 2.0**-6, device=device, dtype=dtype) for shape in set(shapes)}
-        self.loss: Tensor = torch.stack(
-            [(each * slopes[each.shape]).sum().float() for each in self.model.weights]
-        ).sum()
+    model = Slopes([torch.zeros(shape, device=device, dtype=dtype) for shape in shapes])
+    slopes = {shape: torch.full(shape, 2.0**-6, device=device, dtype=dtype) for shape in set(shapes)}
+    return model, torch.stack([(each * slopes[each.shape]).sum().float() for each in model.weights]).sum()
 
 
 class Baseline:
     def __init__(self, shapes: Shapes, device: torch.device) -> None:
-        self.shapes, self._device, self._workload = shapes, device, _Workload(shapes, device, torch.float32)
-        self._parameters = list(self._workload.model.parameters())
+        model, self._loss = _workload(shapes, device, torch.float32)
+        self.shapes, self._device, self._parameters = shapes, device, list(model.parameters())
         self._optimizer = AdamW(self._parameters, fused=True)
         self._scaler = torch.amp.GradScaler(device.type, init_scale=64.0)
 
     def seconds(self) -> float:
-        self._scaler.scale(self._workload.loss).backward(retain_graph=True)
+        self._scaler.scale(self._loss).backward(retain_graph=True)
         return _timed(self._update, self._device)
 
     def _update(self) -> None:
@@ -56,12 +52,12 @@ class Baseline:
 
 def speedup(setup: Setup, baseline: Baseline) -> float:
     """The baseline's median time over the step's."""
-    workload = _Workload(baseline.shapes, setup.device, setup.dtype)
-    step = setup.step(AdamW(workload.model.parameters()), workload.model, max_norm=1.0)
+    model, loss = _workload(baseline.shapes, setup.device, setup.dtype)
+    step = setup.step(AdamW(model.parameters()), model, max_norm=1.0)
     theirs, ours = [], []
     for _ in range(_WARM_UP + _ROUNDS):
         theirs.append(baseline.seconds())
-        step(workload.loss, retain_graph=True)
+        step(loss, retain_graph=True)
         ours.append(_timed(step.flush, setup.device))
     require(step.skips == 0, "a timed update was skipped")
     return statistics.median(theirs[_WARM_UP:]) / statistics.median(ours[_WARM_UP:])
