@@ -10,7 +10,6 @@ from torch import Tensor
 from ampstep.engines import plan
 from ampstep.engines.options import FACTOR, KEEP, L2, LIMIT, OWN
 from ampstep.engines.rules.base import Rule
-from ampstep.engines.rules.binding import arity
 from ampstep.engines.triton import kernels, launches
 from ampstep.engines.triton.trial.scratch import Scratch, compare, doubles, uniform
 
@@ -26,8 +25,7 @@ _GROUPS = [
 
 def coefficients_for(rule: Rule, steps: Tensor, options: Sequence[float]) -> list[Tensor]:
     """The rule's coefficients in fp64, each with the shape of `steps`."""
-    count = arity(rule.coefficients) - 1
-    return [each.double().expand_as(steps) for each in rule.coefficients(steps, *doubles(options[:count]))]
+    return [each.double().expand_as(steps) for each in rule.coefficients(steps, *doubles(options[: rule.option_count]))]
 
 
 def try_decide(device: torch.device, rule: Rule) -> None:
@@ -66,9 +64,7 @@ def _try(
     reals = [scratch.add_table(each, np.float64) for each in (_GROUPS, host_counts, check, numbers.tolist(), [verdict])]
     rows = scratch.add(doubles(np.full((_TENSORS, kernels.ROW_LENGTH.value), -1)).float(), is_output=True)
     placed_table = scratch.add_table(table)
-    scratch.send()
-    launches.decide(rule).launch(len(_GROUPS), placed_table, _TENSORS, *reals, rows)
-    scratch.fetch()
+    scratch.run(launches.decide(rule), len(_GROUPS), placed_table, _TENSORS, *reals, rows)
 
     found, goes = scratch.read(rows).view(_TENSORS, -1), clips is not None
     compare("the decision", found[:, kernels.GO.value], doubles([goes] * _TENSORS))
