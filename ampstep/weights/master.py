@@ -25,6 +25,9 @@ _masters: WeakValueDictionary[int, Master] = WeakValueDictionary()
 class Owner:
     """Stands for one step. When this object is gone, the masters forget what that step has asked of them."""
 
+    has_shared = False
+    """Some master of the step's may be shared. Until then, it need not look through them at each call."""
+
 
 class Master:
     """Is either whole, an fp32 tensor in `values`, or split by `Compact` into the bf16 weight and its `low` bits."""
@@ -60,8 +63,14 @@ class Master:
         if master is None or not master.wanted_bits:
             master = _masters[id(weight)] = Master(weight)
         master.wanted_bits[owner] = bits
-        master.is_shared |= len(master.wanted_bits) > 1
+        if master.is_shared or len(master.wanted_bits) > 1:
+            master.mark_shared()
         return master
+
+    def mark_shared(self) -> None:
+        self.is_shared = True
+        for owner in list(self.wanted_bits):
+            owner.has_shared = True
 
     @staticmethod
     def living() -> list[Master]:

@@ -6,7 +6,6 @@ parameter's `.data` only while the optimizer's own `step()` runs, or inside `ste
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -26,8 +25,6 @@ from ampstep.weights.master import WHOLE, Master, Owner
 from ampstep.weights.parameters import ParameterSet, Slot, masters_of
 from ampstep.weights.placement import fit_masters
 from ampstep.weights.saved_master import SavedMaster
-
-_is_shared = attrgetter("is_shared")
 
 
 class ModelWeights:
@@ -73,7 +70,10 @@ class ModelWeights:
 
     def _shared(self) -> list[Master]:
         """The masters that another step or parameter can reach. Most often there are none."""
-        shared = list(filter(_is_shared, masters_of(self._parameters.slots)))
+        if not self._owner.has_shared:
+            return []
+        shared = [master for master in masters_of(self._parameters.slots) if master.is_shared]
+        self._owner.has_shared = bool(shared)
         return shared + [other for master in shared if master.overlaps for other in master.neighbours]
 
     # Giving each 16-bit weight a master that fits it.

@@ -38,4 +38,5 @@ def _share(masters: list[Master]) -> None:
         master.become_whole(view.copy_(known).data)  # With `.data`, each has its own version counter.
         if master.overlaps is not None:
             master.overlaps.discard(master)
-        master.overlaps, master.is_shared = overlaps, True
+        master.overlaps = overlaps
+        master.mark_shared()
