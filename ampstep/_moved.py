@@ -57,12 +57,12 @@ class _Gone:
 
 
 class _OldSlot(Slot):
-    """A slot that held its master's tensors itself. `_upgrade_weights` finds them in `master`."""
+    """A slot that held its master's tensors itself. Until `_upgrade_weights` runs, `master` is a dict of those."""
 
     __slots__ = ()
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        old = {"position": 0, "storage": None, "saved": None, "master_bits": 0, "low": None} | state[1]
+        old = {"position": 0, "storage": None, "_saved": None, "master_bits": 0, "low": None} | state[1]
         old["master"] = old["place"] and {name: old[name] for name in ("master", "master_bits", "low", "place")}
         for field in fields(Slot):
             setattr(self, field.name, old[field.name])
@@ -86,6 +86,7 @@ _CLASSES: dict[str, dict[str, type]] = {
     "core.parameters": {"Slot": _OldSlot},
 }
 
+# pickle looks a class up in `sys.modules`, so each old module gets a stand-in there.
 for _old in _MODULES | _CLASSES:
     _module = sys.modules[f"ampstep.{_old}"] = ModuleType(f"ampstep.{_old}")
     for _home in _MODULES.get(_old, "").split():
@@ -96,7 +97,7 @@ for _old in _MODULES | _CLASSES:
 def upgrade(inner: Any) -> None:
     """Gives the components of an unpickled step what they lacked in the release that pickled them."""
     updater, log = inner.pipeline.updater, inner.checkpointer._log
-    if not hasattr(updater, "_compact"):
+    if not hasattr(updater, "_compact"):  # The pickle is from before checkpoint format 3.
         compact = vars(inner.weights).get("state") or CompactState(inner.parameters, log)
         _, masters, optimizers, _ = inner.checkpointer._sections
         updater._compact, updater._skips, optimizers._compact = compact, inner.skips, compact
@@ -115,12 +116,12 @@ def _upgrade_weights(weights: Any, slots: list[Any], log: Any) -> None:
     for slot, tensors in held.items():
         values = tensors["low"] if tensors["master"] is None else tensors["master"]
         if slot.master is not None and values is not None:
-            saved[slot] = SavedMaster(local(values).cpu(), tensors["place"].dtype, is_checked=False)
+            saved[slot] = SavedMaster(local(values).cpu(), tensors["place"].dtype, is_recognisable=False)
     # These had been loaded from a checkpoint of another precision or storage, and were waiting for the model.
     loaded = vars(old["_loaded"])
     low_bits = {slot: (low, torch.bfloat16) for slot, low in loaded.get("low_bits", {}).items()}
     for slot, (values, dtype) in (loaded["converting"] | low_bits).items():
-        saved[slot] = SavedMaster(values, dtype, is_checked=False)
+        saved[slot] = SavedMaster(values, dtype, is_recognisable=False)
     resuming.begin(saved)
     resuming.restore(slots)
     weights._has_loaded = old["_at_rest"].name == "LOADING"

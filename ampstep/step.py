@@ -261,7 +261,12 @@ class OptimizerStep:
     def _current(self) -> Components:
         """The step's components. They are built again if the model has been cast and the run has not begun."""
         inner = self._inner
-        if self._rebuild is not None and not inner.state.busy and inner.weights.is_own and inner.has_other_precision():
+        if (
+            self._rebuild is not None
+            and not inner.state.busy
+            and inner.weights.is_at_rest
+            and inner.has_other_precision()
+        ):
             inner.weights.retire()
             self._inner = self._rebuild(self, hooks=inner.hooks.all)
             self._inner.state.accumulation_steps = inner.state.accumulation_steps

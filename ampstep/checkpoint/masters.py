@@ -62,8 +62,8 @@ class MasterSection(Section):
                 raise mismatch(f"{entry['name']} has a master in only one of them", fix)
             if entry["master_for"] is not None:
                 masters[slot] = _checked_master(offered, entry, slot, saved.state["version"])
-            elif entry["dtype"] in _HALF_DTYPES:  # It was frozen. The low bits of an fp32 run come with the model.
-                masters[slot] = None
+            elif entry["dtype"] in _HALF_DTYPES:
+                masters[slot] = None  # This 16-bit weight was frozen, so it had no master and has no low bits.
         load_salt = salt.prepare_load(self._salt, saved)
 
         def load() -> None:
@@ -106,8 +106,8 @@ def _checked_master(
         )
     if bits is None:
         # Before version 3, a whole master was saved without the edits that its weight had had since the last update.
-        return None if values is None else SavedMaster(values, dtype, is_checked=version >= 3)
+        return None if values is None else SavedMaster(values, dtype, is_recognisable=version >= 3)
     checksum = checksum if entry.get("checksum_of") == tensors.shard_name(slot) else None
     # fp16 cannot hold every bf16 weight, so a model in fp16 may have loaded the saved one and still fail its checksum.
-    is_checked = checksum is not None and slot.parameter.dtype is not torch.float16
-    return SavedMaster(values, dtype, checksum, is_checked)
+    is_recognisable = checksum is not None and slot.parameter.dtype is not torch.float16
+    return SavedMaster(values, dtype, checksum, is_recognisable)

@@ -136,4 +136,5 @@ class Arrival:
         """Autograd keeps the first pass's tensor itself as `.grad`, although the next pass may overwrite its memory."""
         if not self._is_listening or piece is None or parameter.grad is not None:
             return None
-        return piece.clone() if find_borrowed([piece], [piece] if torch_internals.is_view(piece) else []) else None
+        base = [piece] if torch_internals.is_view(piece) else []  # A view's own base is no foreign user of its memory.
+        return piece.clone() if find_borrowed([piece], base) else None

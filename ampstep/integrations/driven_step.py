@@ -77,7 +77,7 @@ class DrivenStep(OptimizerStep):
     def follow_model(self) -> None:
         """The run is over. Brings all that the step keeps to where the model is, and drops what it can make again."""
         inner = self._inner
-        if inner.state.busy or not inner.weights.is_own:
+        if inner.state.busy or not inner.weights.is_at_rest:
             return
         inner.engines.release_memory()
         inner.weights.publish_edits()

@@ -51,7 +51,9 @@ class Pipeline:
             decision = self.decide(step)
             if decision.update is not None:
                 with phase("update"):
-                    self._writing(self.updater.prepare(decision.update, self.ranks.largest))
+                    apply_update = self.updater.prepare(decision.update, self.ranks.largest)
+                    self._writing(apply_update)
+                    del apply_update  # It holds the gradients, which are to be freed before user code runs.
             with phase("after_update"):
                 return self.conclude(step, decision)
 
@@ -68,8 +70,7 @@ class Pipeline:
         with phase("measure"):
             numbers = ranks.numbers_to_read(window, gradients)
 
-        # This is the update's only read from the device. A device that can decide by itself applies an ordinary update
-        # while the host waits for the numbers.
+        # This is an ordinary update's only read. A device that can decide by itself applies the update meanwhile.
         queue = self._prepare_on_device(window, gradients, numbers) if updater.decides_on_device else None
         with phase("read" if queue is None else "update"):
             values, applied = (read(*numbers), False) if queue is None else self._writing(queue)

@@ -85,6 +85,7 @@ class Updater:
         else:
             factors = [gradients.unscale * factor for factor in clipping.factors]
         if min(factors) < TINY_FACTOR:
+            # The factor is too small for fp32, so its root is applied twice: here, and again by the engine.
             factors = [math.sqrt(factor) for factor in factors]
             gradients.make_editable()
             gradients.multiply(factors)
@@ -96,7 +97,10 @@ class Updater:
         return self._compact.salt.seed_after(self._skips.updates)
 
     def prepare(self, update: Update, largest: Largest | None) -> Callable[[], None]:
-        """Raises whatever can be raised before a weight changes, and returns the action that changes them."""
+        """Raises whatever can be raised before a weight changes, and returns the action that changes them.
+
+        `largest` is a collective that finds the maximum over the ranks. It is `None` on one process.
+        """
         self._weights.begin_update()
         if (salt := self._compact.salt).is_due:
             self._refresh(update.gradients.slots)

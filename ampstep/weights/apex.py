@@ -35,7 +35,8 @@ class ApexWeights(ModelWeights):
 
     def _take_saved(self, saved: Mapping[Slot, SavedMaster | None]) -> None:
         for slot, each in saved.items():
-            if each is not None and each.values is not None:
+            if each is not None and each.values is not None and slot.master is not None:
+                slot.master.is_resuming = True
                 slot.parameter.copy_(each.values)
 
     def forget_casts(self) -> None:

@@ -24,7 +24,7 @@ def named_buffers(model: nn.Module | None) -> dict[str, Tensor]:
 def preserved(model: nn.Module | None) -> Iterator[None]:
     """Undoes, at the end of the block, whatever was done to the model's buffers inside it.
 
-    Only a cache with `persistent=False` that was replaced stays, since its module knows it by its new length.
+    A non-persistent buffer that was replaced, such as a rotary cache that grew, stays: its module has the new length.
     """
     places = _located(model)
     buffers = [] if model is None else [buffer for buffer in model.buffers() if not is_lazy(buffer)]

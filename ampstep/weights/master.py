@@ -26,7 +26,7 @@ class Owner:
     """Stands for one step. When this object is gone, the masters forget what that step has asked of them."""
 
     has_shared = False
-    """Some master of the step's may be shared. Until then, it need not look through them at each call."""
+    """Whether any of the step's masters may be shared. While this is false, the step does not search them."""
 
 
 class Master:
@@ -36,8 +36,9 @@ class Master:
         self.weight, self.dtype = weight, weight.dtype
         self.bits = WHOLE
         self.values: Tensor | None = None
-        """A split master has these only while it is swapped in."""
+        """The master in fp32. For a split master it is `None`, except while that is swapped in."""
         self.low: Tensor | None = None
+        """The bits of a split master beyond those of the weight. A master of 16 bits has none."""
         self.alias: Tensor | None = None
         """For a split master: a second tensor on the weight's memory, on which hooks find the fp32 gradient."""
         self.place: Place | None = None
@@ -47,12 +48,14 @@ class Master:
         """If other parameters lie on the weight's memory: their masters and this one, whose `values` overlap too."""
         self.is_shared = False
         """Another step or parameter may reach this master, so a step must look at it before each update."""
-        self.swapped_out: Tensor | None = None
+        self.stashed_weight: Tensor | None = None
         """The 16-bit weight, while `values` is the parameter's `.data`."""
         self.before_average: Tensor | None = None
         """A copy of the weight, while `ema.applied()` has written an average over it."""
         self.saved: SavedMaster | None = None
         """A checkpoint's master, kept until the model's weights have been loaded too."""
+        self.is_resuming = False
+        """A checkpoint has had a master for this weight, and no step has updated since it was loaded."""
         self._backup: list[tuple[Tensor, Tensor]] | None = None
         self._versions: tuple[int, int] | None = None
 
@@ -79,6 +82,14 @@ class Master:
         return [master for master in found if master is not None and master.wanted_bits]
 
     @property
+    def is_split(self) -> bool:
+        return self.bits != WHOLE
+
+    @property
+    def is_swapped_in(self) -> bool:
+        return self.stashed_weight is not None
+
+    @property
     def neighbours(self) -> list[Master]:
         """The masters of the other parameters on the weight's memory."""
         return [each for each in self.overlaps or () if each is not self and each.wanted_bits]
@@ -90,7 +101,7 @@ class Master:
         return self.place != place_of(local(self.weight))
 
     def bits_to_have(self) -> int:
-        """The most that any step asks for. Only a dense bf16 weight that has its memory to itself can be split."""
+        """The most precise form that any step asks for. Only a dense bf16 weight with no neighbours can be split."""
         weight, wanted = local(self.weight), list(self.wanted_bits.values())
         is_plain = type(weight) in (Tensor, nn.Parameter) and weight.layout is torch.strided
         if WHOLE in wanted or self.neighbours or weight.dtype is not torch.bfloat16 or not is_plain:
@@ -162,7 +173,7 @@ class Master:
             weight.copy_(local(self.values).data.copy_(values))
 
     def drop_low_bits(self) -> None:
-        if self.values is not None and self.swapped_out is None:
+        if self.values is not None and not self.is_swapped_in:
             local(self.values).data.copy_(local(self.weight).data)
         elif self.low is not None:
             self.low.zero_()
@@ -173,44 +184,47 @@ class Master:
         """User code is about to get the master. From now on, its edits are noticed by their version counters."""
         if self.alias is not None and self.values is None and place_of(local(self.alias)) != self.place:
             set_data(self.alias, self._new_alias())  # Someone has assigned to its `.data`. It may have a `.grad`.
-        if self.values is not None and not self.bits:
-            self._versions = version(self.values), version(self.weight)
+        if not self.is_split:
+            self._remember_versions()
 
     def note_own_write(self) -> None:
         if self._versions is not None:
-            self.hand_out()
+            self._remember_versions()
+
+    def _remember_versions(self) -> None:
+        self._versions = None if self.values is None else (version(self.values), version(self.weight))
 
     @property
     def was_edited(self) -> bool:
         """Whether user code has written to the master. If it has written to the weight too, the weight wins."""
-        if self._versions is None or self.values is None or self.swapped_out is not None:
+        if self._versions is None or self.values is None or self.is_swapped_in:
             return False
         return version(self.values) != self._versions[0] and version(self.weight) == self._versions[1]
 
     @property
     def follows_weight(self) -> bool:
-        """Whether an element of the weight that is not the whole master's rounding has been edited."""
+        """Whether a difference between the weight and the rounded master counts as an edit of the weight."""
         masters = (self,) if self.overlaps is None else self.overlaps
-        return not self.bits and not any(each.swapped_out is not None or each.is_averaged for each in masters)
+        return not self.is_split and not any(each.is_swapped_in or each.is_averaged for each in masters)
 
     # Swapping the master in as the parameter's `.data`.
 
     def swap_in(self) -> None:
         assert self.values is not None
-        self.weight.grad, self.swapped_out = None, get_data(self.weight)
+        self.weight.grad, self.stashed_weight = None, get_data(self.weight)
         set_data(self.weight, self.values)
 
     def swap_out(self) -> None:
         """The parameter gets its 16-bit tensor back, still with the values that it had before."""
-        assert self.swapped_out is not None
+        assert self.stashed_weight is not None
         self.weight.grad = None
-        set_data(self.weight, self.swapped_out)
-        self.swapped_out = None
+        set_data(self.weight, self.stashed_weight)
+        self.stashed_weight = None
 
     @property
     def was_replaced(self) -> bool:
         """Whether code has assigned to `.data` while the master was swapped in, as SAM does."""
-        if self.swapped_out is None or self.values is None:
+        if not self.is_swapped_in or self.values is None:
             return False
         shown, values = local(self.weight), local(self.values)
         return shown.data_ptr() != values.data_ptr() or buffer_of(shown) != buffer_of(values)
@@ -219,11 +233,11 @@ class Master:
 
     @property
     def is_averaged(self) -> bool:
-        """Whether the weight holds an average that must not reach the master."""
+        """Whether the weight holds an average that must not reach the master. After `back_up`, it may."""
         return self.before_average is not None and self._backup is None
 
     def back_up(self) -> None:
-        """Another step is about to work on the average. The master may then follow it until `end_average`."""
+        """Copies the master, so that another step may train the averaged weight. `end_average` restores the copy."""
         if self.is_averaged:
             self._backup = [(local(each), local(each).clone()) for each in (self.values, self.low) if each is not None]
 
@@ -233,8 +247,8 @@ class Master:
         self.before_average = self._backup = None
 
     def __getstate__(self) -> dict[str, Any]:
-        # No block ever ends in a copy, so what its model holds is its own. Its memory may be shared in other ways.
-        fresh = dict.fromkeys(("swapped_out", "before_average", "_backup", "_versions"))
+        # A copy is inside no `with` block. Its weight may share memory in other ways, so it must be fitted again.
+        fresh = dict.fromkeys(("stashed_weight", "before_average", "_backup", "_versions"))
         place = self.place and self.place._replace(address=-1)
         overlaps = self.overlaps is not None
         return vars(self) | fresh | {"place": place, "wanted_bits": dict(self.wanted_bits), "overlaps": overlaps}

@@ -2,6 +2,10 @@
 
 The optimizer keeps the user's parameters in its groups and as the keys of its state. A master is swapped in as a
 parameter's `.data` only while the optimizer's own `step()` runs, or inside `step.fp32_weights()`.
+
+Three things can put a master out of line. `refresh` mends a weight that is new or has moved. `publish_edits` carries an
+edited master over to its weight. `_adopt_edits` carries an edited weight over to its master. Code that reads masters
+calls `reconcile`, which does all three. An update calls the cheaper `catch_up`, since the engines do the rest.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,7 +13,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ampstep._log import Log
 from ampstep.compat.inference import outside_inference_mode
@@ -57,16 +61,16 @@ class ModelWeights:
         self._owner = Owner()
 
     @property
-    def is_own(self) -> bool:
-        """Whether the parameters have their lasting dtypes and values."""
-        return self._block is None and all(master.swapped_out is None for master in self._shared())
+    def is_at_rest(self) -> bool:
+        """Whether the model has its own weights, and neither swapped-in masters nor this step's average."""
+        return self._block is None and all(not master.is_swapped_in for master in self._shared())
 
     def check_trainable(self, action: str, error: type[AmpStepError] = AmpStepError) -> None:
-        """Refuses `action` inside this step's own blocks. Inside another step's, it may go ahead."""
+        """Refuses `action` inside this step's `fp32_weights()` or `ema.applied()`."""
         if self._block is not None:
             raise error(f"{action} was called inside {self._block}. Leave that block first.")
         for master in self._shared():
-            master.back_up()
+            master.back_up()  # Inside another step's `ema.applied()` the action goes ahead, and is undone later.
 
     def _shared(self) -> list[Master]:
         """The masters that another step or parameter can reach. Most often there are none."""
@@ -80,7 +84,10 @@ class ModelWeights:
 
     @outside_inference_mode
     def refresh(self, slots: Sequence[Slot] | None = None) -> bool:
-        """Looks at `slots`, or else at all that are trainable or have a master. Returns whether a master is new."""
+        """Gives each 16-bit weight a master that fits it, and fp32 state. Returns whether any master has changed.
+
+        Without `slots`, it takes all that are trainable or have a master.
+        """
         parameters = self._parameters
         if HALF_DTYPES.isdisjoint(dtypes_of(parameters.tensors)) and not parameters.any_master():
             return False
@@ -94,7 +101,7 @@ class ModelWeights:
         if slot.is_placeholder:
             return None
         if slot.parameter.dtype not in HALF_DTYPES:
-            if slot.master is not None and slot.master.swapped_out is None:  # The weight has been cast for good.
+            if slot.master is not None and not slot.master.is_swapped_in:  # The weight has been cast for good.
                 slot.master.wanted_bits.pop(self._owner, None)
                 slot.master = None
             return None
@@ -106,7 +113,7 @@ class ModelWeights:
         return master if master.has_moved or master.bits != master.bits_to_have() else None
 
     def _fit(self, masters: list[Master]) -> bool:
-        """Also fits the shared masters whose parameter has left the common memory, or whose other steps are gone."""
+        """Fits `masters`, and any shared one whose weight has left the common memory or whose other steps are gone."""
         for master in self._shared():
             if master.weight.dtype not in HALF_DTYPES:
                 continue
@@ -114,7 +121,7 @@ class ModelWeights:
                 self._parameters.storages and master.bits != master.bits_to_have()
             ):
                 masters.append(master)
-            elif len(master.wanted_bits) < 2 and not master.neighbours and master.saved is None:
+            elif len(master.wanted_bits) < 2 and not master.neighbours and not master.is_resuming:
                 master.is_shared = False
         if masters:
             self._publish(masters)
@@ -180,13 +187,13 @@ class ModelWeights:
         self.publish_edits()
 
     def begin_update(self) -> None:
-        """Whatever the model holds now is the run's weights."""
+        """Catches up, and ends a resume: saved masters whose weights the model still lacks are dropped."""
         self._before_change()
         self.catch_up()
         if self.is_resuming:
             self.refresh(self._parameters.slots_with_masters())
             self._restore_saved()
-            resuming.end(self._parameters.slots, self._log)
+            resuming.end(self._parameters.slots, self._log, self._shared())
             self._has_loaded, self._model_hooks = False, []
 
     # Resuming from a checkpoint.
@@ -194,18 +201,18 @@ class ModelWeights:
     @property
     def is_resuming(self) -> bool:
         """Whether this step, or another on the same weights, has loaded masters and has not updated since."""
-        return self._has_loaded or any(master.saved is not None for master in self._shared())
+        return self._has_loaded or any(master.is_resuming for master in self._shared())
 
     def load_masters(self, saved: Mapping[Slot, SavedMaster | None]) -> None:
         """Takes a checkpoint's masters. The model may have been loaded before, or may be loaded afterwards."""
         self._before_change()
         # A parameter that is frozen now gets a master too, so that it keeps the low bits that it had.
         self.refresh([slot for slot in saved if saved[slot] and slot.source.dtype is self._precision.compute_dtype])
-        for slot in self._parameters.slots:
-            (slot.master or slot).saved = None
+        resuming.forget(self._parameters.slots)
         self._take_saved(saved)
         self._has_loaded, self._model_hooks = any(saved.values()), []
-        if self._has_loaded and (model := self._parameters.model) is not None:
+        if self._has_loaded and self._parameters.model is not None:
+            model = _innermost(self._parameters.model)
             self._model_hooks = [
                 Registration(model.register_load_state_dict_pre_hook, self._before_model_loads),
                 Registration(model.register_load_state_dict_post_hook, self._after_model_loads),
@@ -225,7 +232,7 @@ class ModelWeights:
 
     def _restore_saved(self) -> None:
         if self.is_resuming:
-            resuming.restore(self._parameters.slots)
+            resuming.restore(self._parameters.slots, self._shared())
             self.forget_casts()
 
     # Exchanging the weights for a while.
@@ -251,17 +258,17 @@ class ModelWeights:
         slots = self._parameters.slots
         try:
             with self._inside("step.fp32_weights()"), self._swapped_in(slots):
-                resuming.note_own_writes(slots)
+                resuming.renew_checksums(slots)
                 try:
                     yield
                 finally:
                     self._restore_saved()
         finally:
-            resuming.note_own_writes(slots)
+            resuming.renew_checksums(slots)
 
     @contextmanager
     def _swapped_in(self, slots: Sequence[Slot], seed: int | None = None) -> Iterator[None]:
-        slots = [slot for slot in slots if slot.master is not None and slot.master.swapped_out is None]
+        slots = [slot for slot in slots if slot.master is not None and not slot.master.is_swapped_in]
         try:
             swapping.swap_in(slots)
             yield
@@ -273,7 +280,7 @@ class ModelWeights:
     @contextmanager
     def rounded_for_evaluation(self) -> Iterator[None]:
         """For a closure inside `masters_swapped_in`: the model has the optimizer's trial weights, in its own dtype."""
-        masters = {each: each.values for each in masters_of(self._parameters.slots) if each.swapped_out is not None}
+        masters = {each: each.values for each in masters_of(self._parameters.slots) if each.is_swapped_in}
         try:
             for master in masters:
                 if master.was_replaced:  # The optimizer may hold the old tensor as its way back, so keep that.
@@ -285,7 +292,7 @@ class ModelWeights:
             yield
         finally:
             for master, values in masters.items():
-                if master.swapped_out is None:
+                if not master.is_swapped_in:
                     master.swap_in()
                 master.values = values
 
@@ -342,5 +349,12 @@ class ModelWeights:
             self._block = outer
 
     def __getstate__(self) -> dict[str, Any]:
-        # No block ever ends in a copy.
+        # A copy is inside no `with` block.
         return vars(self) | {"_block": None, "_is_perturbed": False}
+
+
+def _innermost(model: nn.Module) -> nn.Module:
+    """The smallest module that has all the parameters. A load passes through it, with or without wrappers like DDP."""
+    holders = [child for child in model.children() if any(True for _ in child.parameters())]
+    has_own = any(True for _ in model.parameters(recurse=False))
+    return _innermost(holders[0]) if len(holders) == 1 and not has_own else model

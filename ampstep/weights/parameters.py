@@ -42,14 +42,25 @@ class Slot:
     group: int = 0
     """Index into `ParameterSet.groups`."""
     master: Master | None = field(default=None, repr=False)
-    saved: SavedMaster | None = field(default=None, repr=False)
-    """As `Master.saved`, for a parameter that had a master in the checkpoint's run and has none in this one."""
+    _saved: SavedMaster | None = field(default=None, repr=False)
     buffer: Tensor | None = field(default=None, repr=False)
     """Where 16-bit gradients are summed in fp32. It outlasts a window, since fresh memory costs page faults."""
     position: int = 0
     """Index into `ParameterSet.in_model_order`."""
     storage: Compact | None = None
     """The storage that the user has asked for, if the slot's optimizer can be compact."""
+
+    @property
+    def saved(self) -> SavedMaster | None:
+        """A checkpoint's master that waits for the model. The slot keeps it only if this run has no master there."""
+        return self._saved if self.master is None else self.master.saved
+
+    @saved.setter
+    def saved(self, saved: SavedMaster | None) -> None:
+        if self.master is None:
+            self._saved = saved
+        else:
+            self.master.saved = saved
 
     @property
     def split_bits(self) -> int:

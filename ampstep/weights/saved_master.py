@@ -21,8 +21,8 @@ class SavedMaster:
     """The 16-bit dtype that the weight had."""
     checksum: int | None = None
     """The checksum of a split master's weight. A whole master needs none, since the weight is its rounding."""
-    is_checked: bool = True
-    """Whether the weight can be recognised. If not, the low bits go to whatever weight the model has."""
+    is_recognisable: bool = True
+    """Whether the saved weight can be told from others. If not, the low bits go to any weight."""
     was_found: bool = False
     """The model has had the saved weight."""
     last_seen: int | None = None
@@ -32,58 +32,67 @@ class SavedMaster:
     def of(master: Master) -> "SavedMaster":
         """What a checkpoint is to have for a master whose edits are up to date. It may share the master's memory."""
         waiting, weight = master.saved, local(master.weight).detach()
-        if waiting is not None and not waiting.was_found and (waiting.is_checked or waiting.bits == WHOLE):
-            return waiting
+        is_waiting = waiting is not None and not waiting.was_found
+        if waiting is not None and is_waiting and (waiting.is_recognisable or waiting.bits == WHOLE):
+            return waiting  # The model has not been loaded yet, so the master that was loaded is passed on.
         if master.before_average is not None and master.is_averaged:
             weight = local(master.before_average)
-        if master.swapped_out is not None:
-            return SavedMaster(weight, master.dtype)
+        if master.is_swapped_in:
+            return SavedMaster(weight, master.dtype)  # The user may have assigned other values to its `.data`.
         if master.values is not None:
             values = local(master.values)
             return SavedMaster(with_edits(values, weight) if master.is_averaged else values, master.dtype)
-        is_known = waiting is None or waiting.was_found
-        return SavedMaster(master.low, master.dtype, checksum_of(weight) if is_known else None, is_known)
+        if is_waiting:
+            return SavedMaster(master.low, master.dtype, is_recognisable=False)  # It may yet get another weight.
+        return SavedMaster(master.low, master.dtype, checksum_of(weight))
 
     @property
     def bits(self) -> int:
         return 16 if self.values is None else split.BITS_WITH.get(self.values.dtype, WHOLE)
 
-    def restore(self, parameter: Tensor, master: Master | None) -> bool:
-        """Gives the parameter these values if it has the saved weight. Returns whether they are needed no longer.
-
-        After a change of dtype or storage they are kept. The weight may have been the saved one only by chance, as a
-        norm layer's ones often are, and loading the model would then undo the conversion.
-        """
+    def restore(self, parameter: Tensor, master: Master | None) -> "SavedMaster | None":
+        """Restores the master if the parameter has the saved weight. Returns `self` if it must be tried again later."""
         # The comparisons run on the host, so that a run which fits its device can also resume.
         weight = local(parameter).detach().cpu()
         if self.last_seen is not None and self.last_seen == checksum_of(weight):
-            return False
+            return self  # Nothing has changed since the last call.
         if self.values is not None and self.values.shape != weight.shape:
-            return True
-        is_split, has_dtype = self.bits != WHOLE, master is not None and master.dtype is self.dtype
-        has_format = has_dtype and master is not None and is_split == bool(master.bits)
+            return None  # The parameter has been resized.
         is_found = self._is_saved_weight(weight)
         if not is_found and self.was_found:
-            return True  # The weight has been edited since, and the model is the truth.
-        if not is_found and self.is_checked:
-            return False
+            return None  # The weight has been edited since it was restored, and the edit wins.
+        if not is_found and self.is_recognisable:
+            return self  # The model has not been loaded yet.
         if self.values is None:
-            return True
-        if is_split and master is not None and master.values is None:
+            return None  # A master of 16 bits has nothing to restore.
+        was_split = self.bits != WHOLE or self.checksum is not None
+        self._write(parameter, master, weight, is_found)
+        if is_found and master is not None and (master.dtype, master.is_split) == (self.dtype, was_split):
+            return None
+        # A weight can match by chance, as LayerNorm's do at 1.0. After a change of dtype or storage, loading the model
+        # would then overwrite what has just been written, so it must be possible to write that again.
+        self.was_found, self.last_seen = is_found, checksum_of(local(parameter))
+        return self
+
+    def _write(self, parameter: Tensor, master: Master | None, weight: Tensor, is_found: bool) -> None:
+        assert self.values is not None
+        if self.bits != WHOLE and master is not None and master.values is None:
             if master.low is not None:
                 split.copy_low_bits(master.low, self.values)
+            return
+        values = self.values if is_found and self.bits == WHOLE else self._where_saved(weight)
+        if master is None or master.is_swapped_in:
+            local(parameter).data.copy_(values)
         else:
-            values = self.values if is_found and not is_split else self._where_saved(weight)
-            if master is None or master.swapped_out is not None:
-                local(parameter).data.copy_(values)
-            else:
-                master.assign(values)
-            if is_found:
-                self.values = values
-        if is_found and has_format:
-            return True
-        self.was_found, self.last_seen = is_found, checksum_of(local(parameter))
-        return False
+            master.assign(values)
+        if is_found:
+            self.values = values  # Low bits would not fit the weight again, since its ties may just have moved.
+
+    def put_back_ties(self, weight: Tensor) -> None:
+        """Making a split master whole moves the weights at ties. This undoes it, so that they pass their checksum."""
+        was_split = self.was_found and self.checksum is not None and weight.dtype is self.dtype
+        if was_split and self.bits == WHOLE and self.values is not None and self.last_seen == checksum_of(weight):
+            weight.copy_(split.nearest_weights(self.values))
 
     def _is_saved_weight(self, weight: Tensor) -> bool:
         if self.values is None or self.bits != WHOLE:

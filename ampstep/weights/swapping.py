@@ -27,27 +27,29 @@ def swap_in(slots: Sequence[Slot]) -> None:
 
 def swap_out(slots: Sequence[Slot], seed: int | None = None) -> None:
     """Rounds the masters into their weights. Split ones round with the noise of an update's `seed`, or to nearest."""
-    swapped = [slot for slot in slots if slot.master is not None and slot.master.swapped_out is not None]
+    swapped = [slot for slot in slots if slot.master is not None and slot.master.is_swapped_in]
     masters = masters_of(swapped)
     try:
         keep_replacements(masters)
         for master in masters:
             master.swap_out()
         round_into_weights(masters)
-        for members, split in alike([slot for slot, master in zip(swapped, masters, strict=True) if master.bits]):
+        for members, split in alike([slot for slot, master in zip(swapped, masters, strict=True) if master.is_split]):
             keys = None if seed is None else keys_for(seed, [slot.position for slot in members])
             split.store_whole([local(slot.target) for slot in members], keys)
             torch.autograd.graph.increment_version([slot.parameter for slot in members])
     finally:
         for master in masters_of(slots):
-            if master.bits and master.swapped_out is None:
+            if master.is_split and not master.is_swapped_in:
                 master.values = None
 
 
 @torch.no_grad()
 def round_into_weights(masters: Iterable[Master]) -> None:
     """Rounds each whole master into its weight, and passes over the split ones."""
-    pairs = [(local(each.weight), local(each.values)) for each in masters if each.values is not None and not each.bits]
+    pairs = [
+        (local(each.weight), local(each.values)) for each in masters if each.values is not None and not each.is_split
+    ]
     multi_tensor.copy_([weight for weight, _ in pairs], [values for _, values in pairs])
 
 

@@ -95,11 +95,13 @@ def test_other_weights_that_are_loaded_after_a_resume_get_none_of_its_low_bits(b
 
 @pytest.mark.parametrize("bits", [None, Compact(32, 16)], ids=str)
 @each_order
-def test_a_resume_is_exact_when_the_forward_pass_edits_the_weights(bits, order, engine, caplog):
+@pytest.mark.parametrize("wrap", [lambda model: model, torch.nn.Sequential], ids=["bare", "wrapped"])
+def test_a_resume_is_exact_when_the_forward_pass_edits_the_weights(bits, order, wrap, engine, caplog):
     def build():
         torch.manual_seed(0)
         model = torch.nn.Embedding(4, 8, max_norm=1.0).bfloat16()
-        return {"model": model, "step": OptimizerStep(SGD(model.parameters(), lr=0.3), model, storage=bits)}
+        step = OptimizerStep(SGD(model.parameters(), lr=0.3), wrap(model), storage=bits, engine=engine)
+        return {"model": model, "step": step}
 
     def train(run, rows):
         for row in rows:
@@ -114,6 +116,43 @@ def test_a_resume_is_exact_when_the_forward_pass_edits_the_weights(bits, order, 
         resumed[part].load_state_dict(saved[part])
     assert_same(train(resumed, [0, 2]), train(run, [0, 2]))
     assert not warnings(caplog)
+
+
+@each_storage
+@each_order
+def test_a_weight_that_was_frozen_when_it_was_saved_is_no_cause_for_a_warning(bits, order, caplog):
+    model = torch.nn.ParameterList(torch.ones(2, dtype=torch.bfloat16) for _ in range(2))
+    model[1].requires_grad_(False)
+    saved = {"model": model.state_dict(), "step": OptimizerStep(SGD(model.parameters(), lr=0.0), model).state_dict()}
+    run = standing_still([[7.0, 7.0]] * 2, bits)
+    for part in order:
+        getattr(run, part).load_state_dict(saved[part])
+    assert masters(run.train(0, 1)) == [[1, 1]] * 2 and not warnings(caplog)
+
+
+@pytest.mark.parametrize("order", ["model step model step", "model step step", "step model step"])
+@each_storage
+def test_a_checkpoint_with_a_halfway_master_is_loaded_twice(order, bits, caplog):
+    exact, source = torch.tensor([1 + 2.0**-8, 1 + LOW_BIT]), standing_still([[0.0, 0.0]], (32, 16))
+    source.set_masters(exact)
+    saved = {"model": source.model.state_dict(), "step": source.step.state_dict()}
+    run = standing_still([[7.0, 7.0]], bits)
+    for part in order.split():
+        getattr(run, part).load_state_dict(saved[part])
+    assert masters(run.train(0, 1)) == [[1 + 2.0**-7, 1] if bits == (16, 16) else exact.tolist()]
+    assert not warnings(caplog)
+
+
+@each_storage
+def test_another_steps_update_ends_the_resume(bits, caplog):
+    saved, run = checkpoint(bits), standing_still([[7.0, 7.0]] * 2, bits)
+    run.model.load_state_dict(saved["model"])
+    run.step.load_state_dict(saved["step"])
+    other = OptimizerStep(SGD(run.parameters, lr=0.0))
+    for _ in range(2):
+        assert other(gradient(run.parameters[0], 1.0)).updated
+        run.model.load_state_dict({name: 2 * weight for name, weight in run.model.state_dict().items()})
+    assert masters(run) == [[4, 4], [8, 8]] and not warnings(caplog)
 
 
 @each_storage
