@@ -24,8 +24,8 @@ SAVED_AFTER = 3 * SPIKE + 2
 SHAPES = [(2, 3), (2,), (2,), (2,)]
 COMPACT = [*(("bf16-master", bits) for bits in ((32, 32), (32, 16), (16, 16), (24, 8))), ("fp16-master", (32, 8))]
 """The runs of version 2. Version 1 has each mode in the default storage."""
-SALTED = [("bf16-master", (24, 8))]
-"""Those of version 3."""
+VERSION_3 = [("bf16-master", (24, 8)), ("bf16-master", (32, 16)), ("bf16-master", None), ("fp16-master", None)]
+"""The runs of version 3. The first lacks the checksums, which are optional."""
 
 
 def eighths(shape, salt):
@@ -78,7 +78,7 @@ def path_of(version, mode, bits):
 
 
 def write_missing():
-    for mode, bits in SALTED:
+    for mode, bits in VERSION_3:
         if not (path := path_of(3, mode, bits)).exists():
             run = FixtureRun(mode, "torch", bits)
             for parameter, values in zip(run.model.parameters(), initial_weights(), strict=True):

@@ -76,7 +76,8 @@ def test_it_gives_the_masters_and_changes_nothing(mode, bits):
 
 
 @pytest.mark.parametrize(
-    ("version", "mode", "bits"), [*((2, *each) for each in fixture.COMPACT), *((3, *each) for each in fixture.SALTED)]
+    ("version", "mode", "bits"),
+    [*((2, *each) for each in fixture.COMPACT), *((3, *each) for each in fixture.VERSION_3)],
 )
 def test_compact_fixtures_give_their_recorded_masters(version, mode, bits):
     saved = torch.load(fixture.path_of(version, mode, bits), weights_only=True)

@@ -12,7 +12,7 @@ from tests.checkpoint import fixture_run as fixture
 from tests.compact.support import FORMATS, STEP, Run
 from tests.support import assert_same, gradient, weights
 
-COMPACT = [*((2, *each) for each in fixture.COMPACT), *((3, *each) for each in fixture.SALTED)]
+COMPACT = [*((2, *each) for each in fixture.COMPACT), *((3, *each) for each in fixture.VERSION_3)]
 
 
 def whole_run_in_float64():
@@ -52,7 +52,7 @@ def loaded(version, mode, engine, saved_with, loaded_with):
 def assert_ends_near_float64(run, *storages):
     run.train(fixture.SAVED_AFTER, 3 * fixture.WINDOWS)
     # Six updates of at most 0.01, to weights of at most 1.
-    errors = [1e-6 + 3 * STEP[bits[0]] + 0.01 * STEP[bits[1]] for bits in storages if bits is not None]
+    errors = [1e-6 + 3 * STEP[bits[0]] + 0.01 * STEP[bits[1]] for bits in storages if bits is not None] or [1e-6]
     with run.step.fp32_weights():
         close = {"rtol": 0, "atol": max(errors), "check_dtype": False}
         torch.testing.assert_close(list(run.model.parameters()), whole_run_in_float64()[0], **close)
@@ -60,7 +60,7 @@ def assert_ends_near_float64(run, *storages):
 
 @pytest.mark.parametrize(("version", "mode", "bits"), COMPACT, ids=str)
 @pytest.mark.parametrize("stays_compact", [True, False])
-def test_a_compact_one_opens_whole_and_continues(version, mode, bits, stays_compact, engine):
+def test_versions_2_and_3_open_whole_and_continue(version, mode, bits, stays_compact, engine):
     run, saved = loaded(version, mode, engine, bits, bits if stays_compact else None)
     exact = {"rtol": 0, "atol": 0, "check_device": False}
     torch.testing.assert_close(run.optimizer.state_dict()["state"], saved["optimizer"], **exact)
@@ -86,6 +86,16 @@ def test_version_1_continues(mode, engine):
     close = {"rtol": 0, "atol": 1e-6, "check_dtype": False}
     torch.testing.assert_close(weights(step), parameters, **close)
     torch.testing.assert_close(list(run.ema.state_dict()["parameters"].values()), averages, **close)
+
+
+@pytest.mark.parametrize(("mode", "bits"), fixture.VERSION_3[1:], ids=str)
+@pytest.mark.parametrize("loads_model", [False, True])
+def test_version_3_recognises_its_weights(mode, bits, loads_model, caplog):
+    saved, run = torch.load(fixture.path_of(3, mode, bits), weights_only=True), fixture.FixtureRun(mode, "auto", bits)
+    run.step.load_state_dict(saved["step"])
+    run.model.load_state_dict(saved["model"] if loads_model else {}, strict=False)
+    assert run.train(fixture.SAVED_AFTER, fixture.SAVED_AFTER + 1)[0].updated
+    assert ("checkpoint: 0.weight, 0.bias." in caplog.text) is not loads_model
 
 
 def test_version_3_keeps_its_salt(engine):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ampstep import Compact, Hook, OptimizerStep
-from tests.distributed.support import Vector, all_wrappers, as_lists, both_wrappers, on, vector_step, wrap
+from tests.distributed.support import Vector, all_wrappers, as_lists, both_wrappers, logged, on, vector_step, wrap
 from tests.distributed.test_checkpoints import Job
 from tests.distributed.test_communication import recorded
 from tests.support import assert_same, through_a_file, whole
@@ -70,6 +70,21 @@ def test_a_checkpoint_from_before_the_first_update_resumes_exactly(wrapper, tmp_
     straight = job(wrapper, (16, 16))
     straight.save(tmp_path)
     assert_same(exact(job(wrapper, (16, 16), seed=1).load(tmp_path).train(0, 4)), exact(straight.train(0, 4)))
+
+
+@both_wrappers
+@pytest.mark.parametrize("bits", [None, (32, 16)], ids=str)
+@pytest.mark.parametrize("loads_model", [False, True])
+def test_each_ranks_own_state_recognises_its_weights(wrapper, bits, loads_model):
+    saved, resumed = job(wrapper, bits).train(0, 6), job(wrapper, bits, seed=1)
+    saved.step.flush()
+    resumed.step.load_state_dict(saved.step.state_dict())
+    if loads_model:
+        resumed.model.load_state_dict(saved.model.state_dict())
+        assert exact(resumed) == exact(saved)
+    with logged() as messages:
+        resumed.train(6, 10)
+    assert sum("Was the model loaded?" in message for message in messages) == (not loads_model)
 
 
 def train_and_save(kind, bits, folder):
