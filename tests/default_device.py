@@ -21,7 +21,8 @@ _GO_BETWEENS = (__file__, *(str(_TORCH / name) for name in ("overrides.py", "uti
 
 class DefaultDevice(DeviceContext):
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function in _device_constructors() and _caller().startswith(_UNAIDED):
+        # torch.compile traces this method too, and cannot follow a look at the stack.
+        if function in _device_constructors() and not torch.compiler.is_compiling() and _caller().startswith(_UNAIDED):
             return function(*args, **(kwargs or {}))
         return super().__torch_function__(function, types, args, kwargs)
 

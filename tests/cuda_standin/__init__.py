@@ -21,7 +21,9 @@ pytest_plugins = ["tests.cuda_standin.hazards"]
 _LACKS = {
     "SparseCUDA|SparseTensorImpl": "sparse tensors",
     "aten::_thnn_fused_": "recurrent cells",
-    "name '_get_device_properties'": "torch.compile",
+    "aten::_conv_depthwise2d": "depthwise convolution",
+    "softmax with half to float conversion": "softmax from fp16 to fp32",
+    "name '_get_device_properties'|the stand-in lacks the device property": "torch.compile",
 }
 
 

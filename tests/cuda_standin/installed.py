@@ -7,7 +7,6 @@ library = build.load()
 import contextlib  # noqa: E402
 import ctypes  # noqa: E402
 import os  # noqa: E402
-import types  # noqa: E402
 import warnings  # noqa: E402
 
 # Triton has no driver here, unless the PTX stand-in brings one. It reads this when torch's compiler imports it.
@@ -21,8 +20,17 @@ from tests.cuda_standin import between_devices, cuda_habits  # noqa: E402
 NAME = "CUDA stand-in"
 _CUDA = torch.autograd.DeviceType.CUDA.value
 
-# Only what transformers and the packages that it imports ask for. torch.compile needs more.
-_PROPERTIES = types.SimpleNamespace(name=NAME, major=9, minor=0, total_memory=80 * 2**30)
+
+class _Properties:
+    """Only what transformers and the packages that it imports ask for. torch.compile needs more."""
+
+    name, major, minor, total_memory = NAME, 9, 0, 80 * 2**30
+
+    def __getattr__(self, name):
+        raise AttributeError(f"the stand-in lacks the device property {name}")
+
+
+_PROPERTIES = _Properties()
 
 _callbacks = [None]
 
@@ -103,8 +111,9 @@ def _replace_cuda_functions():
 
     vars(torch.cuda).update(
         _lazy_init=constant(None),
-        _exchange_device=library.exchange_device,
-        _maybe_exchange_device=library.exchange_device,
+        # torch.compile puts these two into a dict, and a function from ctypes cannot be hashed.
+        _exchange_device=lambda index: library.exchange_device(index),
+        _maybe_exchange_device=lambda index: library.exchange_device(index),
         current_device=lambda: library.exchange_device(-1),
         set_device=lambda device: library.exchange_device(_index(device)),
         device_count=constant(2),

@@ -37,7 +37,8 @@ def test_one_wait_per_update(wrapper, size, mode, clip):
     run = Run(wrapper, mode, make_optimizer=AdamW, engine="torch-fused", accumulation_steps=2, clip=CLIPS[clip])
     for index in range(6):
         result, activity = watched(run, index)
-        assert len(activity.waits) == result.updated == index % 2, activity
+        compares_settings = index == 0 and size > 1
+        assert len(activity.waits) - compares_settings == result.updated == index % 2, activity
     assert run.step.engine == "torch-fused"
 
 

@@ -62,9 +62,9 @@ def decay_on_a_skip(patch):
         parameters = step._inner.parameters
         if decision.reason and (rates := pipeline.updater._decay.rates(parameters.groups)):
             for slot in parameters.slots:
-                if slot.master is not None:
+                if slot.master is not None and not slot.split_bits:
                     share = 1 - kept_share(parameters.groups[slot.group], rates[slot.group])
-                    slot.master.mul_(1 - share * 1e-3)  # Too little to show in 16 bits.
+                    slot.target.mul_(1 - share * 1e-3)  # Too little to show in 16 bits.
         return conclude(pipeline, step, decision)
 
 
