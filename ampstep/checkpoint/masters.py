@@ -10,6 +10,7 @@ from ampstep.checkpoint.outline import damaged, mismatch, section, snapshot
 from ampstep.checkpoint.section import Draft, Saved, Section
 from ampstep.compat.dcp_template import as_template
 from ampstep.engines.selection import Engines
+from ampstep.engines.torch import engine as torch_engine
 from ampstep.storage.salt import Salt
 from ampstep.storage.split import LOW_DTYPES
 from ampstep.tensors.precision import HALF_DTYPES, Precision
@@ -30,7 +31,7 @@ class MasterSection(Section):
         self._parameters, self._weights, self._precision = parameters, weights, precision
 
     def save(self, draft: Draft) -> None:
-        self._weights.reconcile()
+        self._weights.reconcile(torch_engine)  # A save must not wait for a compiler, or fail with a kernel's trial.
         slots = self._parameters.slots
         masters = {slot: SavedMaster.of(slot.master) for slot in slots if slot.master is not None}
         described = [_described(slot, masters.get(slot)) for slot in slots]

@@ -168,6 +168,17 @@ class Engines:
         left = [optimizer for optimizer in update.optimizers if self._reasons[optimizer] or optimizer in vetoed]
         return [part for part in parts if part.optimizers[0] not in left], update.only(left) if left else None
 
+    def follow_trials(self, largest: Largest | None, some_rank_failed: bool) -> bool:
+        """After an update's read, leaves an engine that has failed a trial. Returns whether any rank has left one."""
+        choice = self.choice
+        if largest is None:
+            return choice.failure is not None and choice.compare(None)
+        # The kernel that measures has its trial after the first window's reports were sent, so the ranks ask again.
+        is_first = "measure" not in self._compared_kinds
+        self._compared_kinds.add("measure")
+        is_on_trial = is_first and choice.is_shared and choice.fused is not None and choice.fused.has_trial
+        return (some_rank_failed or is_on_trial) and choice.compare(largest)
+
     def _compare_trials(self, parts: Sequence[Update], largest: Largest) -> None:
         """Before a new kernel writes on any rank, all hear whether it has passed on the others.
 

@@ -54,9 +54,7 @@ class Updater:
     def align_engines(self, largest: Largest | None, totals: Totals) -> bool:
         """Follows what any rank has reported in this window. Returns whether some rank has changed its engine."""
         self._engines.some_rank_has_code_around_step = totals.has_code_around_step
-        choice = self._engines.choice
-        has_failed = choice.failure is not None if largest is None else totals.engine_failed
-        return has_failed and choice.compare(largest)
+        return self._engines.follow_trials(largest, totals.engine_failed)
 
     def let_user_edit(self, gradients: Gradients, edit: Callable[[], object], order: Sequence[Slot]) -> Gradients:
         """Calls `edit` with the true gradients on `.grad` of what the optimizer updates, and takes them back."""

@@ -138,15 +138,15 @@ class ModelWeights:
             for master in masters_of(self._parameters.slots):
                 master.hand_out()
 
-    def reconcile(self) -> None:
-        """Carries edits of the masters over to the weights, and edits of the weights over to the masters."""
+    def reconcile(self, merger: Merger | None = None) -> None:
+        """Carries edits of the masters over to the weights, and back. `merger` stands in for the step's engines."""
         if len(self.just_updated) == len(self._parameters.slots):
             return
         self.publish_edits()
         self.refresh()
         self._restore_saved()
         in_line = set(self.just_updated)
-        self._adopt_edits([slot for slot in self._parameters.slots if slot not in in_line])
+        self._adopt_edits([slot for slot in self._parameters.slots if slot not in in_line], merger)
 
     def publish_edits(self) -> None:
         """Rounds the masters that user code has edited into the model."""
@@ -167,10 +167,11 @@ class ModelWeights:
     def _watched(self) -> list[Master]:
         return self._shared() + masters_of(self._parameters.slots) if self._has_handed_out else self._shared()
 
-    def _adopt_edits(self, slots: Sequence[Slot]) -> None:
+    def _adopt_edits(self, slots: Sequence[Slot], merger: Merger | None = None) -> None:
         slots = [slot for slot in slots if slot.master is not None and slot.master.follows_weight]
+        masters, weights = [local(slot.target) for slot in slots], [local(slot.parameter) for slot in slots]
         with torch.no_grad():
-            self._engines.merge(Merge.EDITS, [local(s.target) for s in slots], [local(s.parameter) for s in slots])
+            (merger or self._engines).merge(Merge.EDITS, masters, weights)
         self.note_own_writes()
 
     def forget_casts(self) -> None:

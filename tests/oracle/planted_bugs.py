@@ -129,7 +129,7 @@ def scheduler_moves_on_a_skip(patch):
 
 @planted("bf16-master", "torch")
 def edit_misses_the_master(patch):
-    patch.setattr(ModelWeights, "_adopt_edits", lambda owner, slots: None)
+    patch.setattr(ModelWeights, "_adopt_edits", lambda owner, *_: None)
 
 
 @planted("fp16-master", "torch")

@@ -83,7 +83,7 @@ def _peak(tensor: Tensor) -> Tensor:
     return torch.maximum(-low, high)
 
 
-def merge(how: Merge, wide: Sequence[Tensor], narrow: Sequence[Tensor]) -> None:
+def merge(how: Merge, wide: Sequence[Tensor], narrow: Sequence[Tensor], batch: object = None) -> None:
     if how is Merge.COPY:
         multi_tensor.copy_(wide, narrow)
     elif how is Merge.ADD:
