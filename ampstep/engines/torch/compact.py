@@ -22,6 +22,7 @@ from ampstep.tensors.devices import widest_float
 from ampstep.tensors.elementwise import Number
 from ampstep.tensors.tables import KINDS, NONE
 from ampstep.tensors.transfers import moved, upload
+from ampstep.weights.master import with_edits
 from ampstep.weights.parameters import Slot
 
 _CPU = torch.device("cpu")
@@ -91,8 +92,7 @@ class Operands:
         (rule, switches), weight = self.variant.formula, self.masters(pack)
         has_whole_masters = self.split is None and self.variant.weight_kind != NONE
         if has_whole_masters:
-            seen = pack.read(self.weights)
-            weight = torch.where(weight.to(seen.dtype) == seen, weight, seen)
+            weight = with_edits(weight, pack.read(self.weights))
         weight = weight * keep
         if l2:
             grad += l2 * weight
