@@ -18,8 +18,8 @@ def text_of(page):
     return page.read_text(encoding="utf-8")
 
 
-FRAMEWORKS = ROOT / "docs" / "frameworks.md"  # tests/integrations runs its code.
-PAGES_WITH_CODE = [page for page in PAGES if BLOCK.search(text_of(page)) and page != FRAMEWORKS]
+FRAMEWORKS = ("trainer", "lightning", "accelerate")  # tests/integrations runs their code.
+PAGES_WITH_CODE = [page for page in PAGES if BLOCK.search(text_of(page)) and page.stem not in FRAMEWORKS]
 
 
 def make_model():

@@ -1,4 +1,4 @@
-"""A precision plugin that runs Lightning's automatic optimization through the step. See docs/frameworks.md."""
+"""A precision plugin that runs Lightning's automatic optimization through the step. See docs/lightning.md."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext

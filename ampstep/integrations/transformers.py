@@ -1,4 +1,4 @@
-"""`transformers.Trainer` with the step inside. docs/frameworks.md tells what changes."""
+"""`transformers.Trainer` with the step inside. docs/trainer.md tells what changes."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
