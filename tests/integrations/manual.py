@@ -6,7 +6,7 @@ from tests.test_docs import ROOT, run_blocks, script_names, text_of
 
 
 def run_section(page, title=None, **given):
-    """Runs the blocks under the heading `title`, or those before the first heading. Returns the names that they left."""
+    """Runs the blocks under the heading `title`, or those before the first heading. Returns the names that they set."""
     path = ROOT / "docs" / page
     names = script_names("cpu")
     names |= {"loader": DataLoader(names["loader"], batch_size=None), **given}
