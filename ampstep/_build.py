@@ -46,6 +46,7 @@ from ampstep.policies.loss_scale import LossScale, Scale, make_scale
 from ampstep.policies.schedulers import Schedulers
 from ampstep.policies.skipping import SkipPolicy
 from ampstep.policies.stray_gradients import StrayGradients
+from ampstep.storage.compact import parse_storage
 from ampstep.tensors.precision import Precision, parse_precision, resolve_precision
 from ampstep.update.agreement import Agreement, as_setting
 from ampstep.update.closures import checked_reevaluation
@@ -127,6 +128,7 @@ def build(
     under_apex = apex.uses_apex(optimizers, None if requested is None else requested.value)
     if under_apex:
         veto = "apex runs the optimizer"
+    storage = parse_storage(storage)
     storages = checked_storages(storage, optimizers, "Hogwild's workers write to the same weights" if pairs else veto)
     scale: Scale
     if under_apex:

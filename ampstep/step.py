@@ -104,7 +104,8 @@ class OptimizerStep:
             fits and passes its trial, or the one that the environment variable `AMPSTEP_ENGINE` names.
         on_stray_grad: A gradient that another backward pass has left on the parameters is dropped. `"warn"` says so
             once, `"drop"` is silent, as a GAN wants, and `"raise"` is a `BackwardError`.
-        storage: A `Compact`, for smaller masters and optimizer state. `None` keeps both in fp32.
+        storage: A `Compact`, or its arguments as a string such as `"24/8"`, for smaller masters and optimizer state.
+            `None` keeps both in fp32.
     """
 
     @outside_inference_mode
@@ -129,7 +130,7 @@ class OptimizerStep:
         cuda_sync: bool = False,
         engine: str = "auto",
         on_stray_grad: Literal["warn", "drop", "raise"] = "warn",
-        storage: Compact | None = None,
+        storage: Compact | str | None = None,
     ) -> None:
         builder = partial(
             build,

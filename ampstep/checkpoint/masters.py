@@ -42,7 +42,7 @@ class MasterSection(Section):
         )
         stored = {slot.name: slot.distributed(each.values) for slot, each in masters.items() if each.values is not None}
         draft.state["masters"] = {
-            name: as_template(snapshot(each)) if draft.is_fresh else snapshot(each) for name, each in stored.items()
+            name: as_template(snapshot(each)) if draft.is_fresh else draft.on_cpu(each) for name, each in stored.items()
         }
 
     def prepare_load(self, saved: Saved) -> Callable[[], None]:

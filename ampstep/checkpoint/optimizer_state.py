@@ -15,13 +15,14 @@ from torch.optim import Optimizer
 
 from ampstep._log import Log
 from ampstep.checkpoint import moments, tensors
-from ampstep.checkpoint.outline import damaged, field, mismatch, seal, section, snapshot, unseal, without_empty
+from ampstep.checkpoint.outline import damaged, field, mismatch, seal, section, unseal, without_empty
 from ampstep.checkpoint.section import Draft, Saved, Section
 from ampstep.compat import torch_internals
 from ampstep.compat.dcp_template import as_template
 from ampstep.compat.optimizers import needs_closure, state_holders
 from ampstep.compat.torch_internals import local
-from ampstep.engines.compact_state import CompactState, as_stored
+from ampstep.engines.compact_state import CompactState
+from ampstep.engines.torchs_form import as_stored
 from ampstep.storage.moments import DTYPES, Moment
 from ampstep.tensors.precision import at_least_fp32
 from ampstep.tensors.tables import FP32
@@ -43,7 +44,7 @@ class OptimizerSection(Section):
     def save(self, draft: Draft) -> None:
         draft.run["optimizers"] = _describe_optimizers(self._parameters)
         if draft.has_optimizer_state:
-            draft.state["optimizer_state"] = _save_states(self._parameters, self._compact, draft.is_fresh, self._log)
+            draft.state["optimizer_state"] = _save_states(self._parameters, self._compact, draft, self._log)
 
     def prepare_load(self, saved: Saved) -> Callable[[], None]:
         if not saved.has_optimizer_state:
@@ -140,7 +141,7 @@ def _key(name: str, level: int) -> str:
     return f"{name}@{level}" if level else name
 
 
-def _save_states(parameters: ParameterSet, compact: CompactState, is_fresh: bool, log: Log) -> dict[str, Any]:
+def _save_states(parameters: ParameterSet, compact: CompactState, draft: Draft, log: Log) -> dict[str, Any]:
     probe, saved = StateProbe(), {}
     # No template can foresee the state of LBFGS or of a wrapper, so that goes inside the seal unless it is sharded.
     opaque = [
@@ -165,12 +166,12 @@ def _save_states(parameters: ParameterSet, compact: CompactState, is_fresh: bool
             rest["scales"] = scales
         if state or sealed or not slot.source.requires_grad:
             offered = {
-                key: value if key in copies and local(value).is_cpu else snapshot(value)
+                key: value if key in copies and local(value).is_cpu else draft.on_cpu(value)
                 for key, value in shaped.items()
             }
         else:
             offered = probe.placeholders(holder, group, slot, {key: DTYPES[kind] for key, kind in kinds.items()})
-        if is_fresh:
+        if draft.is_fresh:
             offered |= {key: as_template(offered[key]) for key in kinds if key in offered}
         key = _key(slot.name, level)
         saved[key] = without_empty({"tensors": offered, "rest": seal(rest, f"optimizer_state.{key}", log)})

@@ -5,6 +5,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
+from ampstep.checkpoint.outline import snapshot
+from ampstep.compat.torch_internals import local
 from ampstep.weights.parameters import Slot
 
 
@@ -18,6 +22,8 @@ class Draft:
     """Whether the optimizers' state is saved. A framework's checkpoint has that state already."""
     has_window: bool = True
     """Whether the open window is saved. If only one rank's state is kept, it cannot hold the windows of all ranks."""
+    is_written_at_once: bool = False
+    """Whether the state is written to a file before training goes on, so that it may share memory with the step."""
     run: dict[str, Any] = field(default_factory=dict)
     """The fields of `state["run"]`, which are sealed at the end."""
     state: dict[str, Any] = field(default_factory=dict)
@@ -26,6 +32,10 @@ class Draft:
     def is_fresh(self) -> bool:
         """Whether the step has yet to update. Its compact tensors are then `Template`s, which can load any storage."""
         return bool(self.run["updates"] == 0)
+
+    def on_cpu(self, tensor: Tensor) -> Tensor:
+        """`tensor` as the checkpoint is to hold it."""
+        return tensor.detach() if self.is_written_at_once and local(tensor).is_cpu else snapshot(tensor)
 
 
 @dataclass(slots=True)

@@ -5,16 +5,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ampstep._log import Log
-from ampstep.compat import torch_internals
 from ampstep.compat.inference import outside_inference_mode
 from ampstep.compat.torch_internals import local
 from ampstep.compat.weak_hook import Registration
 from ampstep.engines.rules import RULE_OF
+from ampstep.engines.torchs_form import ATTRIBUTE, TorchsForm
 from ampstep.errors import list_names
 from ampstep.storage.keys import keys_for
 from ampstep.storage.moments import Moment, names_of, state_bits_of
@@ -22,8 +21,6 @@ from ampstep.storage.salt import Salt
 from ampstep.tensors.precision import at_least_fp32
 from ampstep.tensors.tables import BF16, FP32, KINDS, SIGNED8, Table
 from ampstep.weights.parameters import ParameterSet, Slot
-
-_ATTRIBUTE = "_ampstep_fp32_form"
 
 
 class CompactState:
@@ -33,9 +30,9 @@ class CompactState:
         self._parameters, self._log = parameters, log
         self.salt = Salt(parameters)
         for optimizer in parameters.optimizers:
-            form = vars(optimizer).get(_ATTRIBUTE)
+            form = vars(optimizer).get(ATTRIBUTE)
             if form is None and (optimizer in parameters.storages or _has_codes(optimizer)):
-                form = vars(optimizer)[_ATTRIBUTE] = _Fp32Form()
+                form = vars(optimizer)[ATTRIBUTE] = TorchsForm()
                 optimizer.register_state_dict_post_hook(form, prepend=True)
             if form is not None:
                 # The newest step's storage counts, even if an older step is still alive.
@@ -59,7 +56,7 @@ class CompactState:
     @outside_inference_mode
     def fit(self, slots: Sequence[Slot], seed: int | None = None) -> None:
         """Brings their state into the step's format. It rounds with the noise of an update's `seed`, or to nearest."""
-        if not (converted := {each for each in self._parameters.optimizers if _ATTRIBUTE in vars(each)}):
+        if not (converted := {each for each in self._parameters.optimizers if ATTRIBUTE in vars(each)}):
             return
         for slot in slots:
             if self._parameters.owners[slot.group] in converted and not slot.is_placeholder:
@@ -136,46 +133,6 @@ class _Held:
     """Wraps a tensor, since `Optimizer.load_state_dict` leaves other objects as they are."""
 
     value: Tensor
-
-
-class _Fp32Form:
-    """The hook that widens `optimizer.state_dict()`. It outlives the step, so that a run can leave at any time."""
-
-    is_on = True
-    loading: Sequence[Registration] = ()
-
-    def __call__(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-        if not self.is_on:
-            return
-        keys = RULE_OF[type(optimizer)].state
-        indices = (index for group in state_dict["param_groups"] for index in group["params"])
-        parameters = (each for group in optimizer.param_groups for each in group["params"])
-        for index, parameter in zip(indices, parameters, strict=True):
-            if index in state_dict["state"]:
-                slot = Slot("", parameter, parameter, torch_internals.is_dtensor(parameter))
-                state_dict["state"][index] = _in_torchs_form(state_dict["state"][index], keys, slot)
-
-
-def _in_torchs_form(state: dict[str, Any], keys: Sequence[str], slot: Slot) -> dict[str, Any]:
-    """A copy of `state` in fp32. Widened tensors go to the CPU, except for shards, which frameworks gather."""
-    state = dict(state)
-    for key in keys:
-        if (moment := Moment.find(state, key)) is not None:
-            if moment.kind != FP32:
-                moment = moment.converted(moment.values, FP32, None if slot.sharded else torch.device("cpu"))
-            moment.put(state, key, slot)
-    return state
-
-
-@contextmanager
-def as_stored(optimizer: Optimizer) -> Iterator[None]:
-    """Inside, `optimizer.state_dict()` widens nothing."""
-    hook = vars(optimizer).get(_ATTRIBUTE) or _Fp32Form()
-    try:
-        hook.is_on = False
-        yield
-    finally:
-        hook.is_on = True
 
 
 def _has_codes(optimizer: Optimizer) -> bool:

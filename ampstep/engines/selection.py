@@ -304,12 +304,12 @@ class Engines:
         return self.fused.why_unsupported_weights(trainable, parameters)
 
 
-def checked_storages(storage: object, optimizers: Sequence[Optimizer], veto: str | None) -> dict[Optimizer, Compact]:
+def checked_storages(
+    storage: Compact | None, optimizers: Sequence[Optimizer], veto: str | None
+) -> dict[Optimizer, Compact]:
     """Maps each optimizer that can be compact to `storage`. `veto` is a reason why none can be."""
     if storage is None:
         return {}
-    if not isinstance(storage, Compact):
-        raise TypeError(f"storage must be None or an ampstep.Compact, such as Compact(32, 16), got {storage!r}.")
     if veto:
         raise UnsupportedError(f"storage={storage} cannot serve: {veto}. Leave storage out.")
     if not (served := [optimizer for optimizer in optimizers if type(optimizer) in RULE_OF]):

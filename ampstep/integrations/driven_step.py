@@ -1,7 +1,9 @@
 """A step whose windows, schedulers and checkpoints are a framework's to manage."""
 
 import inspect
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -11,9 +13,11 @@ from ampstep._validation import Loss
 from ampstep.checkpoint.section import Draft
 from ampstep.compat import torch_internals
 from ampstep.compat.inference import outside_inference_mode
+from ampstep.engines.torchs_form import as_bf16
 from ampstep.hooks.base import Hook
 from ampstep.result import StepResult
 from ampstep.step import OptimizerStep
+from ampstep.storage.compact import parse_storage
 from ampstep.tensors.transfers import sendable
 
 
@@ -28,6 +32,7 @@ def checked_options(options: object, owned: Mapping[str, str]) -> dict[str, Any]
             raise ValueError(f"{name} is the framework's to set, not the step's. Use {owned[name]}.")
         if name not in known:
             raise TypeError(f"The step has no option {name!r}. It has {', '.join(known)}.")
+    parse_storage(options.get("storage"))
     hooks = options.get("hooks", ())
     return {**options, "hooks": list(hooks) if isinstance(hooks, Iterable) else [hooks]}
 
@@ -53,6 +58,8 @@ class BeforeUpdate(Hook):
 
 class DrivenStep(OptimizerStep):
     """A step with further methods, which are for the integrations and are not public."""
+
+    _is_saving = False
 
     @property
     def reevaluates(self) -> bool:
@@ -104,6 +111,21 @@ class DrivenStep(OptimizerStep):
     def saves_collectively(self) -> bool:
         return self._inner.parameters.any_sharded
 
+    @contextmanager
+    def saving_in(self, folder: str | os.PathLike[str] | None) -> Iterator[None]:
+        """For a save that is complete before training goes on. Inside, saving takes next to no memory.
+
+        `optimizer.state_dict()` gives compact moments in bf16, which is exact and which the stock classes load. Those
+        that are 8-bit and on the CPU are widened into a temporary file in `folder`, which must exist, or with `None`
+        into memory. `state_beside_optimizer()` does not copy what is on the CPU already.
+        """
+        with ExitStack() as stack:
+            for optimizer in self._inner.parameters.optimizers:
+                stack.enter_context(as_bf16(optimizer, folder))
+            stack.callback(setattr, self, "_is_saving", self._is_saving)
+            self._is_saving = True
+            yield
+
     @outside_inference_mode
     def state_beside_optimizer(self) -> dict[str, Any]:
         """The state to save beside the optimizer's own `state_dict()`. Rank 0's loads on any number of ranks."""
@@ -112,7 +134,9 @@ class DrivenStep(OptimizerStep):
         # optimizer that has no state yet, they save that of a made-up update.
         has_none = not all(optimizer.state for optimizer in inner.parameters.optimizers)
         is_needed = inner.parameters.any_sharded and (inner.parameters.any_master() or has_none)
-        state = self._save(Draft(False, has_optimizer_state=is_needed, has_window=inner.ranks.size == 1))
+        state = self._save(
+            Draft(False, is_needed, has_window=inner.ranks.size == 1, is_written_at_once=self._is_saving)
+        )
         return _whole(state, keeps=inner.ranks.rank == 0) if inner.parameters.any_sharded else state
 
     @outside_inference_mode

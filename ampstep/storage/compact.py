@@ -1,5 +1,6 @@
 """The `storage` argument."""
 
+import re
 from dataclasses import dataclass
 
 from ampstep._validation import one_of, whole_number
@@ -23,3 +24,14 @@ class Compact:
     def __post_init__(self) -> None:
         for name, choices in (("master_bits", (32, 24, 16)), ("state_bits", (32, 16, 8))):
             object.__setattr__(self, name, whole_number(name, one_of(name, getattr(self, name), choices)))
+
+
+def parse_storage(storage: object) -> Compact | None:
+    """The `Compact` that a `storage` argument stands for. A string lists its arguments, as in "24/8"."""
+    if storage is None or isinstance(storage, Compact):
+        return storage
+    if not isinstance(storage, str):
+        raise TypeError(f'storage must be None, an ampstep.Compact, or a string such as "24/8", got {storage!r}.')
+    if not re.fullmatch(r"[0-9]+/[0-9]+", storage):
+        raise ValueError(f'storage={storage!r} must give the bits of the masters and of the state, as in "24/8".')
+    return Compact(*map(int, storage.split("/")))

@@ -1,49 +1,20 @@
 """Bytes per parameter, counted from the tensors that are alive."""
 
-import weakref
-
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from ampstep import EMA, Compact, OptimizerStep
 from ampstep.engines.torch import engine as torch_engine
 from ampstep.engines.torch_fused import blocks
 from ampstep.storage import packs
 from tests.compact.support import name_of
+from tests.memory import Alive
 from tests.support import assert_same, gradient, parameter
 
 TENSORS, SIZE = 16, 2**14
 PEAKS = {None: 16, (32, 32): 14, (32, 16): 10, (16, 16): 8, (24, 8): 7.03}
 # Packs of 2,048 elements, and with accumulation the one 16-bit gradient that is being folded.
 SLACK = 0.55
-
-
-class Alive(TorchDispatchMode):
-    """Follows the memory that torch's operations return."""
-
-    def __init__(self):
-        super().__init__()
-        self.sizes, self.total, self.peak = {}, 0, 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        for storage in (each.untyped_storage() for each in tree_leaves(result) if isinstance(each, torch.Tensor)):
-            if storage._cdata not in self.sizes:
-                self.sizes[storage._cdata] = storage.nbytes()
-                self.total += storage.nbytes()
-                weakref.finalize(storage, self._freed, storage._cdata)
-        self.peak = max(self.peak, self.total)
-        return result
-
-    def _freed(self, key):
-        self.total -= self.sizes.pop(key)
-
-    def per_parameter(self):
-        """The peak since the last call."""
-        peak, self.peak = self.peak, self.total
-        return peak / (TENSORS * SIZE)
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +37,7 @@ def build(bits, **options):
 def test_the_peak_and_the_two_bytes_of_accumulation(engine, bits, window):
     if bits is None and engine == "torch":
         pytest.skip("optimizer.step() needs fp32 gradients")
-    with Alive() as alive:
+    with Alive(TENSORS * SIZE) as alive:
         step, _, feed = build(bits, engine=engine, accumulation_steps=window)
         for length in (window or 2, window or 2, 1)[: 2 if window == 1 else 3]:
             for _ in range(length):
@@ -79,7 +50,7 @@ def test_the_peak_and_the_two_bytes_of_accumulation(engine, bits, window):
 @pytest.mark.parametrize("bits", [(32, 16), (24, 8)], ids=name_of)
 def test_saving_loading_and_averaging_make_no_full_size_temporary(bits):
     resident = PEAKS[bits] - 2
-    with Alive() as alive:
+    with Alive(TENSORS * SIZE) as alive:
         step, optimizer, feed = build(bits)
         feed()
         alive.per_parameter()
@@ -90,7 +61,7 @@ def test_saving_loading_and_averaging_make_no_full_size_temporary(bits):
         alive.per_parameter()
         optimizer.load_state_dict(optimizer.state_dict())
         assert alive.per_parameter() < resident + 8 + SLACK
-    with Alive() as alive:
+    with Alive(TENSORS * SIZE) as alive:
         build(bits, hooks=[EMA(0.9)])[2]()
     assert alive.per_parameter() < resident + 4 + SLACK
 

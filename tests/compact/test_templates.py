@@ -10,7 +10,8 @@ from torch.optim import Adagrad, AdamW
 from tests.checkpoint import fixture_run as fixture
 from tests.compact.support import FORMATS, Run, name_of, random_values
 from tests.compact.test_checkpoints import loaded, saved
-from tests.compact.test_memory import Alive, _small_packs, build  # noqa: F401
+from tests.compact.test_memory import SIZE, TENSORS, _small_packs, build  # noqa: F401
+from tests.memory import Alive
 from tests.support import assert_same, through_a_file
 
 dcp = pytest.importorskip("torch.distributed.checkpoint")
@@ -26,7 +27,7 @@ def test_loading_24_8_takes_at_most_9_bytes(tmp_path):
     trained, _, feed = build((24, 8))
     feed()
     dcp.save({"step": trained}, checkpoint_id=tmp_path)
-    with Alive() as alive:
+    with Alive(TENSORS * SIZE) as alive:
         step, _, _ = build((24, 8))
         dcp.load({"step": step}, checkpoint_id=tmp_path)
     assert step.updates == 1 and alive.per_parameter() <= 9

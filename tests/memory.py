@@ -1,0 +1,53 @@
+"""Peak memory, counted from the tensors that are alive."""
+
+import weakref
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+class Alive(TorchDispatchMode):
+    """Follows the memory that torch's operations return, on one type of device or on all.
+
+    It counts a mapped file too, once an operation has returned a view of it, unless `counts_files` is false.
+    """
+
+    def __init__(self, parameters, device_type=None, counts_files=True):
+        super().__init__()
+        self.parameters, self.device_type, self.counts_files = parameters, device_type, counts_files
+        self.sizes, self.total, self.peak = {}, 0, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        for storage in (each.untyped_storage() for each in tree_leaves(result) if isinstance(each, torch.Tensor)):
+            if storage._cdata not in self.sizes and self._counts(storage):
+                self.sizes[storage._cdata] = storage.nbytes()
+                self.total += storage.nbytes()
+                weakref.finalize(storage, self._freed, storage._cdata)
+        self.peak = max(self.peak, self.total)
+        return result
+
+    def _counts(self, storage):
+        if self.device_type not in (None, storage.device.type):
+            return False
+        return self.counts_files or not _is_in_a_file(storage)
+
+    def _freed(self, key):
+        self.total -= self.sizes.pop(key)
+
+    def per_parameter(self):
+        """The peak since the last call."""
+        peak, self.peak = self.peak, self.total
+        return peak / self.parameters
+
+
+def _is_in_a_file(storage):
+    if storage.resizable():  # torch has allocated it.
+        return False
+    with open("/proc/self/maps") as regions:
+        for span, _, _, _, inode, *_ in map(str.split, regions):
+            start, end = (int(each, 16) for each in span.split("-"))
+            if start <= storage.data_ptr() < end:
+                return inode != "0"
+    return False
