@@ -209,7 +209,7 @@ def test_other_bits_are_refused(arguments):
 @pytest.mark.parametrize(
     ("make", "options", "error", "message"),
     [
-        (AdamW, {"storage": "compact"}, TypeError, "ampstep.Compact"),
+        (AdamW, {"storage": (24, 8)}, TypeError, "ampstep.Compact"),
         (AdamW, {"storage": Compact}, TypeError, "ampstep.Compact"),
         (Adamax, {}, UnsupportedError, "serves exactly torch.optim's AdamW.*not Adamax"),
         (type("Mine", (AdamW,), {}), {}, UnsupportedError, "not Mine"),
