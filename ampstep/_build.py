@@ -33,6 +33,7 @@ from ampstep.gradients import hogwild
 from ampstep.gradients.accumulator import Accumulator
 from ampstep.gradients.apex import ApexBackend
 from ampstep.gradients.backend import Backend
+from ampstep.gradients.compact_sums import CompactSums
 from ampstep.gradients.native import NativeBackend
 from ampstep.gradients.norms import NormMeter
 from ampstep.gradients.step_state import StepState
@@ -47,6 +48,7 @@ from ampstep.policies.schedulers import Schedulers
 from ampstep.policies.skipping import SkipPolicy
 from ampstep.policies.stray_gradients import StrayGradients
 from ampstep.storage.compact import parse_storage
+from ampstep.storage.salt import Salt
 from ampstep.tensors.precision import Precision, parse_precision, resolve_precision
 from ampstep.update.agreement import Agreement, as_setting
 from ampstep.update.closures import checked_reevaluation
@@ -152,7 +154,9 @@ def build(
 
     # From here on the user's objects are touched.
     framework.warn_of_other_window(state.accumulation_steps, log)
-    accumulator = Accumulator(parameters, engines, knows_wrapper=wrappers.any)
+    salt = Salt(parameters)
+    compact_sums = CompactSums(engines, partial(_seed_for_sums, salt, skips), log) if storages else None
+    accumulator = Accumulator(parameters, engines, wrappers.any, compact_sums)
     ranks = wrappers.take_over(
         parameters,
         NormMeter(engines.measure, clipper.norm_type, clipper.complex_as_pairs),
@@ -162,7 +166,7 @@ def build(
     )
     owner = ApexWeights if mode is Precision.APEX else ModelWeights
     weights = owner(parameters, engines, mode, log, ranks.before_weights_change)
-    compact = CompactState(parameters, log)
+    compact = CompactState(parameters, log, salt)
     compact.fit(parameters.slots)
     backend = _backend(mode, parameters, accumulator, pairs)
     hook_list.attach(HookContext(parameters, weights, ranks, state, weakref.ref(step)))
@@ -172,7 +176,7 @@ def build(
     if ranks.size > 1:
         arguments = {
             "precision": mode.value,
-            "storage": storage,
+            "storage": "a function" if callable(storage) else storage,
             "weight_decay": as_setting(weight_decay),
             "on_nonfinite": on_nonfinite,
             "max_consecutive_skips": max_consecutive_skips,
@@ -217,6 +221,10 @@ def _resolve(requested: Precision | None, parameters: ParameterSet, *, expects_f
 
 def _has_other_precision(parameters: ParameterSet, mode: Precision, expects_fp16: bool) -> bool:
     return mode is not Precision.APEX and _resolve(None, parameters, expects_fp16=expects_fp16) is not mode
+
+
+def _seed_for_sums(salt: Salt, skips: SkipPolicy) -> int:
+    return salt.seed_for_sums(skips.updates)
 
 
 def _backend(

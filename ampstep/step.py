@@ -28,7 +28,7 @@ from ampstep.policies.clipping import ClipNorm, ClipValue
 from ampstep.policies.loss_scale import LossScale
 from ampstep.policies.schedulers import Scheduler
 from ampstep.result import StepResult
-from ampstep.storage.compact import Compact
+from ampstep.storage.compact import Compact, StorageFunction
 from ampstep.update.reevaluating import ClosureBatch, CustomBatch, checked_closure, update_by_reevaluating
 from ampstep.update.scaled_grad import scaled_grad
 
@@ -104,8 +104,8 @@ class OptimizerStep:
             fits and passes its trial, or the one that the environment variable `AMPSTEP_ENGINE` names.
         on_stray_grad: A gradient that another backward pass has left on the parameters is dropped. `"warn"` says so
             once, `"drop"` is silent, as a GAN wants, and `"raise"` is a `BackwardError`.
-        storage: A `Compact`, or its arguments as a string such as `"24/8"`, for smaller masters and optimizer state.
-            `None` keeps both in fp32.
+        storage: A `Compact`, or its arguments as a string such as `"24/8/8"`, for smaller masters, optimizer state and
+            gradients. Or `fn(name, parameter)`, which returns one of these or `None`. `None` keeps all in fp32.
     """
 
     @outside_inference_mode
@@ -130,7 +130,7 @@ class OptimizerStep:
         cuda_sync: bool = False,
         engine: str = "auto",
         on_stray_grad: Literal["warn", "drop", "raise"] = "warn",
-        storage: Compact | str | None = None,
+        storage: Compact | str | StorageFunction | None = None,
     ) -> None:
         builder = partial(
             build,

@@ -5,15 +5,20 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ampstep._log import Log
 from ampstep.checkpoint.outline import check_count, damaged, field, mismatch, seal, section, unseal
 from ampstep.checkpoint.section import Draft, Saved, Section
 from ampstep.compat.torch_internals import local
 from ampstep.distributed.base import Ranks
+from ampstep.gradients.compact_sums import kind_of_sum
 from ampstep.gradients.window import Window
+from ampstep.storage.sums import decoded, from_parts, is_coded, parts_of
 from ampstep.tensors.devices import widest_float
+from ampstep.tensors.layout import flattened, same_order
 from ampstep.tensors.precision import Precision, at_least_fp32
+from ampstep.tensors.tables import KINDS
 from ampstep.update.micro_batches import MicroBatches
 from ampstep.weights.parameters import ParameterSet, Slot
 
@@ -89,12 +94,41 @@ class WindowSection(Section):
 
 
 def _content(window: Window, slots: list[Slot]) -> dict[str, Any]:
+    sums = {slot: window.sums[slot] for slot in slots if slot in window.sums}
+    compact = {
+        slot.name: _compact(total, window.roundings[slot]) for slot, total in sums.items() if slot in window.roundings
+    }
     return {name: getattr(window, name) for name in _NUMBERS} | {
         "loss_sum": window.loss_sum,
         "penalty_overflow": window.penalty_overflow,
-        "sums": {slot.name: window.sums[slot] for slot in slots if slot in window.sums},
+        "sums": {slot.name: total for slot, total in sums.items() if slot not in window.roundings},
+        **({"compact_sums": compact} if compact else {}),
         "weightless": sorted(slot.name for slot in window.weightless),
     }
+
+
+def _compact(total: Tensor, roundings: int) -> dict[str, Any]:
+    """A compact sum as it is stored. Its values are flat, since 8-bit blocks follow the order of memory."""
+    values, scales = parts_of(total) if is_coded(total) else (total, None)
+    layout = {"shape": list(total.shape), "strides": list(total.stride())}
+    return {"values": flattened(values), "scales": scales, "roundings": roundings, **layout}
+
+
+def _restore_compact(window: Window, slot: Slot, saved: Mapping[str, Any], name: str) -> None:
+    """The sum stays compact if this step keeps it in that format and layout, and otherwise becomes fp32."""
+    source, values = local(slot.source), saved["values"].as_strided(saved["shape"], saved["strides"])
+    if values.shape != source.shape:
+        raise mismatch(f"the open window's gradient of {name} has shape {tuple(values.shape)}")
+    if saved["scales"] is None:
+        total = values.to(source.device, copy=True)
+    else:
+        total = from_parts(values, saved["scales"], source.device)
+    if kind_of_sum(slot) == KINDS[total.dtype] and same_order(total, source):
+        window.roundings[slot] = saved["roundings"]
+    else:
+        total = torch.empty_like(source, dtype=at_least_fp32(source.dtype)).copy_(decoded(total))
+    window.sums[slot] = total
+    window.editable.add(slot)
 
 
 def _restored(saved: Mapping[str, Any], names: Mapping[Slot, str]) -> Window:
@@ -104,7 +138,8 @@ def _restored(saved: Mapping[str, Any], names: Mapping[Slot, str]) -> Window:
             raise damaged(f"window.{name} is {saved[name]!r}")
         setattr(window, name, saved[name])
     slots = {name: slot for slot, name in names.items()}
-    if strangers := [name for name in (*saved["sums"], *saved["weightless"]) if name not in slots]:
+    compact = saved.get("compact_sums", {})
+    if strangers := [name for name in (*saved["sums"], *compact, *saved["weightless"]) if name not in slots]:
         raise damaged(f"window has a gradient for {strangers[0]}, which is not in run.parameters")
     device = local(next(iter(names)).source).device
     if saved["loss_sum"] is not None:
@@ -112,6 +147,8 @@ def _restored(saved: Mapping[str, Any], names: Mapping[Slot, str]) -> Window:
     if saved["penalty_overflow"] is not None:
         window.penalty_overflow = saved["penalty_overflow"].to(device, copy=True)
     window.weightless = {slots[name] for name in saved["weightless"]}
+    for name, each in compact.items():
+        _restore_compact(window, slots[name], each, name)
     for name, total in saved["sums"].items():
         source = local(slots[name].source)
         if total.shape != source.shape:

@@ -11,6 +11,7 @@ from ampstep.gradients.backend import Backend
 from ampstep.gradients.closed_window import measurable, real_values_of
 from ampstep.gradients.window import Window
 from ampstep.policies.loss_scale import Scale
+from ampstep.storage.sums import decoded
 from ampstep.tensors.precision import Precision
 from ampstep.weights.parameters import ParameterSet, Slot
 
@@ -107,6 +108,7 @@ class Diagnoser:
     def _backward_aside(self, loss: Tensor, factor: float) -> dict[Slot, Tensor]:
         """The gradients of `factor * loss`, outside any window. The graph is kept, so the loss can still be used."""
         scratch, drift = Window(), self._scale.drift()
+        scratch.is_exact = True
         # Gradients that did not come through the step are put back too, for the next micro-batch to report.
         everything = [*self._parameters.sources, *(parameter for _, parameter in self._parameters.outsiders())]
         kept = [(parameter, parameter.grad) for parameter in everything]
@@ -123,7 +125,7 @@ class Diagnoser:
 
 
 def _magnitudes(gradient: Tensor) -> Tensor:
-    return real_values_of(measurable(gradient)).detach().cpu().double().abs()
+    return real_values_of(decoded(measurable(gradient))).detach().cpu().double().abs()
 
 
 def _advice(

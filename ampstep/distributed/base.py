@@ -13,6 +13,7 @@ from ampstep.gradients.arrival import EarlyBuckets
 from ampstep.gradients.closed_window import Gradients, measurable
 from ampstep.gradients.norms import Forecast, Measurement, NormMeter, Norms, ScaledNorms
 from ampstep.gradients.window import Totals, Window
+from ampstep.storage.sums import decoded
 from ampstep.tensors.precision import at_least_fp32
 from ampstep.tensors.transfers import Measured
 from ampstep.weights.parameters import ParameterSet, Slot
@@ -129,7 +130,7 @@ class Ranks(ABC):
         total, share = window.sums.get(slot), self._share_so_far(window, slot)
         if total is None or share == 0:
             return None
-        total = measurable(total)
+        total = decoded(measurable(total))
         return slot.distributed(total.to(at_least_fp32(total.dtype)) * window.unscale(share))
 
     def _share_so_far(self, window: Window, slot: Slot) -> float:

@@ -1,5 +1,6 @@
 """Summing gradients over ranks: dense ones in flat fp32 buckets, sparse ones by the rows that any rank touched."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ampstep.gradients.compact_sums import CompactSums, kind_of_sum
+from ampstep.storage.sums import decoded, is_coded
 from ampstep.tensors import multi_tensor
+from ampstep.tensors.layout import same_order
 from ampstep.tensors.precision import at_least_fp32
 from ampstep.tensors.transfers import moved, upload_into
 from ampstep.weights.parameters import ParameterSet, Slot, sparse_weights
@@ -18,6 +22,8 @@ DEFAULT_BUCKET_BYTES = 25 * 2**20
 _FIRST_BUCKET_BYTES = 2**20
 # Each tensor starts on a multiple of this many elements, for the kernels' vector loads.
 _ALIGNMENT = 4
+# With compact sums, this many buckets travel in fp32 while the next one is being filled.
+_IN_FLIGHT = 2
 
 
 @dataclass(eq=False, slots=True)
@@ -67,13 +73,16 @@ def _always_sparse(model: torch.nn.Module | None) -> set[Tensor]:
 class Reduction:
     """One round of all-reduces. They come in the plan's order on every rank, however early each is started.
 
-    A slot with no sum on this rank counts as zeros. `ratio()` is what this rank's sums are multiplied by.
+    A slot with no sum on this rank counts as zeros. `ratio()` is what this rank's sums are multiplied by. With
+    `compact`, a bucket that has come back is made compact again, so that a full set of fp32 sums is never alive.
     """
 
-    def __init__(self, plan: BucketPlan, group: Any, ratio: Callable[[], Tensor | float]) -> None:
-        self._plan, self._group, self._ratio = plan, group, ratio
+    def __init__(
+        self, plan: BucketPlan, group: Any, ratio: Callable[[], Tensor | float], compact: CompactSums | None = None
+    ) -> None:
+        self._plan, self._group, self._ratio, self._compact = plan, group, ratio, compact
         self._reduced: dict[Slot, Tensor] = {}
-        self._works: list[Any] = []
+        self._works: deque[Any] = deque()
         self.started = 0
         self.had_sum: set[Slot] = set()
 
@@ -81,9 +90,11 @@ class Reduction:
         """Moves the next bucket's gradients out of `sums`, and returns where the sum of the ranks' `tail` will be."""
         bucket = self._plan.buckets[self.started]
         extra = 0 if tail is None else len(tail)
+        while self._compact is not None and len(self._works) > _IN_FLIGHT:
+            self._receive()
         # A bucket is allocated only as its gradients are freed, so that two full sets are never alive together.
         flat = torch.empty(bucket.size + extra, dtype=bucket.dtype, device=bucket.device)
-        targets, sources, unused = [], [], []
+        targets, sources, unused, coded = [], [], [], {}
         for slot, view in zip(bucket.slots, bucket.views, strict=True):
             target = self._reduced[slot] = flat.as_strided(*view)
             if (total := sums.pop(slot, None)) is None:
@@ -91,8 +102,13 @@ class Reduction:
             else:
                 self.had_sum.add(slot)
                 slot.buffer = None  # Keeping the buffer would mean a second set of fp32 gradients.
-                targets.append(target)
-                sources.append(total.to_dense() if total.is_sparse else total)
+                if self._compact is not None and is_coded(total) and same_order(total, target):
+                    coded[target] = total
+                else:
+                    targets.append(target)
+                    sources.append(total.to_dense() if total.is_sparse else decoded(total))
+        if self._compact is not None:
+            self._compact.widen(list(coded), list(coded.values()), ("bucket", self.started))
         multi_tensor.copy_(targets, sources)
         multi_tensor.zero_(unused)
         flat.mul_(self._ratio_on(flat.device))
@@ -112,10 +128,20 @@ class Reduction:
             dist.all_reduce(summed_tail, group=self._group)
         for slot in self._plan.sparse:
             self._reduced[slot] = self._reduce_rows(slot, sums.pop(slot, None))
-        for work in self._works:
-            work.wait()
-        self._works = []
+        while self._works:
+            self._receive()
+        if self._compact is not None and summed_tail is not None:
+            summed_tail = summed_tail.clone()  # The view would keep its whole bucket alive.
         return [self._reduced.pop(slot) for slot in self._plan.slots], summed_tail
+
+    def _receive(self) -> None:
+        """Waits for the oldest bucket. With NCCL it is the stream that waits, and not the host."""
+        number = self.started - len(self._works)
+        self._works.popleft().wait()
+        slots = self._plan.buckets[number].slots
+        if self._compact is not None and any(map(kind_of_sum, slots)):
+            totals = self._compact.narrowed(slots, [self._reduced[slot] for slot in slots], ("bucket", number))
+            self._reduced.update(zip(slots, totals, strict=True))
 
     def _ratio_on(self, device: torch.device) -> Tensor | float:
         ratio = self._ratio()

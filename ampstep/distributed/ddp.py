@@ -27,7 +27,8 @@ from ampstep.distributed.multi_rank import MultiRank
 from ampstep.distributed.totals import REFERENCE, SUMMARY_LENGTH, TotalsTable
 from ampstep.errors import AmpStepError, UnsupportedError
 from ampstep.gradients.arrival import EarlyBuckets
-from ampstep.gradients.closed_window import Gradients
+from ampstep.gradients.closed_window import Gradients, widened
+from ampstep.gradients.compact_sums import CompactSums, kind_of_sum
 from ampstep.gradients.norms import ANY_NUMBER, Forecast, NormMeter, ScaledNorms
 from ampstep.gradients.window import Totals, Window
 from ampstep.tensors.layout import LayoutGuard
@@ -109,6 +110,7 @@ class DataParallel(MultiRank):
         *,
         wrappers: Sequence[DistributedDataParallel],
         may_overlap: bool,
+        compact: CompactSums | None,
     ) -> None:
         group, device = wrappers[0].process_group, parameters.slots[0].source.device
         super().__init__(parameters, meter, table, log, group=group, device=device)
@@ -121,7 +123,7 @@ class DataParallel(MultiRank):
         self._harmless_counts: set[int] = set()
         self._collectives_at_last_call = 0
         self._backward_communicated = False
-        self._overlaps = may_overlap
+        self._overlaps, self._compact = may_overlap, compact
         self._trainable: set[Slot] = set()
         self._plan: tuple[LayoutGuard, BucketPlan] | None = None
         self._round: _Round | None = None
@@ -188,7 +190,7 @@ class DataParallel(MultiRank):
         return self._round.reduction
 
     def _reduction(self, plan: BucketPlan, table: Tensor, work: Any) -> Reduction:
-        rank = self.rank
+        rank, compact = self.rank, self._compact if any(map(kind_of_sum, plan.slots)) else None
 
         @cache
         def ratio() -> Tensor:
@@ -196,7 +198,7 @@ class DataParallel(MultiRank):
             references = table[:, REFERENCE]
             return (references[rank] / references.max()).nan_to_num_(0.0)
 
-        return Reduction(plan, self._group, ratio)
+        return Reduction(plan, self._group, ratio, compact)
 
     def _current_plan(self, window: Window) -> BucketPlan:
         # A parameter that was frozen in mid-window may have a sum on some rank.
@@ -266,7 +268,7 @@ class DataParallel(MultiRank):
             # Reentrant checkpointing gave a parameter more gradient after its bucket had left, so the rest is sent now.
             self._overlaps = False
             rest, _ = self._reduction(self._plan[1], closing.table, closing.table_work).finish(window.sums)
-            gradients.tensors = [a + b for a, b in zip(gradients.tensors, rest, strict=True)]
+            gradients.tensors = [widened(a) + widened(b) for a, b in zip(gradients.tensors, rest, strict=True)]
             gradients.described = None
             measured = read(self._meter.measure(gradients))
         totals, weights = self._read_summary(values[table_start:])

@@ -111,5 +111,6 @@ class Wrappers:
 
         common = parameters, meter, table, log
         if self._ddp:
-            return DataParallel(*common, wrappers=self._ddp, may_overlap=accumulator is not None)
+            compact = None if accumulator is None else accumulator.compact
+            return DataParallel(*common, wrappers=self._ddp, may_overlap=accumulator is not None, compact=compact)
         return Sharded(*common, modules=self._fsdp, accumulator=accumulator)

@@ -26,9 +26,9 @@ from ampstep.weights.parameters import ParameterSet, Slot
 class CompactState:
     """Converts optimizer state from any format, so a step can also take over from one with another storage."""
 
-    def __init__(self, parameters: ParameterSet, log: Log) -> None:
+    def __init__(self, parameters: ParameterSet, log: Log, salt: Salt | None = None) -> None:
         self._parameters, self._log = parameters, log
-        self.salt = Salt(parameters)
+        self.salt = salt or Salt(parameters)
         for optimizer in parameters.optimizers:
             form = vars(optimizer).get(ATTRIBUTE)
             if form is None and (optimizer in parameters.storages or _has_codes(optimizer)):

@@ -17,10 +17,11 @@ from ampstep.engines.plan import FRESH, Plan, Variant, formulas_of
 from ampstep.engines.rules.base import Rule
 from ampstep.gradients.closed_window import Gradients
 from ampstep.gradients.norms import Forecast, NormLimit
+from ampstep.storage.sums import KIND_WITH, Addition, decoded, is_coded
 from ampstep.tensors import layout
 from ampstep.tensors.layout import LayoutGuard
 from ampstep.tensors.merging import Merge
-from ampstep.tensors.tables import KINDS
+from ampstep.tensors.tables import KINDS, Table
 from ampstep.tensors.transfers import Measured
 from ampstep.weights.parameters import ParameterSet, Slot
 
@@ -50,7 +51,7 @@ class FusedEngine(ABC):
     is_compact = True
     """Whether its kernels load and store the compact formats."""
     has_trial = False
-    """Whether `measure`, `merge` and `prepare` try each new kernel first, and so may raise `TrialFailed`."""
+    """Whether `measure`, `merge`, `add` and `prepare` try each new kernel first, and so may raise `TrialFailed`."""
 
     def __init__(self) -> None:
         self._shapes: dict[object, Shapes] = {}
@@ -78,6 +79,10 @@ class FusedEngine(ABC):
     @abstractmethod
     def _merge(self, how: Merge, shapes: Shapes, wide: Sequence[Tensor], narrow: Sequence[Tensor]) -> None:
         """Merges each 16-bit tensor into its fp32 one. `shapes` describes the 16-bit ones, which have one dtype."""
+
+    def _add(self, addition: Addition, shapes: Shapes, table: Table) -> None:
+        """Runs `addition`. `shapes` describes its sums. `table` is its own."""
+        raise NotImplementedError
 
     def _compile(self, variants: set[Variant], device: torch.device) -> None:
         """Compiles the kernels for `variants`, so that a failure comes before anything is written."""
@@ -156,7 +161,7 @@ class FusedEngine(ABC):
         `batch` tells apart lists that come in turns, so that the tables for each can be kept.
         """
         shapes = self._shapes_of((how, batch), narrow)
-        if shapes is None or len(set(shapes.kinds)) > 1:
+        if shapes is None or len(set(shapes.kinds)) > 1 or (is_coded(narrow[0]) and not self.is_compact):
             return False
         if shapes.partner_guard is None or not shapes.partner_guard.holds_for(wide):
             if {(tensor.dtype, tensor.device) for tensor in wide} != {(torch.float32, shapes.device)}:
@@ -165,6 +170,16 @@ class FusedEngine(ABC):
                 return False
             shapes.partner_guard = LayoutGuard(wide)
         self._merge(how, shapes, wide, narrow)
+        return True
+
+    def add(self, addition: Addition, batch: object = None) -> bool:
+        """Adds gradients to compact sums. Returns false, having done nothing, if no kernel fits."""
+        sums, gradients = addition.sums, addition.gradients
+        if not self.is_compact or (shapes := self._shapes_of((addition.variant, batch), sums)) is None:
+            return False
+        if gradients and self.why_unsupported_hardware(shapes.device, gradients[0].dtype):
+            return False
+        self._add(addition, shapes, addition.table())
         return True
 
     # An update calls `is_ready` or `prepare`, then `apply`, and then `finish` if the update was applied.
@@ -194,8 +209,11 @@ class FusedEngine(ABC):
                 return f"{slot.name} changed its shape or device while a window was open"
             if why := optimizer_state.why_unsupported(update.parameters.state_of(slot), slot, formula):
                 return why
-            if not layout.same_order(gradient, target) or gradient.dtype not in (torch.float32, slot.parameter.dtype):
-                gradient = gradients.tensors[index] = torch.empty_like(target, dtype=torch.float32).copy_(gradient)
+            is_compact = slot.storage is not None and KINDS.get(gradient.dtype) == KIND_WITH[slot.storage.grad_bits]
+            has_kernel = is_compact or gradient.dtype in (torch.float32, slot.parameter.dtype)
+            if not (has_kernel and layout.same_order(gradient, target)):
+                wide = torch.empty_like(target, dtype=torch.float32)
+                gradient = gradients.tensors[index] = wide.copy_(decoded(gradient))
             variants.add(Variant.of(slot, gradient, formula))
         if (described := self._describe(optimizer, gradients)) is None:
             return "a gradient is not a plain tensor"

@@ -104,13 +104,12 @@ class Plan:
         self._mastered = [slot for slot in self.slots if slot.target is not slot.parameter]
         self._split = [slot for slot in self.slots if slot.split_bits]
         self._places, self._with_low = list(map(_place, self._split)), [s for s in self._split if s.split_bits > 16]
-        state_bits = state_bits_of(self.slots[0])
         self._runs = [
             ([slot.parameter for slot in run], list(map(itemgetter, optimizer_state.stored_names(formula, state_bits))))
-            for formula, run in groupby(self.slots, lambda slot: self.formulas[slot.group])
+            for (formula, state_bits), run in groupby(self.slots, lambda s: (self.formulas[s.group], state_bits_of(s)))
             if formula.state or self.rule.counts_steps
         ]
-        self._entries = self._count_entries() if state_bits == 8 else None
+        self._entries = self._count_entries() if any(each.state_bits == 8 for each in self.variants) else None
         written, steps = self._written()
         # An allocator hands a freed address out again, so addresses alone prove nothing. For the step counts they do,
         # since those few bytes are kept from being freed.

@@ -22,7 +22,8 @@ from ampstep.engines.torch import engine as torch_engine
 from ampstep.errors import UnsupportedError
 from ampstep.gradients.closed_window import Gradients
 from ampstep.gradients.norms import as_tensor
-from ampstep.storage.compact import Compact
+from ampstep.storage import sums
+from ampstep.storage.compact import Storage
 from ampstep.tensors.merging import Merge
 from ampstep.tensors.transfers import Measured
 from ampstep.weights.parameters import ParameterSet, Slot, sparse_weights
@@ -125,6 +126,15 @@ class Engines:
         # All engines merge to the same bits, so one rank may fall back to torch without the others.
         torch_engine.merge(how, wide, narrow)
 
+    def add(self, addition: sums.Addition, batch: object = None) -> None:
+        choice = self.choice
+        try:
+            if choice.fused is not None and not choice.failure and choice.fused.add(addition, batch):
+                return
+        except TrialFailed as failure:
+            choice.note_failure(failure)
+        sums.add(addition)  # This has the kernels' very bits, as a merge has.
+
     def explain(self, error: BaseException) -> None:
         """Adds a note to a CUDA error on how to rule out our kernels. CUDA reports a fault only at some later call."""
         is_fault = isinstance(error, RuntimeError) and not isinstance(error, torch.OutOfMemoryError)
@@ -209,11 +219,11 @@ class Engines:
         return parts, replace(rest, optimizers=optimizers, gradients=left) if optimizers else None
 
     def _is_compact(self, optimizer: Optimizer) -> bool:
-        """Whether `storage=` makes any of this optimizer's masters or state compact."""
-        storage = self._parameters.storages.get(optimizer)
-        weights = (each for group in optimizer.param_groups for each in group["params"])
-        return storage is not None and (
-            storage.state_bits < 32 or any(each.dtype is torch.bfloat16 for each in weights)
+        """Whether `storage=` makes any of this optimizer's masters, state or gradients compact."""
+        return optimizer in self._parameters.storages and any(
+            storage.state_bits < 32 or storage.grad_bits < 32 or slot.parameter.dtype is torch.bfloat16
+            for slot in self._parameters.slots_of([optimizer])
+            if (storage := slot.storage) is not None
         )
 
     def _lacks_formats_for(self, optimizer: Optimizer) -> bool:
@@ -305,8 +315,8 @@ class Engines:
 
 
 def checked_storages(
-    storage: Compact | None, optimizers: Sequence[Optimizer], veto: str | None
-) -> dict[Optimizer, Compact]:
+    storage: Storage | None, optimizers: Sequence[Optimizer], veto: str | None
+) -> dict[Optimizer, Storage]:
     """Maps each optimizer that can be compact to `storage`. `veto` is a reason why none can be."""
     if storage is None:
         return {}

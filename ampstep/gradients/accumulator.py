@@ -1,4 +1,4 @@
-"""Summing the gradients of a window's micro-batches, in at least fp32."""
+"""Summing the gradients of a window's micro-batches, in at least fp32 unless the user has asked for less."""
 
 from collections.abc import Sequence
 from itertools import repeat
@@ -10,23 +10,22 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ampstep.compat import torch_internals
-from ampstep.gradients.closed_window import any_sparse, copy_borrowed, find_borrowed, unshare, widened
+from ampstep.gradients.batches import LARGE, Batches
+from ampstep.gradients.closed_window import any_sparse, copy_borrowed, find_borrowed, unshare, values_of, widened
+from ampstep.gradients.compact_sums import CompactSums, kind_of_sum
 from ampstep.gradients.window import Window
+from ampstep.storage.sums import decoded
+from ampstep.tensors import multi_tensor
 from ampstep.tensors.merging import Merge, Merger
 from ampstep.tensors.precision import HALF_DTYPES, at_least_fp32, dtypes_of
 from ampstep.tensors.streams import record_use
 from ampstep.weights.parameters import ParameterSet, Slot
 
-LARGE = 2**14
-"""A gradient with this many elements is summed during the backward pass. A smaller one is not worth a hook's time."""
-# Large gradients are summed in about this many batches at most, so that launches do not grow with their number.
-_BATCHES = 64
-
 _grad = attrgetter("grad")
 
 
 class NarrowGradients:
-    """Which parameters get 16-bit gradients. The answer holds until `ParameterSet.layouts` changes."""
+    """Which parameters get 16-bit gradients or compact sums. The answer holds until `ParameterSet.layouts` changes."""
 
     def __init__(self, parameters: ParameterSet) -> None:
         self.layouts = parameters.layouts
@@ -34,33 +33,22 @@ class NarrowGradients:
         # Sharded parameters are left out, because FSDP makes their gradients on a stream of its own.
         plain = (slot for slot in parameters.slots if not (slot.sharded or slot.is_placeholder))
         self.large = [slot for slot in plain if slot.source.dtype in HALF_DTYPES and slot.source.numel() >= LARGE]
-
-
-class Batches:
-    """Groups `slots`, in whatever order they come, into batches that each hold a fixed share of their elements."""
-
-    def __init__(self, slots: Sequence[Slot]) -> None:
-        self._limit = sum(slot.source.numel() for slot in slots) // _BATCHES
-        self._size = 0
-        self._waiting: list[Slot] = []
-
-    def add(self, slot: Slot) -> list[Slot]:
-        """Returns the batch if `slot` has filled it, and otherwise an empty list."""
-        self._waiting.append(slot)
-        self._size += slot.source.numel()
-        if self._size < self._limit:
-            return []
-        batch, self._waiting, self._size = self._waiting, [], 0
-        return batch
+        self.any_compact = any(map(kind_of_sum, parameters.slots))
+        self.compact = [slot for slot in parameters.slots if kind_of_sum(slot) and not slot.sharded]
 
 
 class Accumulator:
     """Moves gradients from `.grad` into a window's sums."""
 
     _narrow: NarrowGradients | None = None
+    compact: CompactSums | None = None
+    """It is set if the step has a `storage`."""
     _has_buffers, _knows_wrapper = True, False
 
-    def __init__(self, parameters: ParameterSet, engines: Merger, knows_wrapper: bool = False) -> None:
+    def __init__(
+        self, parameters: ParameterSet, engines: Merger, knows_wrapper: bool = False, compact: CompactSums | None = None
+    ) -> None:
+        self.compact = compact
         self._parameters, self._engines, self._knows_wrapper = parameters, engines, knows_wrapper
 
     def lend_sums(self, window: Window) -> None:
@@ -74,7 +62,7 @@ class Accumulator:
             return
         for slot in self._parameters.slots:
             source, total = slot.source, sums.get(slot)
-            if total is None or total.dtype is not source.dtype:
+            if total is None or total.dtype is not source.dtype or slot in window.roundings:
                 continue
             try:
                 source.grad = total
@@ -84,16 +72,20 @@ class Accumulator:
                     raise
 
     def to_sum_early(self, window: Window) -> list[Slot]:
-        """The slots whose large 16-bit gradients are to be summed, and so freed, during the next backward pass.
+        """The slots whose large gradients are to be summed, and so freed, during the next backward pass.
 
-        A window of one pass has none, since its gradients are used as they are. Whether more passes follow must not be
-        guessed from earlier windows: the norm of a 16-bit gradient and of its fp32 copy can differ in the last bit, so
-        a resumed run would part from its original.
+        Those are the ones with compact sums, and the 16-bit ones. A window of one pass uses 16-bit gradients as they
+        are. Whether more passes follow must not be guessed from earlier windows: the norm of a 16-bit gradient and of
+        its fp32 copy can differ in the last bit, so a resumed run would part from its original.
         """
-        if not (window.expects_more or window.sums):
+        if window.expects_more or window.sums:
+            facts = self._facts()
+            large = list(dict.fromkeys(facts.large + facts.compact)) if facts.compact else facts.large
+        else:
             self._release_buffers()
-            return []
-        large = self._facts().large
+            if self.compact is None:
+                return []
+            large = self._facts().compact
         if large and not self._knows_wrapper and dist.is_available() and dist.is_initialized():
             return []  # The model may be in a DDP that the step was not given, which needs the gradients on `.grad`.
         return [slot for slot in large if slot.source.requires_grad]
@@ -111,9 +103,11 @@ class Accumulator:
 
     def collect(self, window: Window, slots: Sequence[Slot], batch: object = None) -> list[Slot]:
         """Moves `.grad` of `slots` into the window, and returns those that had one."""
-        if slots is self._parameters.slots and not self._parameters.any_sharded and self._collect_all(window):
+        compact = self.compact if self.compact is not None and self._facts().any_compact else None
+        is_plain = compact is None and not self._parameters.any_sharded
+        if slots is self._parameters.slots and is_plain and self._collect_all(window):
             return list(slots)
-        sums, reached = window.sums, []
+        sums, reached, for_compact = window.sums, [], {}
         totals, additions = [], []
         for slot in slots:
             source = slot.source
@@ -123,6 +117,9 @@ class Accumulator:
             reached.append(slot)
             if slot.sharded:
                 grad = _local_shard(grad, source)
+            if compact is not None and self._stays_compact(window, slot, grad):
+                for_compact[slot] = grad.detach()  # Whoever has kept `.grad` then counts as a user of its memory.
+                continue
             total = sums.setdefault(slot, grad)
             if total is grad:
                 continue
@@ -135,12 +132,31 @@ class Accumulator:
             else:
                 total.add_(grad)
         self._engines.merge(Merge.ADD, totals, additions, batch)
+        if compact is not None and for_compact:
+            del grad  # The gradients are to be freed as they are added.
+            compact.add(window, for_compact, batch)
         return reached
+
+    def _stays_compact(self, window: Window, slot: Slot, grad: Tensor) -> bool:
+        """Whether `grad` goes into a compact sum. If it cannot, as a sparse one, the sum so far becomes fp32."""
+        if self.compact is not None and self.compact.takes(window, slot, grad):
+            return True
+        if window.roundings.pop(slot, None) is not None and slot in window.sums:
+            window.sums[slot] = decoded(window.sums[slot]).float()
+        return False
+
+    def rescale(self, window: Window, factor: float) -> None:
+        """Multiplies the sums, which must be editable."""
+        wide = [values_of(total) for slot, total in window.sums.items() if slot not in window.roundings]
+        multi_tensor.mul_(wide, factor)
+        if self.compact is not None and window.roundings:
+            self.compact.rescale(window, factor)
 
     def collect_in_fp32(self, window: Window, slots: Sequence[Slot], batch: int) -> list[Slot]:
         """As `collect`, but a slot's first gradient is widened at once, so that its 16-bit memory is freed."""
         reached = self.collect(window, slots, batch)
-        self._widen(window, [slot for slot in reached if _is_narrow(window.sums[slot])], batch)
+        narrow = [slot for slot in reached if _is_narrow(window.sums[slot]) and slot not in window.roundings]
+        self._widen(window, narrow, batch)
         return reached
 
     def collect_piece(self, window: Window, slot: Slot) -> None:
@@ -148,6 +164,9 @@ class Accumulator:
         grad, slot.source.grad = slot.source.grad, None
         assert grad is not None
         grad = (_local_shard(grad, slot.source) if slot.sharded else grad).detach()
+        if self.compact is not None and self._stays_compact(window, slot, grad):
+            self.compact.add(window, {slot: grad.detach()}, slot)
+            return
         total = window.sums.get(slot)
         if total is None:
             window.sums[slot] = grad.to(at_least_fp32(grad.dtype), copy=True)
@@ -198,7 +217,7 @@ class Accumulator:
             self.make_editable(window)
 
     def make_editable(self, window: Window) -> None:
-        """Makes every sum at least fp32 and the only owner of its memory.
+        """Makes every sum that is not compact at least fp32, and the only owner of its memory.
 
         Callers wait with this until a second gradient is expected, because a lone 16-bit gradient can be used as it is.
         """

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from ampstep.compat import torch_internals
-from ampstep.gradients.accumulator import Accumulator, Batches
+from ampstep.gradients.accumulator import Accumulator
+from ampstep.gradients.batches import Batches
 from ampstep.gradients.closed_window import find_borrowed, owned, take_grad
 from ampstep.gradients.window import Window
 from ampstep.tensors.precision import HALF_DTYPES

@@ -25,6 +25,9 @@ class Backend(ABC):
     def make_editable(self, window: Window) -> None:
         self._accumulator.make_editable(window)
 
+    def rescale(self, window: Window, factor: float) -> None:
+        self._accumulator.rescale(window, factor)
+
     def check(self) -> None:
         """Raises if the user has changed something since the last call that this backend cannot handle."""
 

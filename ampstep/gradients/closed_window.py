@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ampstep.compat import torch_internals
+from ampstep.storage.sums import decoded
 from ampstep.tensors import multi_tensor
 from ampstep.tensors.devices import has_addresses
 from ampstep.tensors.layout import buffer_of
@@ -22,7 +23,7 @@ _is_sparse, _nbytes = attrgetter("is_sparse"), attrgetter("nbytes")
 
 @dataclass(eq=False, slots=True)
 class Gradients:
-    """The true gradient of `slots[i]` is `tensors[i] * unscale`. Tensors are local shards, and may be 16-bit."""
+    """The true gradient of `slots[i]` is `tensors[i] * unscale`. Tensors are local shards, of 8 bits or more."""
 
     slots: list[Slot]
     tensors: list[Tensor]
@@ -136,7 +137,7 @@ def real_values_of(tensor: Tensor) -> Tensor:
 
 def widened(tensor: Tensor) -> Tensor:
     """The tensor in at least fp32. A lazy conjugate is resolved, because it cannot be edited in place."""
-    return tensor.float() if tensor.dtype in HALF_DTYPES else tensor.resolve_conj()
+    return tensor.float() if tensor.dtype in HALF_DTYPES else decoded(tensor).resolve_conj()
 
 
 def measurable(tensor: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ampstep.compat.torch_internals import local
-from ampstep.gradients.closed_window import Gradients, any_sparse, measurable, values_of
-from ampstep.tensors import multi_tensor
+from ampstep.gradients.closed_window import Gradients, any_sparse, measurable
+from ampstep.storage.sums import moved_sum
 from ampstep.tensors.devices import widest_float
 from ampstep.tensors.transfers import moved
 from ampstep.weights.parameters import Slot
@@ -40,6 +40,8 @@ class Window:
 
     expects_more = False
     """Whether the window is known to get another micro-batch after the one that is running."""
+    is_exact = False
+    """Whether all sums are to be fp32, whatever the step's storage is."""
 
     def __init__(self) -> None:
         self.pending = 0
@@ -48,7 +50,9 @@ class Window:
         """The scale that the sums carry: `loss_scale`, except that apex hands gradients over unscaled."""
         self.sums: dict[Slot, Tensor] = {}
         self.editable: set[Slot] = set()
-        """Slots whose sums are known to be fp32 or wider and to own their memory."""
+        """Slots whose sums are known to own their memory, and to be compact or at least fp32."""
+        self.roundings: dict[Slot, int] = {}
+        """For each slot whose sum is compact, how often that has been rounded. Each time needs noise of its own."""
         self.weightless: set[Slot] = set()
         """Slots that only micro-batches of weight 0 have reached. Those run a backward pass if other ranks need it."""
         self.weight = 0.0
@@ -64,6 +68,9 @@ class Window:
         self.overflowed = False
         """Whether apex has reported an overflow in any micro-batch of this window."""
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"roundings": {}} | state)  # An earlier release's pickle has none.
+
     def open(self, loss_scale: float, in_gradients: bool) -> None:
         self.loss_scale, self.scale = loss_scale, loss_scale if in_gradients else 1.0
 
@@ -72,10 +79,9 @@ class Window:
         return 1 / (self.scale * share) if share else 1.0
 
     def add(self, weight: float, reference: float) -> float:
-        """Counts a micro-batch, and returns `weight / reference`. Sums that exist must be editable."""
+        """Counts a micro-batch, and returns `weight / reference`. The sums must have that reference already."""
         self.pending += 1
         if reference != self.reference:
-            self.rescale(self.reference / reference)
             self.share *= self.reference / reference
             if self.loss_sum is not None:
                 self.loss_sum.mul_(self.reference / reference)
@@ -101,16 +107,13 @@ class Window:
                 self.loss_sum = moved(self.loss_sum, term.device)
             self.loss_sum.add_(moved(term, self.loss_sum.device), alpha=share)
 
-    def rescale(self, factor: float) -> None:
-        multi_tensor.mul_([values_of(total) for total in self.sums.values()], factor)
-
     def note_penalty(self, overflowed: Tensor) -> None:
         earlier = self.penalty_overflow
         self.penalty_overflow = overflowed if earlier is None else overflowed | earlier.to(overflowed.device)
 
     def follow_parameters(self, device: torch.device) -> None:
         """Moves each sum to its parameter's device after the model has moved, and the other numbers to `device`."""
-        self.sums = {slot: total.to(local(slot.source).device) for slot, total in self.sums.items()}
+        self.sums = {slot: moved_sum(total, local(slot.source).device) for slot, total in self.sums.items()}
         if self.loss_sum is not None:
             self.loss_sum = moved(self.loss_sum, device)
         if self.penalty_overflow is not None:

@@ -24,6 +24,10 @@ NEAREST = 0x80000
 """The noise that rounds to nearest."""
 
 MAGNITUDE, SIGN = 0x7FFFFFFF, -0x80000000
+WHOLE, WHOLE_BITS = 12582912.0, 0x4B400000
+"""Adding this number rounds to a whole one, which then stands in the low bits. That converts to and from integers."""
+PER_LARGEST_SQUARE = float.fromhex("0x1.040c2p-14")
+"""1 / 127² in fp32."""
 
 
 def as_bits(value: Number) -> Number:
@@ -40,6 +44,14 @@ def at_least(number: Number, bound: Number) -> Number:
 
 def at_most(number: Number, bound: Number) -> Number:
     return number.clamp(max=bound)
+
+
+def reciprocal(value: Number) -> Number:
+    return value.reciprocal()
+
+
+def sqrt(value: Number) -> Number:
+    return value.sqrt()
 
 
 def random_bits(key: Number, element: Number) -> Number:
@@ -122,6 +134,39 @@ def store_state(value: Number, scale: Number, noise: Number, kind: Constant) -> 
     return code
 
 
+def store_bf16_sum(value: Number, noise: Number) -> Number:
+    """Encodes a 16-bit sum of gradients. Its NaN may have any bits, which a carry could turn into a number."""
+    return where(value == value, (as_bits(value) + (noise >> 4)) >> 16, 0x7FC0)
+
+
+def unit_of(largest: Number) -> Number:
+    """The scale of a block of an 8-bit sum, from the bits of its largest magnitude. It is the value of code 1, in bf16.
+
+    An infinity or a NaN makes it NaN, and so every value of the block.
+    """
+    rounded_up = (as_bits(as_value(largest) * PER_LARGEST_SQUARE) + 0xFFFF) >> 16
+    # Within these bounds the unit's reciprocal is finite, and so is the value of code 127.
+    return where(largest < 0x7F800000, at_most(at_least(rounded_up, 0x0080), 0x7882), 0x7FC0)
+
+
+def load_sum(code: Number, unit: Number) -> Number:
+    """Decodes an 8-bit sum of gradients: `code · |code| · unit`, which is exact in fp32."""
+    root = as_value(code + WHOLE_BITS) - WHOLE
+    return root * as_value(as_bits(root) & MAGNITUDE) * as_value(unit << 16)
+
+
+def store_sum(value: Number, unit: Number, noise: Number) -> Number:
+    """Encodes an 8-bit sum of gradients. The code's square, not the code, is rounded without bias."""
+    step, magnitude = as_value(unit << 16), as_value(as_bits(value) & MAGNITUDE)
+    # For a value that fits, this may be the code below its own, which is then certain to be rounded up.
+    shifted = sqrt(magnitude * reciprocal(step)) - 0.5 + WHOLE
+    below, root = as_bits(shifted) & 0xFF, shifted - WHOLE
+    chance = as_value((noise << 3) | 0x3F800000) - 1.0
+    goes_up = magnitude - root * root * step > chance * (root + root + 1.0) * step
+    code = at_most(where(goes_up, below + 1, below), 127)
+    return where(as_bits(value) < 0, code * -1, code)
+
+
 def with_plain_nans(values: torch.Tensor) -> torch.Tensor:
     """Gives each NaN the bits that arithmetic would. A NaN from outside an update could be stored as a number."""
     return torch.where(values == values, values, torch.nan)
@@ -131,6 +176,7 @@ def bound(jit: Callable[[Any], Any], names: Mapping[str, Any]) -> dict[str, Any]
     """This module's functions by name, compiled by `jit`. `names` has the engine's `where`, `as_bits` and the like."""
     found: dict[str, Any] = {}
     helpers = _with_room, _below_signed_codes
-    for function in (*helpers, random_bits, load_master, store_master, scale_of, load_state, store_state):
+    for_sums = store_bf16_sum, unit_of, load_sum, store_sum
+    for function in (*helpers, random_bits, load_master, store_master, scale_of, load_state, store_state, *for_sums):
         found[function.__name__] = jit(with_globals(function, {**names, **found}))
     return found

@@ -14,3 +14,8 @@ def keys_for(seed: int, positions: Sequence[int] | Table) -> Table:
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
     return mixed.view(np.int64) >> 32
+
+
+def keys_for_sums(seed: int, positions: Sequence[int], roundings: Sequence[int]) -> Table:
+    """Keys for the n-th rounding of each parameter's sum of gradients. They differ from those of the update."""
+    return keys_for(seed, [position + ((n + 1) << 20) for position, n in zip(positions, roundings, strict=True)])

@@ -41,6 +41,10 @@ class Salt:
         """The seed of the next update's rounding noise."""
         return (self.value or 0) + updates
 
+    def seed_for_sums(self, updates: int) -> int:
+        """The seed for a window's sums. The first window comes before the salt, and takes that of the step before."""
+        return (self.previous if self.value is None else self.value) + updates
+
     def settle(self, slots: Sequence[Slot], largest: Callable[[Sequence[float]], list[float]] | None) -> None:
         """Derives the salt from the first update's slots. It waits for the device once; `largest` is a collective."""
         terms = checksum_terms(slots) + self._step_count_terms(slots)

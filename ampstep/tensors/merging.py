@@ -11,6 +11,7 @@ class Merge(IntEnum):
     """The ways to bring a 16-bit tensor into an fp32 one of the same shape."""
 
     COPY = 0
+    """This one also takes 8-bit sums of gradients."""
     ADD = 1
     EDITS = 2
     """Copy only the elements that differ from the rounded fp32 value, since those were edited."""

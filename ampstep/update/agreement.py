@@ -134,6 +134,7 @@ class Agreement:
             first = firsts.setdefault(slot.group, slot)
             found[f"the optimizer of {slot.name}"] = type(parameters.owners[slot.group]).__name__
             found[f"requires_grad of {slot.name}"] = slot.source.requires_grad
+            found[f"storage for {slot.name}"] = slot.storage
             found[f"no_decay for {slot.name}"] = not slot.decays
             found[f"the parameter group of {slot.name}"] = f"that of {first.name}"
         for index, first in firsts.items():

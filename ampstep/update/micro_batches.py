@@ -143,6 +143,8 @@ class MicroBatches:
         if not window.pending:
             window.open(self.scale.open_window(), self.scale.in_gradients)
         self.backend.make_editable(window)
+        if plan.reference != window.reference and window.sums:
+            self.backend.rescale(window, window.reference / plan.reference)
         return window.add(plan.weight, plan.reference)
 
     def complete(self) -> Window:
@@ -164,7 +166,7 @@ class MicroBatches:
             old = window.scale
             window.open(self.scale.open_window(), self.scale.in_gradients)
             self.backend.make_editable(window)
-            window.rescale(window.scale / old)
+            self.backend.rescale(window, window.scale / old)
 
     def end(self) -> None:
         """Forgets a window that has been applied or skipped. From here on, hooks may call the step."""

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from ampstep.compat import torch_internals
 from ampstep.compat.optimizers import state_holders
 from ampstep.errors import AmpStepError, list_names
-from ampstep.storage.compact import Compact
+from ampstep.storage.compact import Compact, Storage, storage_of
 from ampstep.storage.split import joined
 from ampstep.tensors.layout import KnownShapes
 from ampstep.weights.master import Master
@@ -126,7 +126,7 @@ class ParameterSet:
     `find_sources` maps an optimizer's parameters to the model's, where those differ.
     """
 
-    storages: Mapping[Optimizer, Compact] = {}
+    storages: Mapping[Optimizer, Storage] = {}
     """The storage of each optimizer that is compact."""
     layouts = 0
     """Rises when `refuse_resized` finds another shape, dtype, device or `requires_grad`, and with `generation`."""
@@ -137,7 +137,7 @@ class ParameterSet:
         model: nn.Module | None,
         no_decay: Callable[[str, Tensor], bool] | None,
         find_sources: Callable[[], dict[Tensor, Tensor]] = dict,
-        storages: Mapping[Optimizer, Compact] | None = None,
+        storages: Mapping[Optimizer, Storage] | None = None,
     ) -> None:
         self.optimizers, self.storages = optimizers, storages or {}
         self.model = model
@@ -176,6 +176,8 @@ class ParameterSet:
         names, sources = self._names(), self._find_sources()
         placed: dict[Tensor, tuple[Slot, int]] = {}
         taken: set[str] = set()
+        owners = [optimizer for optimizer in self.optimizers for _ in optimizer.param_groups]
+        storages: dict[Slot, Compact | None] = {}
         for index, group in enumerate(groups):
             given = group.get("param_names", ())
             for position, parameter in enumerate(group["params"]):
@@ -192,11 +194,11 @@ class ParameterSet:
                         name = f"group{index}.param{position}"
                     slot = Slot(name, parameter, source, torch_internals.is_dtensor(parameter))
                     self.review_decay([slot])
-                placed[parameter] = slot, index
+                placed[parameter], storages[slot] = (slot, index), self._storage_for(slot, owners[index])
                 taken.add(slot.name)
-        self.owners = [optimizer for optimizer in self.optimizers for _ in optimizer.param_groups]
+        self.owners = owners
         for slot, index in placed.values():
-            slot.group, slot.storage = index, self.storages.get(self.owners[index])
+            slot.group, slot.storage = index, storages[slot]
         self.slots = [slot for slot, _ in placed.values()]
         self.in_model_order = _in_model_order(self.slots, self.model)
         for position, slot in enumerate(self.in_model_order):
@@ -212,6 +214,11 @@ class ParameterSet:
         self._placeholders = [slot for slot in self.slots if slot.is_placeholder]
         self._remember_shapes()
         self.generation += 1
+
+    def _storage_for(self, slot: Slot, optimizer: Optimizer) -> Compact | None:
+        """A function is not asked about a lazy module's parameter until that has a shape."""
+        storage = self.storages.get(optimizer)
+        return None if callable(storage) and is_lazy(slot.source) else storage_of(storage, slot.name, slot.source)
 
     def refuse_resized(self, with_gradients: Container[Slot]) -> None:
         """Refuses a new shape while a sum or state has the old one. Fused kernels would write out of bounds."""
@@ -260,6 +267,8 @@ class ParameterSet:
         if not self._placeholders:
             return
         if not all(slot.is_placeholder for slot in self._placeholders):
+            for slot in self._placeholders:
+                slot.storage = self._storage_for(slot, self.owners[slot.group])
             self._placeholders = [slot for slot in self._placeholders if slot.is_placeholder]
             self._remember_shapes()
         meta = [slot.name for slot in self._placeholders if slot.parameter.is_meta and slot.source.requires_grad]

@@ -12,7 +12,7 @@ STEP = {32: 0.0, 24: 2.0**-15, 16: 2.0**-7, 8: 2.0**-3}
 
 
 def name_of(bits):
-    return "default" if bits is None else f"{bits[0]}-{bits[1]}"
+    return "default" if bits is None else "-".join(map(str, bits))
 
 
 class Run:

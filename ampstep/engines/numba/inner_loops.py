@@ -13,6 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from ampstep.engines.numba.elements import AHEAD, ELEMENTS, FORMATS, LANES, Gradient, as_bits, in_blocks, widened
 from ampstep.engines.numba.vectors import F32, I8, I16, I32, I64, OPERATIONS, Array, Variable, Vector, where
 from ampstep.engines.plan import GRAD, KEY, SCALES, STATE, TARGET, WEIGHT, Variant
 from ampstep.engines.rules.base import MAX_STATE
@@ -20,34 +21,28 @@ from ampstep.engines.rules.binding import Compiler
 from ampstep.storage import formats
 from ampstep.storage.formats import BLOCK
 from ampstep.tensors.merging import Merge
-from ampstep.tensors.tables import BF16, FP16, FP32, NONE, SIGNED8, UNSIGNED8
+from ampstep.tensors.tables import FP16, FP32, NONE, SIGNED8, SQUARED8
 
-# A loop takes several hardware vectors at once, since each waits long for its square root and its division.
-_LANES = 32
-# The loop prefetches this many elements ahead. The arithmetic keeps the processor too busy to run ahead by itself.
-_AHEAD = 256
-
-_FORMATS = formats.bound(lambda function: function, OPERATIONS)
-_as_bits, _as_value = OPERATIONS["as_bits"], OPERATIONS["as_value"]
 _RULES = Compiler(lambda function: function, OPERATIONS)
-_ELEMENTS = {FP32: F32, FP16: ir.HalfType(), BF16: I16, SIGNED8: I8, UNSIGNED8: I8}
 
 
 def merge_loop(how: Merge, kind: int) -> Any:
     """An operation `(address of the fp32 tensor, of the 16-bit one, first element, count)` for a kernel."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        wide, narrow = Array(builder, args[0], F32), Array(builder, args[1], _ELEMENTS[kind])
-        first, count = args[2:]
-        rest = builder.add(first, builder.and_(count, I64(-_LANES)))
-        for start, end, lanes in ((first, rest, _LANES), (rest, builder.add(first, count), 1)):
-            with cgutils.for_range_slice(builder, start, end, I64(lanes)) as (index, _):
-                values = _widened(narrow.load(index, lanes))
+        wide, narrow = Array(builder, args[0], F32), Gradient(builder, args[1], kind)
+
+        def block(start: Any, count: Any, lanes: int) -> None:
+            scale = narrow.scale(start, lanes)
+            with cgutils.for_range_slice(builder, start, builder.add(start, count), I64(lanes)) as (index, _):
+                values = narrow.load(index, lanes, scale)
                 if how is Merge.ADD:
                     values = wide.load(index, lanes) + values
                 elif how is Merge.EDITS:
                     values = _unless_edited(wide.load(index, lanes), values, kind)
                 wide.store(index, values)
+
+        in_blocks(builder, args[2], args[3], block)
         return context.get_dummy_value()
 
     def merge(_: Any, wide: Any, narrow: Any, first: Any, count: Any) -> Any:
@@ -82,18 +77,18 @@ class _Chunk:
 
         self._builder, self._variant, self._numbers = builder, variant, numbers
         self._rule, self._key = _RULES.update(variant.formula), builder.trunc(entry(KEY), I32)
-        self._gradient = Array(builder, entry(GRAD), _ELEMENTS[variant.gradient_kind])
-        self._weight = Array(builder, entry(WEIGHT), _ELEMENTS.get(variant.weight_kind, I16))
+        self._gradient = Gradient(builder, entry(GRAD), variant.gradient_kind)
+        self._weight = Array(builder, entry(WEIGHT), ELEMENTS.get(variant.weight_kind, I16))
         self._target = Array(builder, entry(TARGET), {0: F32, 24: I8}.get(variant.master_bits, I16))
         self._kinds = {place: kind for place, kind in enumerate(variant.state_kinds) if kind != NONE}
-        self._state = {place: Array(builder, entry(STATE + place), _ELEMENTS[k]) for place, k in self._kinds.items()}
+        self._state = {place: Array(builder, entry(STATE + place), ELEMENTS[k]) for place, k in self._kinds.items()}
         coded = [place for place, kind in self._kinds.items() if kind >= SIGNED8]
         self._scales = {place: Array(builder, entry(SCALES + place), I16) for place in coded}
         self._waiting = {place: Array.on_stack(builder, F32, BLOCK) for place in coded}
         self._noise = Array.on_stack(builder, I32, BLOCK)
-        self._stretch = BLOCK if coded else _LANES
+        self._stretch = BLOCK if coded or variant.gradient_kind == SQUARED8 else LANES
         """Elements per turn of the outer loop. What is left after the last full turn goes element by element."""
-        self._lanes, self._has_extras = _LANES, True
+        self._lanes, self._has_extras = LANES, True
         """The width of the loop being emitted, and whether it has the extras: clipping by value and L2 decay."""
 
     def emit(self, first: Any, count: Any) -> None:
@@ -114,27 +109,28 @@ class _Chunk:
         builder, lanes = self._builder, self._lanes
         number = builder.sdiv(start, I64(BLOCK))
         scales = {place: self._filled(each.load(number, 1).first()) for place, each in self._scales.items()}
+        self._gradient_scale = self._gradient.scale(start, lanes)
         largest = {place: Variable(self._filled(I32(0))) for place in scales}
         order = Vector(builder, ir.VectorType(I32, lanes)(list(range(lanes))))
         elements = Variable(self._filled(builder.trunc(start, I32)) + order)
         with self._loop(start, count) as (index, within):
             for array in self._streamed():
-                array.prefetch(builder.add(index, I64(_AHEAD)))
-            noise = _FORMATS["random_bits"](self._filled(self._key), elements.get())
+                array.prefetch(builder.add(index, I64(AHEAD)))
+            noise = FORMATS["random_bits"](self._filled(self._key), elements.get())
             elements.set(elements.get() + lanes)
             self._noise.store(within, noise)
             for place, values in self._update(index, scales, noise).items():
                 self._waiting[place].store(within, values)
-                largest[place].set(largest[place].get().call("smax", _as_bits(values) & formats.MAGNITUDE))
+                largest[place].set(largest[place].get().call("smax", as_bits(values) & formats.MAGNITUDE))
         for place in scales:
-            scales[place] = _FORMATS["scale_of"](largest[place].get().largest())
+            scales[place] = FORMATS["scale_of"](largest[place].get().largest())
             self._scales[place].store(number, Vector.filled(builder, scales[place].first(), 1))
         with self._loop(start, count) as (index, within):
             for place, scale in scales.items():
                 values, noise = self._waiting[place].load(within, lanes), self._noise.load(within, lanes)
-                self._state[place].store(index, _FORMATS["store_state"](values, scale, noise, self._kinds[place]))
+                self._state[place].store(index, FORMATS["store_state"](values, scale, noise, self._kinds[place]))
 
-    def _streamed(self) -> list[Array]:
+    def _streamed(self) -> list[Array | Gradient]:
         """The arrays to prefetch, of which a turn reads at most a cache line. The hardware prefetches wider ones."""
         weight = [] if self._variant.weight_kind == NONE else [self._weight]
         low_bits = [self._target] if self._variant.master_bits > 16 else []
@@ -158,18 +154,18 @@ class _Chunk:
         state = [grad] * MAX_STATE
         for place, kind in self._kinds.items():
             stored = self._state[place].load(index, self._lanes)
-            state[place] = stored if kind == FP32 else _FORMATS["load_state"](stored, scales.get(place), kind)
+            state[place] = stored if kind == FP32 else FORMATS["load_state"](stored, scales.get(place), kind)
         weight, *state = self._rule(weight, grad, *state, *coefficients)
         for place, kind in self._kinds.items():
             if place not in scales:
-                new = state[place] if kind == FP32 else _FORMATS["store_state"](state[place], None, noise, kind)
+                new = state[place] if kind == FP32 else FORMATS["store_state"](state[place], None, noise, kind)
                 self._state[place].store(index, new)
         self._store_weight(index, weight, noise)
         return {place: state[place] for place in scales}
 
     def _load_gradient(self, index: Any, weight: Vector) -> Vector:
         factor, limit, _, l2 = map(self._filled, self._numbers[:4])
-        grad = _widened(self._gradient.load(index, self._lanes)) * factor
+        grad = self._gradient.load(index, self._lanes, self._gradient_scale) * factor
         if not self._has_extras:
             return grad
         grad = where(grad > limit, limit, where(grad < limit * -1.0, limit * -1.0, grad))
@@ -180,14 +176,14 @@ class _Chunk:
         target = None if bits == 16 else self._target.load(index, self._lanes)
         weight = None if kind == NONE else self._weight.load(index, self._lanes)
         if bits:
-            joined: Vector = _FORMATS["load_master"](weight, target, bits)
+            joined: Vector = FORMATS["load_master"](weight, target, bits)
             return joined
         assert target is not None
-        return target if weight is None else _unless_edited(target, _widened(weight), kind)
+        return target if weight is None else _unless_edited(target, widened(weight), kind)
 
     def _store_weight(self, index: Any, values: Vector, noise: Vector) -> None:
         bits, kind = self._variant.master_bits, self._variant.weight_kind
-        weight, target = _FORMATS["store_master"](values, noise, bits) if bits else (_rounded(values, kind), values)
+        weight, target = FORMATS["store_master"](values, noise, bits) if bits else (_rounded(values, kind), values)
         if kind != NONE:
             self._weight.store(index, weight)
         if bits != 16:
@@ -196,19 +192,12 @@ class _Chunk:
 
 def _unless_edited(master: Vector, weight: Vector, kind: int) -> Vector:
     """`master`, or the widened 16-bit weight where that is not its rounding."""
-    return where(_widened(_rounded(master, kind)) == weight, master, weight)
-
-
-def _widened(loaded: Vector) -> Vector:
-    """The fp32 values of a vector of fp32, of fp16, or of the bits of bf16."""
-    if not loaded.is_float:
-        return _as_value(loaded << 16)
-    return loaded if loaded.value.type.element == F32 else loaded.cast("fpext", F32)
+    return where(widened(_rounded(master, kind)) == weight, master, weight)
 
 
 def _rounded(values: Vector, kind: int) -> Vector:
     """Rounds to 16 bits as torch does, ties to even. NaN is handled apart, since the carry could make it a number."""
     if kind == FP16:
         return values.cast("fptrunc", ir.HalfType())
-    bits = _as_bits(values)
+    bits = as_bits(values)
     return where(values == values, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)

@@ -23,11 +23,14 @@ from ampstep.engines.numba.memory import (
     store_f32,
     store_f64,
 )
+from ampstep.engines.numba.sum_loops import add_loop, measure_loop
 from ampstep.engines.options import FACTOR, KEEP, L2, LIMIT, OPTION_COLUMNS, OWN
 from ampstep.engines.plan import DECAYS, FRESH, GROUP, STEP, Variant
 from ampstep.engines.rules.binding import source_stamp
+from ampstep.storage.sums import SumVariant
 from ampstep.tensors.elementwise import with_globals
 from ampstep.tensors.merging import Merge
+from ampstep.tensors.tables import SQUARED8
 
 # These are a task's int64 fields. CHUNKS points to rows as from `chunks_of`, and TABLE to addresses, with one column
 # for each of TENSORS.
@@ -46,6 +49,8 @@ _coefficients_of = cache(RULE_COMPILER.coefficients)
 @cache
 def measure_kernel(kind: int, peaks: bool) -> Any:
     """The kernel that writes the sum of squares and the largest magnitude of each chunk to DATA."""
+    if kind == SQUARED8:
+        return _coded_measure_kernel(peaks)
 
     def measure(task: int) -> None:
         chunks, table, results = load_i64(task, CHUNKS), load_i64(task, TABLE), load_i64(task, DATA)
@@ -70,6 +75,44 @@ def measure_kernel(kind: int, peaks: bool) -> Any:
             store_f64(results, 2 * chunk + 1, from_bits(peak))
 
     return compile_kernel(measure, [kind, int(peaks)], fastmath={"reassoc", "contract"})
+
+
+def _coded_measure_kernel(peaks: bool) -> Any:
+    def measure_codes(task: int) -> None:
+        chunks, table, results = load_i64(task, CHUNKS), load_i64(task, TABLE), load_i64(task, DATA)
+        while True:
+            chunk = claim(task)
+            if chunk >= load_i64(task, COUNT):
+                return
+            codes = load_i64(table, load_i64(chunks, 3 * chunk))
+            start = load_i64(chunks, 3 * chunk + 1)
+            end = start + load_i64(chunks, 3 * chunk + 2)
+            total, peak = 0.0, float32(0)
+            while start < end:
+                partial, largest = inner_loop(codes, start, min(_BLOCK, end - start))
+                total, peak, start = total + partial, max(peak, from_bits(largest)), start + _BLOCK
+            store_f64(results, 2 * chunk, total)
+            store_f64(results, 2 * chunk + 1, peak)
+
+    return compile_kernel(with_globals(measure_codes, {"inner_loop": measure_loop(peaks)}), [int(peaks)])
+
+
+@cache
+def add_kernel(variant: SumVariant) -> Any:
+    """The kernel that adds gradients to compact sums. TABLE is `Addition.table`."""
+
+    def add(task: int) -> None:
+        chunks, tensors = load_i64(task, CHUNKS), load_i64(task, TENSORS)
+        while True:
+            chunk = claim(task)
+            if chunk >= load_i64(task, COUNT):
+                return
+            column = load_i64(task, TABLE) + 8 * load_i64(chunks, 3 * chunk)
+            total, gradient = load_i64(column, 0), load_i64(column, tensors)
+            key, factor = load_i64(column, 2 * tensors), load_i64(column, 3 * tensors)
+            inner_loop(total, gradient, key, factor, load_i64(chunks, 3 * chunk + 1), load_i64(chunks, 3 * chunk + 2))
+
+    return compile_kernel(with_globals(add, {"inner_loop": add_loop(variant)}), list(map(int, variant)))
 
 
 @cache

@@ -88,6 +88,7 @@ OPERATIONS: dict[str, Callable[..., Vector]] = {
     "at_least": lambda x, bound: x.call("smax", bound),
     "at_most": lambda x, bound: x.call("smin", bound),
     "divide": lambda x, y: x / y,
+    "reciprocal": lambda x: x.like(1.0) / x,
     "relu": lambda x: where(x > 0, x, 0),
     "sqrt": lambda x: x.call("sqrt"),
     "where": where,

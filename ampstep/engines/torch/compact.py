@@ -17,6 +17,7 @@ from ampstep.storage.keys import keys_for
 from ampstep.storage.moments import Moment, Moments
 from ampstep.storage.packs import Pack, packs_of
 from ampstep.storage.split import SplitMasters, in_order_of
+from ampstep.storage.sums import Sums, decoded
 from ampstep.tensors import layout, multi_tensor
 from ampstep.tensors.devices import widest_float
 from ampstep.tensors.elementwise import Number
@@ -58,6 +59,8 @@ def apply(update: Update) -> None:
     fresh = optimizer_state.complete(update.parameters, gradients.slots, formulas)
     alike: dict[tuple[Variant, int, torch.device], list[int]] = {}
     for index, (slot, gradient) in enumerate(zip(gradients.slots, gradients.tensors, strict=True)):
+        if not layout.same_order(gradient, weight := local(slot.parameter)):
+            gradient = gradients.tensors[index] = in_order_of(weight, decoded(gradient))
         variant = Variant.of(slot, gradient, formulas[slot.group])
         alike.setdefault((variant, slot.group, gradient.device), []).append(index)
     (optimizer,) = update.optimizers
@@ -115,7 +118,7 @@ def _apply_alike(
     rule, states = variant.formula.rule, list(map(update.parameters.state_of, slots))
     weights = [local(slot.parameter).detach() for slot in slots]
     targets = [local(slot.target).detach() for slot in slots]
-    gradients = list(map(in_order_of, weights, gradients))
+    sums = Sums(gradients)
     moments = {
         key: Moments([moment for state in states if (moment := Moment.find(state, key)) is not None])
         for key in variant.formula.state
@@ -128,7 +131,7 @@ def _apply_alike(
     numbers, keys = _numbers(rule, slots, options, steps), keys_for(update.seed, [slot.position for slot in slots])
     for pack in packs_of(weights):
         keep, *coefficients = pack.spread(numbers).split(1, dim=1)
-        grad = pack.read(gradients).float() * options[FACTOR]
+        grad = sums.load(pack) * options[FACTOR]
         if update.limit is not None:
             grad.clamp_(-update.limit, update.limit)
         operands.update(pack, grad, keep, options[L2], coefficients, pack.noise(keys) if variant.needs_noise else None)

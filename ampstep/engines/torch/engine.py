@@ -14,11 +14,12 @@ from ampstep.compat import torch_internals
 from ampstep.engines.base import Update, kept_share
 from ampstep.engines.torch import fused_option
 from ampstep.gradients.closed_window import Gradients, any_sparse, real_values_of
+from ampstep.storage.sums import decode_into, decoded_pieces, is_coded
 from ampstep.tensors import multi_tensor
 from ampstep.tensors.devices import widest_float
 from ampstep.tensors.merging import Merge
 from ampstep.tensors.precision import HALF_DTYPES, dtypes_of
-from ampstep.tensors.transfers import moved
+from ampstep.tensors.transfers import moved, upload
 from ampstep.weights.parameters import Group
 
 # torch's CPU norm sums in fp32 from end to end, which is 0.4% off on 50M elements. Longer tensors go in blocks.
@@ -55,6 +56,8 @@ def interleave(parts: list[Tensor], indices: list[list[int]], home: torch.device
 
 def _measure_alike(tensors: list[Tensor], peaks: bool, wide: torch.dtype | None) -> Tensor:
     first = tensors[0]
+    if is_coded(first):
+        return _measure_coded(tensors, peaks)
     if first.is_cpu and max(map(Tensor.numel, tensors)) > _SHORT:
         tensors_or_norms = [_blocked_norm(tensor) if tensor.numel() > _SHORT else tensor for tensor in tensors]
         norms = multi_tensor.norms(tensors_or_norms, 2, wide)
@@ -66,6 +69,17 @@ def _measure_alike(tensors: list[Tensor], peaks: bool, wide: torch.dtype | None)
         largest = map(_peak, filled) if first.is_cpu else multi_tensor.norms(filled, math.inf, wide)
         rows.append(torch.stack(list(largest)).to(rows[0].dtype))
     return torch.cat(rows) if peaks else rows[0]
+
+
+def _measure_coded(tensors: list[Tensor], peaks: bool) -> Tensor:
+    device = tensors[0].device
+    rows = torch.zeros(1 + peaks, len(tensors), dtype=widest_float(device), device=device)
+    for indices, pieces in decoded_pieces(tensors):
+        found, places = _measure_alike(pieces, peaks, None).view(len(rows), -1), upload(indices, torch.int64, device)
+        rows[0].index_add_(0, places, found[0])  # No index comes twice, so a GPU adds in a fixed order.
+        if peaks:
+            rows[1].index_copy_(0, places, torch.maximum(rows[1].index_select(0, places), found[1]))
+    return rows.view(-1)
 
 
 def _blocked_norm(tensor: Tensor) -> Tensor:
@@ -84,7 +98,11 @@ def _peak(tensor: Tensor) -> Tensor:
 
 
 def merge(how: Merge, wide: Sequence[Tensor], narrow: Sequence[Tensor], batch: object = None) -> None:
-    if how is Merge.COPY:
+    if not narrow:
+        return
+    if how is Merge.COPY and is_coded(narrow[0]):
+        decode_into(wide, narrow)
+    elif how is Merge.COPY:
         multi_tensor.copy_(wide, narrow)
     elif how is Merge.ADD:
         # On a CPU, torch adds by way of an fp32 copy of the whole addend.

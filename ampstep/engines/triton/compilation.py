@@ -19,6 +19,16 @@ def _sqrt(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _reciprocal(x: tl.tensor) -> tl.tensor:
+    return _divide(tl.full(x.shape, 1, tl.float32), x)
+
+
+@triton.jit
+def _plain_reciprocal(x: tl.tensor) -> tl.tensor:
+    return 1 / x
+
+
+@triton.jit
 def _plain_divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     return x / y
 
@@ -74,9 +84,13 @@ _OPERATIONS = {"power": _power, "relu": _relu, "where": _where, **_NAMES}
 PLAIN = Compiler(triton.jit, _OPERATIONS | {"divide": _plain_divide, "sqrt": _plain_sqrt})
 IN_FP32 = PLAIN if IS_INTERPRETED else Compiler(triton.jit, _OPERATIONS | {"divide": _divide, "sqrt": _sqrt})
 
-_CONSTANTS = {name: tl.constexpr(value) for name, value in vars(formats).items() if type(value) is int}
+_CONSTANTS = {name: tl.constexpr(value) for name, value in vars(formats).items() if type(value) in (int, float)}
+_EXACT = {
+    "reciprocal": _plain_reciprocal if IS_INTERPRETED else _reciprocal,
+    "sqrt": _plain_sqrt if IS_INTERPRETED else _sqrt,
+}
 FORMATS = formats.bound(
     triton.jit,
     {"as_bits": _as_bits, "as_value": _as_value, "at_least": _at_least, "at_most": _at_most, "where": _where}
-    | {"Constant": tl.constexpr, **_NAMES, **_CONSTANTS},
+    | {"Constant": tl.constexpr, **_NAMES, **_CONSTANTS, **_EXACT},
 )

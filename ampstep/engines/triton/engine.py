@@ -20,6 +20,7 @@ from ampstep.engines.triton.compilation import IS_INTERPRETED
 from ampstep.engines.triton.launches import launching_on, upload
 from ampstep.gradients.closed_window import Gradients
 from ampstep.gradients.norms import NORM_EPSILON, Forecast, NormLimit
+from ampstep.storage.sums import Addition
 from ampstep.tensors.layout import pointers
 from ampstep.tensors.merging import Merge
 from ampstep.tensors.tables import Table, chunks_of
@@ -145,6 +146,14 @@ class TritonEngine(FusedEngine):
             (chunks,) = shapes.launch_data.get()
             (table,) = upload(shapes.device, np.array([pointers(wide), pointers(narrow)], dtype=np.int64))
             launches.merge(how, shapes.kinds[0]).launch(len(chunks) // 3, chunks, table, len(wide))
+
+    def _add(self, addition: Addition, shapes: Shapes, table: Table) -> None:
+        trial.require(shapes.device, "add", addition.variant)
+        if shapes.launch_data is None:
+            shapes.launch_data = _Resident(shapes.device, [_chunks(shapes.sizes, range(len(shapes.sizes)))])
+        with launching_on(shapes.device):
+            (chunks,), (placed,) = shapes.launch_data.get(), upload(shapes.device, table)
+            launches.add(addition.variant).launch(len(chunks) // 3, chunks, placed, len(shapes.sizes))
 
     def _compile(self, variants: set[Variant], device: torch.device) -> None:
         for variant in variants:

@@ -25,6 +25,7 @@ from ampstep.engines.triton.memory import (
     address_of,
     end_of_whole_blocks,
     load,
+    load_gradient,
     load_master,
     load_state,
     random_bits,
@@ -32,6 +33,8 @@ from ampstep.engines.triton.memory import (
     store,
     store_master,
     store_state,
+    store_sum,
+    units_of,
 )
 from ampstep.tensors.merging import Merge
 
@@ -69,7 +72,7 @@ def measure(
 ) -> None:
     """Writes the sum of squares and the largest magnitude of each chunk to its row of `partials`."""
     tensor, first, end = _own_chunk(chunks)
-    gradient = address_of(addresses + tensor, first, KIND)
+    gradient, units = address_of(addresses + tensor, first, KIND), units_of(addresses + tensor, first)
     whole_end = end_of_whole_blocks(gradient, end)
     # Each lane keeps its own sum until the end, so that the total is the same whichever loop a block went through.
     squares = tl.full([BLOCK], 0, tl.float32)
@@ -77,7 +80,7 @@ def measure(
     at = tl.full([], 0, tl.int32)
     for part in tl.static_range(2):
         while at < (whole_end if part == 0 else end):
-            values = load(gradient, at, tl.arange(0, BLOCK), end, KIND, part == 0)
+            values = load_gradient(gradient, units, at, tl.arange(0, BLOCK), end, KIND, part == 0, BLOCK)
             squares += values * values
             if PEAKS:
                 peaks = tl.maximum(peaks, values.to(tl.int32, bitcast=True) & MAGNITUDE)
@@ -112,13 +115,13 @@ def merge(chunks: tl.tensor, table: tl.tensor, tensors: tl.tensor, HOW: tl.const
     """Merges 16-bit tensors into fp32 ones. `table` has a row of fp32 addresses, then one of 16-bit addresses."""
     tensor, first, end = _own_chunk(chunks)
     wide = address_of(table + tensor, first, FP32)
-    narrow = address_of(table + tensors + tensor, first, KIND)
+    narrow, units = address_of(table + tensors + tensor, first, KIND), units_of(table + tensors + tensor, first)
     whole_end = end_of_whole_blocks(wide | narrow, end)
     lanes = tl.arange(0, BLOCK)
     at = tl.full([], 0, tl.int32)
     for part in tl.static_range(2):
         while at < (whole_end if part == 0 else end):
-            values = load(narrow, at, lanes, end, KIND, part == 0)
+            values = load_gradient(narrow, units, at, lanes, end, KIND, part == 0, BLOCK)
             if HOW != COPY:
                 old = load(wide, at, lanes, end, FP32, part == 0)
                 if HOW == ADD:
@@ -127,6 +130,38 @@ def merge(chunks: tl.tensor, table: tl.tensor, tensors: tl.tensor, HOW: tl.const
                     _, rounded = round_to(old, KIND)
                     values = tl.where(rounded == values, old, values)
             store(wide, at, lanes, end, values, part == 0)
+            at += BLOCK
+
+
+@triton.jit(do_not_specialize=["chunks", "table", "tensors"])
+def add(
+    chunks: tl.tensor,
+    table: tl.tensor,
+    tensors: tl.tensor,
+    SUM_KIND: tl.constexpr,
+    GRADIENT_KIND: tl.constexpr,
+    IS_FIRST: tl.constexpr,
+) -> None:
+    """Adds gradients to compact sums. `table` is `Addition.table`."""
+    tensor, first, end = _own_chunk(chunks)
+    column = table + tensor
+    total, units = address_of(column, first, SUM_KIND), units_of(column, first)
+    gradient = total if GRADIENT_KIND == NONE else address_of(column + tensors, first, GRADIENT_KIND)
+    key = tl.load(column + 2 * tensors).to(tl.int32)
+    factor = tl.load(column + 3 * tensors).to(tl.int32).to(tl.float32, bitcast=True)
+    whole_end = end_of_whole_blocks(total | gradient, end)
+    lanes = tl.arange(0, BLOCK)
+    at = tl.full([], 0, tl.int32)
+    for part in tl.static_range(2):
+        while at < (whole_end if part == 0 else end):
+            if IS_FIRST:
+                values = load(gradient, at, lanes, end, GRADIENT_KIND, part == 0)
+            else:
+                values = load_gradient(total, units, at, lanes, end, SUM_KIND, part == 0, BLOCK) * factor
+                if GRADIENT_KIND != NONE:
+                    values += load(gradient, at, lanes, end, GRADIENT_KIND, part == 0)
+            noise = random_bits(key, first.to(tl.int32) + at + lanes)
+            store_sum(total, units, at, lanes, end, values, noise, SUM_KIND, part == 0)
             at += BLOCK
 
 
@@ -243,6 +278,7 @@ def apply(
     row, column = rows + ROW_LENGTH * tensor, table + tensor
     end = tl.where(tl.load(row + GO) != 0, end, 0)
     gradient = address_of(column + GRAD * tensors, first, GRADIENT_KIND)
+    units = units_of(column + GRAD * tensors, first)
     target = tl.load(column + TARGET * tensors) + first * (MASTER_BITS // 8 - 2 if MASTER_BITS > 0 else 4)
     weight = tl.load(column + WEIGHT * tensors) + first * 2
     state0 = address_of(column + STATE * tensors, first, KIND0)
@@ -267,7 +303,7 @@ def apply(
         while at < (whole_end if part == 0 else end):
             lanes = tl.arange(0, BLOCK if part == 0 else TAIL)
             # All loads come before the first store, which the compiler would not move them past.
-            g = load(gradient, at, lanes, end, GRADIENT_KIND, part == 0)
+            g = load_gradient(gradient, units, at, lanes, end, GRADIENT_KIND, part == 0, BLOCK if part == 0 else TAIL)
             s0 = load_state(state0, scales0, at, lanes, end, KIND0, part == 0) if KIND0 != NONE else g
             s1 = load_state(state1, scales1, at, lanes, end, KIND1, part == 0) if KIND1 != NONE else g
             s2 = load_state(state2, scales2, at, lanes, end, KIND2, part == 0) if KIND2 != NONE else g

@@ -14,7 +14,9 @@ from ampstep.engines.plan import Variant
 from ampstep.engines.rules.base import Rule
 from ampstep.engines.triton import kernels
 from ampstep.engines.triton.compilation import IN_FP32, IS_INTERPRETED, PLAIN
+from ampstep.storage.sums import SumVariant
 from ampstep.tensors.merging import Merge
+from ampstep.tensors.tables import SQUARED8
 from ampstep.tensors.transfers import moved
 
 
@@ -61,6 +63,11 @@ def merge(how: Merge, kind: int) -> Build:
 
 
 @cache
+def add(variant: SumVariant) -> Build:
+    return Build("add", tuple(variant), 4)
+
+
+@cache
 def decide(rule: Rule) -> Build:
     return Build("decide", (PLAIN.coefficients(rule),), 1)
 
@@ -69,7 +76,7 @@ def decide(rule: Rule) -> Build:
 def apply(variant: Variant) -> Build:
     # With 64 registers four programs fit on a multiprocessor, and with 80 three. Left to itself, the assembler takes
     # over 100 for some builds, and spills others to memory to get below 50.
-    is_large = variant.state_bits == 8 or len(variant.formula.state) > 2
+    is_large = variant.state_bits == 8 or variant.gradient_kind == SQUARED8 or len(variant.formula.state) > 2
     kinds = *variant.state_kinds, variant.gradient_kind, variant.weight_kind
     return Build("apply", (IN_FP32.update(variant.formula), *kinds, variant.master_bits), 8, 80 if is_large else 64)
 

@@ -15,6 +15,7 @@ from ampstep.tensors import tables
 
 # A kernel can read only those globals that are `constexpr`.
 NONE, FP32, FP16, BF16 = map(tl.constexpr, (tables.NONE, tables.FP32, tables.FP16, tables.BF16))
+SQUARED8 = tl.constexpr(tables.SQUARED8)
 MAGNITUDE, PER_SCALE = tl.constexpr(formats.MAGNITUDE), tl.constexpr(formats.BLOCK)
 
 BLOCK = tl.constexpr(1024)
@@ -25,6 +26,8 @@ TAIL = tl.constexpr(512)
 random_bits, scale_of = FORMATS["random_bits"], FORMATS["scale_of"]
 join_master, split_master = FORMATS["load_master"], FORMATS["store_master"]
 decode, encode = FORMATS["load_state"], FORMATS["store_state"]
+decode_sum, encode_sum, encode_bf16_sum = FORMATS["load_sum"], FORMATS["store_sum"], FORMATS["store_bf16_sum"]
+unit_of = FORMATS["unit_of"]
 
 
 @triton.jit
@@ -182,6 +185,64 @@ def store_state(
             tl.store(pointer, scale.to(tl.int16))
         else:
             tl.store(pointer, scale.to(tl.int16), mask=rows * PER_SCALE < end - at)
+
+
+@triton.jit
+def units_of(entry: tl.tensor, element: tl.tensor) -> tl.tensor:
+    """The address of the scale for an element of the 8-bit sum at `entry` of a table. Later ones lie before it."""
+    return tl.load(entry) - 2 - element // PER_SCALE * 2
+
+
+@triton.jit
+def load_gradient(
+    address: tl.tensor,
+    units: tl.tensor,
+    at: tl.tensor,
+    lanes: tl.tensor,
+    end: tl.tensor,
+    KIND: tl.constexpr,
+    WHOLE: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> tl.tensor:
+    """The fp32 values of a block of a gradient, or of a sum in any format. `SIZE` is the number of lanes."""
+    if KIND == SQUARED8:
+        rows = tl.arange(0, SIZE // PER_SCALE)
+        pointer = units.to(tl.pointer_type(tl.int16)) - at // PER_SCALE - rows
+        unit = tl.load(pointer) if WHOLE else tl.load(pointer, mask=rows * PER_SCALE < end - at, other=0)
+        codes = _load_as(address, at, lanes, end, tl.int8, WHOLE).to(tl.int32)
+        values = decode_sum(codes, _for_each_lane(unit.to(tl.int32), SIZE))
+    else:
+        values = load(address, at, lanes, end, KIND, WHOLE)
+    return values
+
+
+@triton.jit
+def store_sum(
+    address: tl.tensor,
+    units: tl.tensor,
+    at: tl.tensor,
+    lanes: tl.tensor,
+    end: tl.tensor,
+    values: tl.tensor,
+    noise: tl.tensor,
+    KIND: tl.constexpr,
+    WHOLE: tl.constexpr,
+) -> None:
+    if KIND == BF16:
+        store(address, at, lanes, end, encode_bf16_sum(values, noise).to(tl.int16), WHOLE)
+    else:
+        magnitudes = values.to(tl.int32, bitcast=True) & MAGNITUDE
+        if not WHOLE:
+            magnitudes = tl.where(lanes < end - at, magnitudes, 0)
+        unit = unit_of(tl.max(tl.reshape(magnitudes, (BLOCK // PER_SCALE, PER_SCALE)), 1))
+        store(address, at, lanes, end, encode_sum(values, _for_each_lane(unit, BLOCK), noise).to(tl.int8), WHOLE)
+        rows = tl.arange(0, BLOCK // PER_SCALE)
+        pointer = units.to(tl.pointer_type(tl.int16)) - at // PER_SCALE - rows
+        tl.debug_barrier()  # Several threads load a scale that one of them stores.
+        if WHOLE:
+            tl.store(pointer, unit.to(tl.int16))
+        else:
+            tl.store(pointer, unit.to(tl.int16), mask=rows * PER_SCALE < end - at)
 
 
 @triton.jit

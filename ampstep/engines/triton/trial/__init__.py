@@ -21,6 +21,7 @@ _ATTEMPTS: dict[str, Callable[..., None]] = {
     "measure": sums.try_measure,
     "total": sums.try_total,
     "merge": sums.try_merge,
+    "add": sums.try_add,
     "decide": decision.try_decide,
     "apply": update.try_apply,
 }

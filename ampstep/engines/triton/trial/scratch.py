@@ -12,7 +12,10 @@ import torch
 from torch import Tensor
 
 from ampstep.engines.triton.launches import Build
-from ampstep.tensors.tables import Table, chunks_of
+from ampstep.storage import sums
+from ampstep.storage.moments import DTYPES
+from ampstep.storage.sums import Addition, SumVariant, empty_sum, is_coded, parts_of
+from ampstep.tensors.tables import CODES, FP32, SQUARED8, Table, chunks_of
 
 CHUNK = 2048
 """A chunk's length in elements. It is shorter than the engine's, so that a small tensor has several chunks."""
@@ -41,12 +44,18 @@ class Scratch:
 
     def add(self, values: Tensor, *, is_output: bool, is_aligned: bool = True) -> Tensor:
         """Returns the flat tensor on the device that is going to hold `values`."""
-        start = (self._end // _GAP + 2) * _GAP + (0 if is_aligned else values.itemsize)
+        # The scales of an 8-bit sum lie before its codes, and fit into the gap.
+        values, before = (values, None) if not is_coded(values) else parts_of(values)
+        start = (self._end // _GAP + 3) * _GAP + (0 if is_aligned else max(values.itemsize, 2 * (before is not None)))
         self._end = start + values.nbytes
         assert self._end < _CAPACITY - 8 * CHUNK, "a kernel that runs past its tensor must still be within the block"
         self._sent[start : self._end].view(values.dtype).copy_(values.reshape(-1))
         self._is_output[start : self._end] = is_output
-        return self._memory[start : self._end].view(values.dtype)
+        if before is None:
+            return self._memory[start : self._end].view(values.dtype)
+        self._sent[start - before.nbytes : start].view(before.dtype).copy_(before)
+        self._is_output[start - before.nbytes : start] = is_output
+        return self._memory[start : self._end].view(CODES)
 
     def add_table(self, table: Any, dtype: type = np.int64) -> Tensor:
         return self.add(torch.from_numpy(np.array(table, dtype)), is_output=False)
@@ -69,6 +78,15 @@ def uniform(size: int, low: float, high: float, seed: int) -> Tensor:
     """Random fp32 values whose signs depend only on the position, so that sums do not cancel and errors stay small."""
     signs = np.where(np.arange(size) % 3 == 0, -1.0, 1.0)
     return torch.from_numpy((np.random.default_rng(seed).uniform(low, high, size) * signs).astype(np.float32))
+
+
+def in_format(values: Tensor, kind: int) -> Tensor:
+    """fp32 values as a gradient, or a sum of gradients, of that kind."""
+    if kind != SQUARED8:
+        return values.to(DTYPES[kind])
+    codes = empty_sum(values, kind)
+    sums.add(Addition(SumVariant(kind, FP32, True), [codes], [values], np.zeros(1, np.int64)))
+    return codes
 
 
 def doubles(values: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""The trials of the kernels that add up: `measure`, `total` and `merge`."""
+"""The trials of the kernels that add up: `measure`, `total`, `merge` and `add`."""
 
 import math
 
@@ -6,9 +6,22 @@ import numpy as np
 import torch
 
 from ampstep.engines.triton import launches
-from ampstep.engines.triton.trial.scratch import CHUNK, Scratch, WrongResult, chunks_for, compare, doubles, uniform
+from ampstep.engines.triton.trial.scratch import (
+    CHUNK,
+    Scratch,
+    WrongResult,
+    chunks_for,
+    compare,
+    doubles,
+    in_format,
+    uniform,
+)
+from ampstep.storage import sums
+from ampstep.storage.keys import keys_for
 from ampstep.storage.moments import DTYPES
+from ampstep.storage.sums import Addition, SumVariant, decoded
 from ampstep.tensors.merging import Merge
+from ampstep.tensors.tables import BF16, NONE, SQUARED8
 
 # The sizes give two chunks with whole blocks and a rest, two tensors that fill a block if aligned, and tiny ones.
 _SIZES = [CHUNK + 1024 + 131, 1029, 1025, 1, 0]
@@ -16,9 +29,9 @@ _SIZES = [CHUNK + 1024 + 131, 1029, 1025, 1, 0]
 
 def try_measure(device: torch.device, kind: int, peaks: bool) -> None:
     scratch = Scratch(device)
-    gradients = [uniform(size, 0.5, 2, seed).to(DTYPES[kind]) for seed, size in enumerate(_SIZES)]
+    gradients = [in_format(uniform(size, 0.5, 2, seed), kind) for seed, size in enumerate(_SIZES)]
     # An infinity and a NaN must reach the sum, or no window would be skipped.
-    gradients += [doubles([1, poison, 1]).to(DTYPES[kind]) for poison in (math.inf, math.nan)]
+    gradients += [in_format(doubles([1, poison, 1]).float(), kind) for poison in (math.inf, math.nan)]
     placed = [scratch.add(each, is_output=False, is_aligned=index != 1) for index, each in enumerate(gradients)]
     chunks = chunks_for(list(map(len, gradients)))
     partials = scratch.add(doubles(np.full((len(chunks), 2), -1)), is_output=True)
@@ -26,12 +39,14 @@ def try_measure(device: torch.device, kind: int, peaks: bool) -> None:
     scratch.run(launches.measure(kind, peaks), len(chunks), *tables, partials)
 
     found = scratch.read(partials).view(-1, 2)
-    pieces = [gradients[tensor][first : first + count].double() for tensor, first, count in chunks[:-1].tolist()]
-    compare("the sums of squares", found[:-1, 0], doubles([float(each.square().sum()) for each in pieces]))
-    if not math.isnan(found[-1, 0]):
+    # In 8 bits an infinity has become a NaN, which is checked last.
+    last = 2 if kind == SQUARED8 else 1
+    pieces = [decoded(gradients[index])[first:][:count].double() for index, first, count in chunks[:-last].tolist()]
+    compare("the sums of squares", found[:-last, 0], doubles([float(each.square().sum()) for each in pieces]))
+    if not found[-last:, 0].isnan().all():
         raise WrongResult("a NaN did not reach the sum of squares")
     if peaks:
-        compare("the peaks", found[:-1, 1], doubles([max(each.abs().tolist(), default=0) for each in pieces]))
+        compare("the peaks", found[:-last, 1], doubles([max(each.abs().tolist(), default=0) for each in pieces]))
 
 
 def try_total(device: torch.device, peaks: bool) -> None:
@@ -50,16 +65,38 @@ def try_total(device: torch.device, peaks: bool) -> None:
 def try_merge(device: torch.device, how: Merge, kind: int) -> None:
     scratch = Scratch(device)
     wide = [uniform(size, 1, 2, seed) for seed, size in enumerate(_SIZES)]
-    narrow = [each.to(DTYPES[kind]) for each in wide]
-    for each in narrow:
+    edited = [each.clone() for each in wide]
+    for each in edited:
         each[::5] *= 3  # These stand for the user's edits.
+    narrow = [in_format(each, kind) for each in edited]
     outputs = [scratch.add(each, is_output=True, is_aligned=index != 1) for index, each in enumerate(wide)]
     inputs = [scratch.add(each, is_output=False, is_aligned=index != 2) for index, each in enumerate(narrow)]
     chunks = chunks_for(_SIZES)
     tables = scratch.add_table(chunks), scratch.add_table([each.data_ptr() for each in outputs + inputs])
     scratch.run(launches.merge(how, kind), len(chunks), *tables, len(_SIZES))
 
-    old, new = torch.cat(wide), torch.cat(narrow).float()
-    unless_edited = torch.where(old.to(DTYPES[kind]).float() == new, old, new)
-    expected = {Merge.COPY: new, Merge.ADD: old + new, Merge.EDITS: unless_edited}[how]
+    old, expected = torch.cat(wide), torch.cat(list(map(decoded, narrow))).float()
+    if how is Merge.ADD:
+        expected = old + expected
+    elif how is Merge.EDITS:
+        expected = torch.where(old.to(DTYPES[kind]).float() == expected, old, expected)
     compare("the fp32 tensors", torch.cat(list(map(scratch.read, outputs))), expected)
+
+
+def try_add(device: torch.device, variant: SumVariant) -> None:
+    scratch, factor, sizes = Scratch(device), 0.75, [*_SIZES, 3, 3]
+    totals = [in_format(uniform(size, 1, 2, seed), variant.sum_kind) for seed, size in enumerate(sizes)]
+    wide = [uniform(size, 1, 2, 10 + seed) for seed, size in enumerate(sizes)]
+    wide[-2][1], wide[-1][1] = math.inf, math.nan  # Neither may be rounded away.
+    gradients = [] if variant.gradient_kind == NONE else [in_format(each, variant.gradient_kind) for each in wide]
+    outputs = [scratch.add(each, is_output=True, is_aligned=index != 1) for index, each in enumerate(totals)]
+    inputs = [scratch.add(each, is_output=False, is_aligned=index != 2) for index, each in enumerate(gradients)]
+    addition = Addition(variant, outputs, inputs, keys_for(0, range(len(sizes))), factor)
+    chunks = chunks_for(sizes)
+    tables = scratch.add_table(chunks), scratch.add_table(addition.table())
+    scratch.run(launches.add(variant), len(chunks), *tables, len(sizes))
+
+    sums.add(addition._replace(sums=totals, gradients=gradients))
+    found, expected = (torch.cat(list(map(decoded, side))).float() for side in ([*map(scratch.read, outputs)], totals))
+    step = 2.0**-7 if variant.sum_kind == BF16 else 2.0**-5
+    compare("the sums", found.nan_to_num(nan=-1), expected.nan_to_num(nan=-1), step)

@@ -14,11 +14,12 @@ from ampstep.engines.rules.base import MAX_COEFFICIENTS
 from ampstep.engines.torch.compact import Operands
 from ampstep.engines.triton import kernels, launches
 from ampstep.engines.triton.trial.decision import coefficients_for
-from ampstep.engines.triton.trial.scratch import CHUNK, Scratch, chunks_for, compare, doubles, uniform
+from ampstep.engines.triton.trial.scratch import CHUNK, Scratch, chunks_for, compare, doubles, in_format, uniform
 from ampstep.storage.keys import keys_for
 from ampstep.storage.moments import DTYPES, Moment, Moments
 from ampstep.storage.packs import Pack, Piece
 from ampstep.storage.split import LOW_DTYPES, SplitMasters
+from ampstep.storage.sums import Sums
 from ampstep.tensors.tables import BF16, FP16, FP32, NONE, SIGNED8, UNSIGNED8
 
 # The largest relative spacing of each format, and of split masters by their bits.
@@ -66,7 +67,7 @@ def _drawn(variant: Variant, case: _Case) -> _Tensors:
     if size > 3 and not case.l2:
         master[3] = -math.inf  # A mask holds infinities.
     spread = doubles(np.where((np.arange(size) % 7 == 0) & case.is_spread, 2.0**-15, 1)).float()
-    tensors = {GRAD: (uniform(size, 1, 2, 1) * spread).to(DTYPES[variant.gradient_kind])}
+    tensors = {GRAD: in_format(uniform(size, 1, 2, 1) * spread, variant.gradient_kind)}
     if variant.weight_kind != NONE:
         tensors[WEIGHT] = master.to(DTYPES[variant.weight_kind])
         tensors[WEIGHT][::5] *= 3  # These are the user's edits.
@@ -99,7 +100,7 @@ def _operands(variant: Variant, tensors: _Tensors) -> tuple[Operands, Pack]:
 def _update(variant: Variant, tensors: _Tensors, row: Tensor, key: int) -> None:
     """Applies the update in torch. `row` is what `decide` would have written for this parameter."""
     operands, pack = _operands(variant, tensors)
-    grad = pack.read([tensors[GRAD]]).float() * row[FACTOR] * row[kernels.SECOND_FACTOR.value]
+    grad = Sums([tensors[GRAD]]).load(pack) * row[FACTOR] * row[kernels.SECOND_FACTOR.value]
     grad.clamp_(-row[LIMIT], row[LIMIT])
     coefficients = [each for each in row[OWN : OWN + MAX_COEFFICIENTS] if not each.isnan()]
     operands.update(pack, grad, row[KEEP], row[L2], coefficients, pack.noise(np.array([key])))

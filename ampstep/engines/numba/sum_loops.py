@@ -1,0 +1,112 @@
+"""The loops that add to compact sums and measure them, in vectors of a fixed width, as those of `inner_loops.py`."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from ampstep.engines.numba.elements import AHEAD, ELEMENTS, FORMATS, LANES, Gradient, as_bits, as_value, in_blocks
+from ampstep.engines.numba.vectors import F32, I16, I32, I64, Array, Variable, Vector
+from ampstep.storage import formats
+from ampstep.storage.formats import BLOCK
+from ampstep.storage.sums import SumVariant
+from ampstep.tensors.tables import BF16, NONE, SQUARED8
+
+
+def add_loop(variant: SumVariant) -> Any:
+    """An operation `(address of the sum, of the gradient, key, bits of the factor, first element, count)`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        chunk = _Chunk(builder, variant, *args[:4])
+        in_blocks(builder, args[4], args[5], chunk.block)
+        return context.get_dummy_value()
+
+    def add(_: Any, total: Any, gradient: Any, key: Any, factor: Any, first: Any, count: Any) -> Any:
+        return types.void(*[types.int64] * 6), emit
+
+    return intrinsic(add)
+
+
+def measure_loop(peaks: bool) -> Any:
+    """An operation `(address of an 8-bit sum, first element, count) -> (sum of squares, bits of the largest)`."""
+    result = types.Tuple((types.float32, types.int32))
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        codes = Gradient(builder, args[0], SQUARED8)
+        squares = {lanes: Variable(Vector.filled(builder, F32(0), lanes)) for lanes in (LANES, 1)}
+        largest = {lanes: Variable(Vector.filled(builder, I32(0), lanes)) for lanes in (LANES, 1)}
+
+        def block(start: Any, count: Any, lanes: int) -> None:
+            scale = codes.scale(start, lanes)
+            with cgutils.for_range_slice(builder, start, builder.add(start, count), I64(lanes)) as (index, _):
+                values = codes.load(index, lanes, scale)
+                squares[lanes].set(squares[lanes].get() + values * values)
+                if peaks:
+                    largest[lanes].set(largest[lanes].get().call("smax", as_bits(values) & formats.MAGNITUDE))
+
+        in_blocks(builder, args[1], args[2], block)
+        total = squares[1].get().first()
+        for lane in range(LANES):
+            total = builder.fadd(total, builder.extract_element(squares[LANES].get().value, I32(lane)))
+        peak = Vector.filled(builder, largest[LANES].get().largest().first(), 1).call("smax", largest[1].get())
+        return context.make_tuple(builder, result, [total, peak.first()])
+
+    def measure(_: Any, address: Any, first: Any, count: Any) -> Any:
+        return result(*[types.int64] * 3), emit
+
+    return intrinsic(measure)
+
+
+class _Chunk:
+    """Emits the addition. New 8-bit values wait on the stack, since their scale depends on the whole block."""
+
+    def __init__(self, builder: Any, variant: SumVariant, total: Any, gradient: Any, key: Any, factor: Any) -> None:
+        self._builder, self._variant = builder, variant
+        self._key, self._factor = builder.trunc(key, I32), builder.trunc(factor, I32)
+        self._old, self._new = (
+            Gradient(builder, total, variant.sum_kind),
+            Array(builder, total, ELEMENTS[variant.sum_kind]),
+        )
+        self._scales = Array(builder, total, I16)
+        self._gradient = None if variant.gradient_kind == NONE else Gradient(builder, gradient, variant.gradient_kind)
+        self._waiting = Array.on_stack(builder, F32, BLOCK)
+
+    def block(self, start: Any, count: Any, lanes: int) -> None:
+        builder = self._builder
+        old_scale = None if self._variant.is_first else self._old.scale(start, lanes)
+        largest = Variable(Vector.filled(builder, I32(0), lanes))
+        with cgutils.for_range_slice(builder, I64(0), count, I64(lanes)) as (within, _):
+            index = builder.add(start, within)
+            values = self._sum(index, lanes, old_scale)
+            if self._variant.sum_kind == BF16:
+                self._new.store(index, FORMATS["store_bf16_sum"](values, self._noise(index, lanes)))
+                return
+            self._waiting.store(within, values)
+            largest.set(largest.get().call("smax", as_bits(values) & formats.MAGNITUDE))
+        scale = FORMATS["unit_of"](largest.get().largest())
+        self._scales.store(Gradient.place_of_scale(builder, start), Vector.filled(builder, scale.first(), 1))
+        with cgutils.for_range_slice(builder, I64(0), count, I64(lanes)) as (within, _):
+            index = builder.add(start, within)
+            self._new.store(
+                index, FORMATS["store_sum"](self._waiting.load(within, lanes), scale, self._noise(index, lanes))
+            )
+
+    def _sum(self, index: Any, lanes: int, old_scale: Vector | None) -> Vector:
+        terms = []
+        if not self._variant.is_first:
+            self._old.prefetch(self._builder.add(index, I64(AHEAD)))
+            factor = as_value(Vector.filled(self._builder, self._factor, lanes))
+            terms.append(self._old.load(index, lanes, old_scale) * factor)
+        if self._gradient is not None:
+            self._gradient.prefetch(self._builder.add(index, I64(AHEAD)))
+            terms.append(self._gradient.load(index, lanes, None))
+        return sum(terms[1:], terms[0])
+
+    def _noise(self, index: Any, lanes: int) -> Vector:
+        builder = self._builder
+        order = Vector(builder, ir.VectorType(I32, lanes)(list(range(lanes))))
+        elements = Vector.filled(builder, builder.trunc(index, I32), lanes) + order
+        noise: Vector = FORMATS["random_bits"](Vector.filled(builder, self._key, lanes), elements)
+        return noise
