@@ -17,11 +17,12 @@ from ampstep.engines.plan import FRESH, Plan, Variant, formulas_of
 from ampstep.engines.rules.base import Rule
 from ampstep.gradients.closed_window import Gradients
 from ampstep.gradients.norms import Forecast, NormLimit
+from ampstep.storage.conversions import Conversion
 from ampstep.storage.sums import KIND_WITH, Addition, decoded, is_coded
 from ampstep.tensors import layout
 from ampstep.tensors.layout import LayoutGuard
 from ampstep.tensors.merging import Merge
-from ampstep.tensors.tables import KINDS, Table
+from ampstep.tensors.tables import KINDS
 from ampstep.tensors.transfers import Measured
 from ampstep.weights.parameters import ParameterSet, Slot
 
@@ -51,7 +52,7 @@ class FusedEngine(ABC):
     is_compact = True
     """Whether its kernels load and store the compact formats."""
     has_trial = False
-    """Whether `measure`, `merge`, `add` and `prepare` try each new kernel first, and so may raise `TrialFailed`."""
+    """Whether its methods try each new kernel first, and so may raise `TrialFailed`."""
 
     def __init__(self) -> None:
         self._shapes: dict[object, Shapes] = {}
@@ -80,8 +81,12 @@ class FusedEngine(ABC):
     def _merge(self, how: Merge, shapes: Shapes, wide: Sequence[Tensor], narrow: Sequence[Tensor]) -> None:
         """Merges each 16-bit tensor into its fp32 one. `shapes` describes the 16-bit ones, which have one dtype."""
 
-    def _add(self, addition: Addition, shapes: Shapes, table: Table) -> None:
-        """Runs `addition`. `shapes` describes its sums. `table` is its own."""
+    def _add(self, addition: Addition, shapes: Shapes) -> None:
+        """Runs `addition`, whose sums `shapes` describes. Only an engine that `is_compact` needs this."""
+        raise NotImplementedError
+
+    def _convert(self, conversion: Conversion, shapes: Shapes) -> None:
+        """Runs `conversion`, whose fp32 tensors `shapes` describes. Only an engine that `is_compact` needs this."""
         raise NotImplementedError
 
     def _compile(self, variants: set[Variant], device: torch.device) -> None:
@@ -179,7 +184,14 @@ class FusedEngine(ABC):
             return False
         if gradients and self.why_unsupported_hardware(shapes.device, gradients[0].dtype):
             return False
-        self._add(addition, shapes, addition.table())
+        self._add(addition, shapes)
+        return True
+
+    def convert(self, conversion: Conversion, batch: object = None) -> bool:
+        """Widens or narrows compact tensors. Returns false, having done nothing, if no kernel fits."""
+        if not self.is_compact or (shapes := self._shapes_of(("convert", batch), conversion.wide)) is None:
+            return False
+        self._convert(conversion, shapes)
         return True
 
     # An update calls `is_ready` or `prepare`, then `apply`, and then `finish` if the update was applied.

@@ -22,7 +22,7 @@ from ampstep.engines.torch import engine as torch_engine
 from ampstep.errors import UnsupportedError
 from ampstep.gradients.closed_window import Gradients
 from ampstep.gradients.norms import as_tensor
-from ampstep.storage import sums
+from ampstep.storage import conversions, sums
 from ampstep.storage.compact import Storage
 from ampstep.tensors.merging import Merge
 from ampstep.tensors.transfers import Measured
@@ -115,25 +115,25 @@ class Engines:
             self.fused.forget_weights()
 
     def merge(self, how: Merge, wide: Sequence[Tensor], narrow: Sequence[Tensor], batch: object = None) -> None:
-        if not wide:
-            return
-        choice = self.choice
-        try:
-            if choice.fused is not None and not choice.failure and choice.fused.merge(how, wide, narrow, batch):
-                return
-        except TrialFailed as failure:
-            choice.note_failure(failure)
-        # All engines merge to the same bits, so one rank may fall back to torch without the others.
-        torch_engine.merge(how, wide, narrow)
+        if wide and not self._runs_fused(lambda fused: fused.merge(how, wide, narrow, batch)):
+            torch_engine.merge(how, wide, narrow)
 
     def add(self, addition: sums.Addition, batch: object = None) -> None:
+        if not self._runs_fused(lambda fused: fused.add(addition, batch)):
+            sums.add(addition)
+
+    def convert(self, conversion: conversions.Conversion, batch: object = None) -> None:
+        if not self._runs_fused(lambda fused: fused.convert(conversion, batch)):
+            conversions.convert(conversion)
+
+    def _runs_fused(self, work: Callable[[FusedEngine], bool]) -> bool:
+        """Gives the fused engine work that has the same bits on all engines, so one rank may fall back by itself."""
         choice = self.choice
         try:
-            if choice.fused is not None and not choice.failure and choice.fused.add(addition, batch):
-                return
+            return choice.fused is not None and not choice.failure and work(choice.fused)
         except TrialFailed as failure:
             choice.note_failure(failure)
-        sums.add(addition)  # This has the kernels' very bits, as a merge has.
+            return False
 
     def explain(self, error: BaseException) -> None:
         """Adds a note to a CUDA error on how to rule out our kernels. CUDA reports a fault only at some later call."""

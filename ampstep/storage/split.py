@@ -25,7 +25,7 @@ class SplitMasters:
     """Dense bf16 weights on one device, and their low bits in the same layout. With 16 bits there are none."""
 
     def __init__(self, weights: Sequence[Tensor], lows: Sequence[Tensor]) -> None:
-        self.weights, self._lows = weights, lows
+        self.weights, self.lows = weights, lows
         self.bits = BITS_WITH[lows[0].dtype] if lows else 16
 
     @staticmethod
@@ -36,15 +36,15 @@ class SplitMasters:
         return SplitMasters([local(slot.parameter).data for slot in slots], lows)
 
     def load(self, pack: Pack) -> Tensor:
-        low = pack.read_bits(self._lows) if self._lows else None
+        low = pack.read_bits(self.lows) if self.lows else None
         values: Tensor = formats.load_master(pack.read_bits(self.weights), low, self.bits)
         return values
 
     def store(self, pack: Pack, values: Tensor, noise: Tensor | None) -> None:
         weight, low = formats.store_master(values, noise, self.bits)
         pack.write_bits(self.weights, weight)
-        if self._lows:
-            pack.write_bits(self._lows, low)
+        if self.lows:
+            pack.write_bits(self.lows, low)
 
     def store_whole(self, masters: Sequence[Tensor], keys: Table | None = None) -> None:
         """Splits fp32 tensors of any layout and device. Without `keys` for the noise, it rounds to nearest."""

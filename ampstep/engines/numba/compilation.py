@@ -16,7 +16,7 @@ from numba.core.caching import FunctionCache
 from numpy import float32
 
 from ampstep.engines import options, plan
-from ampstep.engines.numba import elements, inner_loops, memory, sum_loops, vectors
+from ampstep.engines.numba import conversion_loops, elements, inner_loops, memory, sum_loops, vectors
 from ampstep.engines.rules import binding
 from ampstep.engines.rules.binding import Compiler, source_stamp
 from ampstep.storage import formats
@@ -77,5 +77,17 @@ def _digest(files: Iterable[Path]) -> bytes:
 @cache
 def _stamp(kernel_file: str) -> str:
     """A hash of the files whose code and constants a kernel bakes in. numba's cache watches only the kernel's own."""
-    modules = binding, elements, formats, inner_loops, memory, options, plan, sum_loops, tables, vectors
+    modules = (
+        binding,
+        conversion_loops,
+        elements,
+        formats,
+        inner_loops,
+        memory,
+        options,
+        plan,
+        sum_loops,
+        tables,
+        vectors,
+    )
     return source_stamp([kernel_file, __file__, *map(inspect.getfile, modules)])

@@ -6,7 +6,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from ampstep.engines.numba.vectors import F32, I8, I16, I64, OPERATIONS, Array, Vector
+from ampstep.engines.numba.vectors import F32, I8, I16, I32, I64, OPERATIONS, Array, Vector
 from ampstep.storage import formats
 from ampstep.storage.formats import BLOCK
 from ampstep.tensors.tables import BF16, FP16, FP32, SIGNED8, SQUARED8, UNSIGNED8
@@ -26,6 +26,14 @@ def widened(loaded: Vector) -> Vector:
     if not loaded.is_float:
         return as_value(loaded << 16)
     return loaded if loaded.value.type.element == F32 else loaded.cast("fpext", F32)
+
+
+def noise_at(builder: Any, key: Any, index: Any, lanes: int) -> Vector:
+    """The rounding noise of the elements from `index` on."""
+    order = Vector(builder, ir.VectorType(I32, lanes)(list(range(lanes))))
+    keys, first = (Vector.filled(builder, builder.trunc(each, I32), lanes) for each in (key, index))
+    noise: Vector = FORMATS["random_bits"](keys, first + order)
+    return noise
 
 
 def in_blocks(builder: Any, first: Any, count: Any, block: Callable[[Any, Any, int], None]) -> None:

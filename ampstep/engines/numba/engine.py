@@ -18,6 +18,7 @@ from ampstep.engines.numba.threads import Threads
 from ampstep.engines.options import option_table
 from ampstep.engines.plan import Plan, Variant
 from ampstep.gradients.closed_window import Gradients
+from ampstep.storage.conversions import Conversion
 from ampstep.storage.sums import Addition
 from ampstep.tensors import tables
 from ampstep.tensors.layout import pointers
@@ -111,13 +112,19 @@ class NumbaEngine(FusedEngine):
         set_addresses(*pointers(wide), *pointers(narrow))
         task.run(kernels.merge_kernel(how, shapes.kinds[0]), self._threads)
 
-    def _add(self, addition: Addition, shapes: Shapes, table: Table) -> None:
+    def _add(self, addition: Addition, shapes: Shapes) -> None:
+        self._run(kernels.add_kernel(addition.variant), shapes, addition.table())
+
+    def _convert(self, conversion: Conversion, shapes: Shapes) -> None:
+        self._run(kernels.convert_kernel(conversion.variant), shapes, conversion.table())
+
+    def _run(self, kernel: Any, shapes: Shapes, table: Table) -> None:
         if shapes.launch_data is None:
             kept = np.empty_like(table)
             shapes.launch_data = kept, _Task(chunks_of(shapes.sizes, range(table.shape[1]), _CHUNK), kept, np.zeros(0))
         kept, task = shapes.launch_data
         kept[:] = table
-        task.run(kernels.add_kernel(addition.variant), self._threads)
+        task.run(kernel, self._threads)
 
     def _compile(self, variants: set[Variant], device: torch.device) -> None:
         for variant in variants:

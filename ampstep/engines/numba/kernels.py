@@ -11,6 +11,7 @@ from typing import Any
 from numpy import float32, float64, int32
 
 from ampstep.engines.numba.compilation import RULE_COMPILER, compile_kernel
+from ampstep.engines.numba.conversion_loops import conversion_loop
 from ampstep.engines.numba.inner_loops import merge_loop, update_loop
 from ampstep.engines.numba.memory import (
     claim,
@@ -27,6 +28,7 @@ from ampstep.engines.numba.sum_loops import add_loop, measure_loop
 from ampstep.engines.options import FACTOR, KEEP, L2, LIMIT, OPTION_COLUMNS, OWN
 from ampstep.engines.plan import DECAYS, FRESH, GROUP, STEP, Variant
 from ampstep.engines.rules.binding import source_stamp
+from ampstep.storage.conversions import ConversionVariant
 from ampstep.storage.sums import SumVariant
 from ampstep.tensors.elementwise import with_globals
 from ampstep.tensors.merging import Merge
@@ -100,19 +102,30 @@ def _coded_measure_kernel(peaks: bool) -> Any:
 @cache
 def add_kernel(variant: SumVariant) -> Any:
     """The kernel that adds gradients to compact sums. TABLE is `Addition.table`."""
+    return _four_row_kernel(add_loop(variant), ["add", *map(int, variant)])
 
-    def add(task: int) -> None:
+
+@cache
+def convert_kernel(variant: ConversionVariant) -> Any:
+    """The kernel that widens or narrows compact masters or moments. TABLE is `Conversion.table`."""
+    return _four_row_kernel(conversion_loop(variant), ["convert", *map(int, variant)])
+
+
+def _four_row_kernel(loop: Any, name: list[object]) -> Any:
+    """A kernel that calls `loop` with the four entries of a tensor's column, and a chunk's first element and count."""
+
+    def columns(task: int) -> None:
         chunks, tensors = load_i64(task, CHUNKS), load_i64(task, TENSORS)
         while True:
             chunk = claim(task)
             if chunk >= load_i64(task, COUNT):
                 return
             column = load_i64(task, TABLE) + 8 * load_i64(chunks, 3 * chunk)
-            total, gradient = load_i64(column, 0), load_i64(column, tensors)
-            key, factor = load_i64(column, 2 * tensors), load_i64(column, 3 * tensors)
-            inner_loop(total, gradient, key, factor, load_i64(chunks, 3 * chunk + 1), load_i64(chunks, 3 * chunk + 2))
+            row0, row1 = load_i64(column, 0), load_i64(column, tensors)
+            row2, row3 = load_i64(column, 2 * tensors), load_i64(column, 3 * tensors)
+            inner_loop(row0, row1, row2, row3, load_i64(chunks, 3 * chunk + 1), load_i64(chunks, 3 * chunk + 2))
 
-    return compile_kernel(with_globals(add, {"inner_loop": add_loop(variant)}), list(map(int, variant)))
+    return compile_kernel(with_globals(columns, {"inner_loop": loop}), name)
 
 
 @cache

@@ -2,12 +2,21 @@
 
 from typing import Any
 
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ampstep.engines.numba.elements import AHEAD, ELEMENTS, FORMATS, LANES, Gradient, as_bits, as_value, in_blocks
+from ampstep.engines.numba.elements import (
+    AHEAD,
+    ELEMENTS,
+    FORMATS,
+    LANES,
+    Gradient,
+    as_bits,
+    as_value,
+    in_blocks,
+    noise_at,
+)
 from ampstep.engines.numba.vectors import F32, I16, I32, I64, Array, Variable, Vector
 from ampstep.storage import formats
 from ampstep.storage.formats import BLOCK
@@ -64,7 +73,7 @@ class _Chunk:
 
     def __init__(self, builder: Any, variant: SumVariant, total: Any, gradient: Any, key: Any, factor: Any) -> None:
         self._builder, self._variant = builder, variant
-        self._key, self._factor = builder.trunc(key, I32), builder.trunc(factor, I32)
+        self._key, self._factor = key, builder.trunc(factor, I32)
         self._old, self._new = (
             Gradient(builder, total, variant.sum_kind),
             Array(builder, total, ELEMENTS[variant.sum_kind]),
@@ -81,7 +90,7 @@ class _Chunk:
             index = builder.add(start, within)
             values = self._sum(index, lanes, old_scale)
             if self._variant.sum_kind == BF16:
-                self._new.store(index, FORMATS["store_bf16_sum"](values, self._noise(index, lanes)))
+                self._new.store(index, FORMATS["store_bf16_sum"](values, noise_at(builder, self._key, index, lanes)))
                 return
             self._waiting.store(within, values)
             largest.set(largest.get().call("smax", as_bits(values) & formats.MAGNITUDE))
@@ -90,7 +99,10 @@ class _Chunk:
         with cgutils.for_range_slice(builder, I64(0), count, I64(lanes)) as (within, _):
             index = builder.add(start, within)
             self._new.store(
-                index, FORMATS["store_sum"](self._waiting.load(within, lanes), scale, self._noise(index, lanes))
+                index,
+                FORMATS["store_sum"](
+                    self._waiting.load(within, lanes), scale, noise_at(builder, self._key, index, lanes)
+                ),
             )
 
     def _sum(self, index: Any, lanes: int, old_scale: Vector | None) -> Vector:
@@ -103,10 +115,3 @@ class _Chunk:
             self._gradient.prefetch(self._builder.add(index, I64(AHEAD)))
             terms.append(self._gradient.load(index, lanes, None))
         return sum(terms[1:], terms[0])
-
-    def _noise(self, index: Any, lanes: int) -> Vector:
-        builder = self._builder
-        order = Vector(builder, ir.VectorType(I32, lanes)(list(range(lanes))))
-        elements = Vector.filled(builder, builder.trunc(index, I32), lanes) + order
-        noise: Vector = FORMATS["random_bits"](Vector.filled(builder, self._key, lanes), elements)
-        return noise

@@ -20,6 +20,7 @@ from ampstep.engines.triton.compilation import IS_INTERPRETED
 from ampstep.engines.triton.launches import launching_on, upload
 from ampstep.gradients.closed_window import Gradients
 from ampstep.gradients.norms import NORM_EPSILON, Forecast, NormLimit
+from ampstep.storage.conversions import Conversion
 from ampstep.storage.sums import Addition
 from ampstep.tensors.layout import pointers
 from ampstep.tensors.merging import Merge
@@ -140,20 +141,15 @@ class TritonEngine(FusedEngine):
 
     def _merge(self, how: Merge, shapes: Shapes, wide: Sequence[Tensor], narrow: Sequence[Tensor]) -> None:
         trial.require(shapes.device, "merge", how, shapes.kinds[0])
-        if shapes.launch_data is None:
-            shapes.launch_data = _Resident(shapes.device, [_chunks(shapes.sizes, range(len(wide)))])
-        with launching_on(shapes.device):
-            (chunks,) = shapes.launch_data.get()
-            (table,) = upload(shapes.device, np.array([pointers(wide), pointers(narrow)], dtype=np.int64))
-            launches.merge(how, shapes.kinds[0]).launch(len(chunks) // 3, chunks, table, len(wide))
+        _launch(launches.merge(how, shapes.kinds[0]), shapes, np.array([pointers(wide), pointers(narrow)], np.int64))
 
-    def _add(self, addition: Addition, shapes: Shapes, table: Table) -> None:
+    def _add(self, addition: Addition, shapes: Shapes) -> None:
         trial.require(shapes.device, "add", addition.variant)
-        if shapes.launch_data is None:
-            shapes.launch_data = _Resident(shapes.device, [_chunks(shapes.sizes, range(len(shapes.sizes)))])
-        with launching_on(shapes.device):
-            (chunks,), (placed,) = shapes.launch_data.get(), upload(shapes.device, table)
-            launches.add(addition.variant).launch(len(chunks) // 3, chunks, placed, len(shapes.sizes))
+        _launch(launches.add(addition.variant), shapes, addition.table())
+
+    def _convert(self, conversion: Conversion, shapes: Shapes) -> None:
+        trial.require(shapes.device, "convert", conversion.variant)
+        _launch(launches.convert(conversion.variant), shapes, conversion.table())
 
     def _compile(self, variants: set[Variant], device: torch.device) -> None:
         for variant in variants:
@@ -219,6 +215,16 @@ class TritonEngine(FusedEngine):
 
     def _finish(self, plan: Plan) -> None:
         plan.launch_data.host_steps.advance()
+
+
+def _launch(build: launches.Build, shapes: Shapes, table: Table) -> None:
+    """Launches a kernel that takes the chunks of `shapes`, a table with a column per tensor, and their number."""
+    tensors = len(shapes.sizes)
+    if shapes.launch_data is None:
+        shapes.launch_data = _Resident(shapes.device, [_chunks(shapes.sizes, range(tensors))])
+    with launching_on(shapes.device):
+        (chunks,), (placed,) = shapes.launch_data.get(), upload(shapes.device, table)
+        build.launch(len(chunks) // 3, chunks, placed, tensors)
 
 
 def _needs_only_squares(forecast: Forecast, limit: NormLimit) -> bool:

@@ -165,6 +165,43 @@ def add(
             at += BLOCK
 
 
+@triton.jit(do_not_specialize=["chunks", "table", "tensors"])
+def convert(
+    chunks: tl.tensor,
+    table: tl.tensor,
+    tensors: tl.tensor,
+    KIND: tl.constexpr,
+    MASTER_BITS: tl.constexpr,
+    NARROWS: tl.constexpr,
+) -> None:
+    """Widens or narrows compact masters or moments. `table` is `Conversion.table`."""
+    tensor, first, end = _own_chunk(chunks)
+    column = table + tensor
+    stored, wide = address_of(column, first, KIND), address_of(column + 2 * tensors, first, FP32)
+    extra = tl.load(column + tensors) + (first * (MASTER_BITS // 8 - 2) if MASTER_BITS > 0 else first // PER_SCALE * 2)
+    key = tl.load(column + 3 * tensors).to(tl.int32)
+    whole_end = end_of_whole_blocks(stored | wide | extra if MASTER_BITS > 0 else stored | wide, end)
+    at = tl.full([], 0, tl.int32)
+    for part in tl.static_range(2):
+        while at < (whole_end if part == 0 else end):
+            lanes = tl.arange(0, BLOCK if part == 0 else TAIL)
+            if NARROWS:
+                values = load(wide, at, lanes, end, FP32, part == 0)
+                values = tl.where(values == values, values, float("nan"))
+                noise = random_bits(key, first.to(tl.int32) + at + lanes)
+                if MASTER_BITS > 0:
+                    store_master(stored, extra, at, lanes, end, values, noise, MASTER_BITS, part == 0)
+                else:
+                    store_state(stored, extra, at, lanes, end, values, noise, KIND, part == 0)
+            else:
+                if MASTER_BITS > 0:
+                    values = load_master(stored, extra, at, lanes, end, MASTER_BITS, part == 0)
+                else:
+                    values = load_state(stored, extra, at, lanes, end, KIND, part == 0)
+                store(wide, at, lanes, end, values, part == 0)
+            at += BLOCK if part == 0 else TAIL
+
+
 @triton.jit
 def _check(
     table: tl.tensor, tensors: tl.tensor, check: tl.tensor, squares: tl.tensor, loss: tl.tensor

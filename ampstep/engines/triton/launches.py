@@ -14,6 +14,7 @@ from ampstep.engines.plan import Variant
 from ampstep.engines.rules.base import Rule
 from ampstep.engines.triton import kernels
 from ampstep.engines.triton.compilation import IN_FP32, IS_INTERPRETED, PLAIN
+from ampstep.storage.conversions import ConversionVariant
 from ampstep.storage.sums import SumVariant
 from ampstep.tensors.merging import Merge
 from ampstep.tensors.tables import SQUARED8
@@ -65,6 +66,11 @@ def merge(how: Merge, kind: int) -> Build:
 @cache
 def add(variant: SumVariant) -> Build:
     return Build("add", tuple(variant), 4)
+
+
+@cache
+def convert(variant: ConversionVariant) -> Build:
+    return Build("convert", tuple(variant), 8)
 
 
 @cache

@@ -13,7 +13,7 @@ from ampstep.compat.signals import keeping_signal_handlers
 from ampstep.engines.base import ENGINE_VARIABLE, TrialFailed
 from ampstep.engines.triton.compilation import IS_INTERPRETED
 from ampstep.engines.triton.launches import launching_on
-from ampstep.engines.triton.trial import decision, sums, update
+from ampstep.engines.triton.trial import conversion, decision, sums, update
 from ampstep.engines.triton.trial.scratch import WrongResult
 from ampstep.errors import AmpStepError
 
@@ -22,6 +22,7 @@ _ATTEMPTS: dict[str, Callable[..., None]] = {
     "total": sums.try_total,
     "merge": sums.try_merge,
     "add": sums.try_add,
+    "convert": conversion.try_convert,
     "decide": decision.try_decide,
     "apply": update.try_apply,
 }

@@ -1,0 +1,71 @@
+"""Widening compact masters or moments to fp32 and narrowing them again, in plain torch operations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from ampstep.storage import formats
+from ampstep.storage.moments import Moment, Moments
+from ampstep.storage.packs import packs_of
+from ampstep.storage.split import SplitMasters
+from ampstep.tensors.layout import pointers
+from ampstep.tensors.tables import BF16, Table
+
+
+class ConversionVariant(NamedTuple):
+    """The facts that one build of the kernel that converts is compiled for."""
+
+    kind: int
+    """The format of a moment. For masters it is BF16."""
+    master_bits: int
+    """The bits of split masters. For moments it is 0."""
+    narrows: bool
+
+
+class Conversion(NamedTuple):
+    """Stored tensors of one format, and their fp32 forms. All are dense, on one device, and laid out alike in pairs.
+
+    With `keys` for the rounding noise it stores `wide`. Without, it fills `wide`.
+    """
+
+    variant: ConversionVariant
+    stored: Sequence[Tensor]
+    extras: Sequence[Tensor]
+    """The masters' low bits or the moments' scales, if the format has any."""
+    wide: Sequence[Tensor]
+    keys: Table | None
+
+    @staticmethod
+    def of_masters(masters: SplitMasters, wide: Sequence[Tensor], keys: Table | None = None) -> Conversion:
+        variant = ConversionVariant(BF16, masters.bits, keys is not None)
+        return Conversion(variant, masters.weights, masters.lows, wide, keys)
+
+    @staticmethod
+    def of_moments(moments: Sequence[Moment], wide: Sequence[Tensor], keys: Table | None = None) -> Conversion:
+        variant = ConversionVariant(moments[0].kind, 0, keys is not None)
+        scales = [each.scales for each in moments if each.scales is not None]
+        return Conversion(variant, [each.values for each in moments], scales, wide, keys)
+
+    def table(self) -> Table:
+        """For kernels, a column per tensor: the addresses of its stored, extra and wide parts, and its key."""
+        zeros = [0] * len(self.wide)
+        keys = zeros if self.keys is None else self.keys
+        return np.array([pointers(self.stored), pointers(self.extras) or zeros, pointers(self.wide), keys], np.int64)
+
+
+def convert(conversion: Conversion) -> None:
+    variant, stored, extras, wide, keys = conversion
+    compact: SplitMasters | Moments
+    if variant.master_bits:
+        compact = SplitMasters(stored, extras)
+    else:
+        compact = Moments(list(map(Moment, stored, extras) if extras else map(Moment, stored)))
+    for pack in packs_of(wide):
+        if variant.narrows:
+            compact.store(pack, formats.with_plain_nans(pack.read(wide)), pack.noise(keys))
+        else:
+            pack.write(wide, compact.load(pack))
