@@ -15,12 +15,11 @@ from pydoc_data.topics import topics
 import torch
 from transformers import AutoModelForCausalLM
 
-from bench.contenders import FORMATS
 from bench.products import fast_bf16_products
 from examples import finetune
 
 MODEL, HELD_OUT = "distilbert/distilgpt2", 48
-RUNS = ["fp32", "plain bf16", "default", *FORMATS]
+RUNS = ["fp32", "plain bf16", "default", "32/16/16", "24/8/8", "16/8/8"]
 
 
 def paragraphs_of_the_help_topics():
@@ -45,8 +44,8 @@ def pretrained():
 
 
 def trained(name, paragraphs, options):
-    model, compact = pretrained(), list(map(int, name.split("/"))) if name in FORMATS else None
-    settings = argparse.Namespace(lr=options.lr, updates=options.updates, checkpoint=None, compact=compact)
+    model, compact = pretrained(), list(map(int, name.split("/"))) if "/" in name else None
+    settings = argparse.Namespace(**vars(options), checkpoint=None, compact=compact)
     with fast_bf16_products(), contextlib.redirect_stdout(io.StringIO()):
         if name in RUNS[:2]:
             list(finetune.plain_fp32(model if name == "fp32" else model.bfloat16(), paragraphs, settings))
@@ -60,12 +59,14 @@ def main():
     parser.add_argument("--seeds", type=int, default=5, help="each is another order of the paragraphs")
     parser.add_argument("--updates", type=int, default=30)
     parser.add_argument("--lr", type=float, default=5e-5)
+    parser.add_argument("--micro-batches", type=int, default=8, help="per update")
+    parser.add_argument("--runs", nargs="+", default=RUNS[1:], help="those beside fp32, such as default 24/8/8")
     options, paragraphs = parser.parse_args(), paragraphs_of_the_help_topics()
-    held_out, losses = paragraphs[:HELD_OUT], {name: [] for name in RUNS}
+    held_out, losses = paragraphs[:HELD_OUT], {name: [] for name in ("fp32", *options.runs)}
     print(f"before: {held_out_loss(pretrained(), held_out):.4f}", flush=True)
     for seed in range(options.seeds):
         order = random.Random(seed).sample(paragraphs[HELD_OUT:], len(paragraphs) - HELD_OUT)
-        for name in RUNS:
+        for name in losses:
             losses[name].append(held_out_loss(trained(name, order, options), held_out))
             print(f"seed {seed}, {name}: {losses[name][-1]:.4f}", flush=True)
     for name, each in losses.items():

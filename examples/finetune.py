@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ampstep import Compact, OptimizerStep, biases_and_norms, cast_model
+from ampstep import OptimizerStep, biases_and_norms, cast_model
 
 MICRO_BATCHES, ROWS = 2, 2
 WEIGHT_DECAY, MAX_GRAD_NORM = 0.01, 1.0
@@ -67,12 +67,12 @@ def finetune(model: nn.Module, paragraphs: list[Tensor], options: argparse.Names
         optimizer,
         model,
         precision="bf16-master",
-        accumulation_steps=MICRO_BATCHES,
+        accumulation_steps=options.micro_batches,
         max_grad_norm=MAX_GRAD_NORM,
         weight_decay="decouple",
         no_decay=biases_and_norms,
         scheduler=warm_up(optimizer, options.updates),
-        storage=options.compact and Compact(*options.compact),
+        storage=options.compact and "/".join(map(str, options.compact)),
     )
     # The masters start with the low bits that the cast has dropped. Without them, the first small updates do not show.
     with step.fp32_weights():
@@ -119,8 +119,9 @@ def plain_fp32(model: nn.Module, paragraphs: list[Tensor], options: argparse.Nam
     ]
     optimizer = torch.optim.AdamW(groups, lr=options.lr)
     scheduler = warm_up(optimizer, options.updates)
+    rows = options.micro_batches * ROWS
     for update in range(options.updates):
-        loss, _ = mean_loss(model, paragraphs, update * MICRO_BATCHES * ROWS, MICRO_BATCHES * ROWS)
+        loss, _ = mean_loss(model, paragraphs, update * rows, rows)
         torch.autograd.backward(loss)
         nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
         optimizer.step()
@@ -137,7 +138,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--lr", type=float, default=5e-5)
     parser.add_argument("--max-tokens", type=int, default=48, help="longer paragraphs are split")
     parser.add_argument("--checkpoint", type=Path)
-    parser.add_argument("--compact", type=int, nargs=2, metavar=("MASTER_BITS", "STATE_BITS"), help="such as 32 16")
+    parser.add_argument("--micro-batches", type=int, default=MICRO_BATCHES, help="per update")
+    parser.add_argument("--compact", type=int, nargs="+", metavar="BITS", help="such as 32 16, or 24 8 8")
     parser.add_argument("--compare", action="store_true")
     options = parser.parse_args(argv)
     if options.checkpoint and not options.checkpoint.parent.is_dir():
