@@ -22,7 +22,7 @@ from ampstep.engines.rules import adam
 from ampstep.engines.rules.base import Formula
 from ampstep.engines.triton import kernels, launches
 from ampstep.engines.triton.memory import BLOCK
-from ampstep.tensors.tables import BF16, FP16, FP32, NONE
+from ampstep.tensors.tables import BF16, FP16, FP32, NONE, SQUARED8
 from bench.report import rewrite, table
 
 CAPABILITIES = (80, 90)
@@ -35,6 +35,7 @@ STORAGES = {
     "32/16": Variant(_ADAMW, BF16, BF16, 32, 16),
     "16/16": Variant(_ADAMW, BF16, BF16, 16, 16),
     "24/8": Variant(_ADAMW, BF16, BF16, 24, 8),
+    "24/8/8": Variant(_ADAMW, SQUARED8, BF16, 24, 8),
 }
 
 
@@ -46,7 +47,7 @@ class Counts(NamedTuple):
 
 
 def is_within_limits(name, found):
-    if name == "24/8":
+    if name.startswith("24/8"):
         return found.registers <= 96 and not found.spilled_bytes and found.instructions < 121
     return found.registers <= 64 and not found.spilled_bytes
 

@@ -22,7 +22,7 @@ RUNS = [
     *(f"AdamW {storage}" for storage in ("fp32", "32/16/16", "24/8/8", "16/8/8", "bf16")),
     *(f"Muon {storage}" for storage in ("fp32", "24/8/8")),
 ]
-"""`fp32` and `bf16` are plain torch loops on weights of that dtype. Muon leaves all but the blocks' matrices to AdamW."""
+"""`fp32` and `bf16` are plain torch loops on such weights. Muon leaves all but the blocks' matrices to AdamW."""
 
 
 def optimizers_for(kind, model):

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop
 
 from ampstep import Compact, UnsupportedError
-from ampstep.check.trial import MakeOptimizer, Setup, Trial, require
+from ampstep.check.trial import MakeOptimizer, Setup, Slopes, Trial, require
 from ampstep.engines.torch_fused.blocks import CAPACITY
 
 _SHAPES = [(33, 7), (129,), (4, 4)]
@@ -125,6 +125,25 @@ def compact_storage(setup: Setup) -> None:
             resume(compact)
 
 
+def compact_gradients(setup: Setup) -> None:
+    """With SGD at a rate of 1 and from weights of 0, the masters show the gradient that the step has used."""
+    for bits, rounding in ((16, 2.0**-7), (8, 2.0**-5)):
+        model = Slopes([each * 0 for each in _weights(setup, [(150_001,), (5,)])])
+        step = replace(setup, storage=Compact(32, 32, bits)).step(SGD(model.parameters(), lr=1.0), model, 1e9)
+        slopes = [[torch.randint_like(each, 1, 64).float() / 64 for each in model.weights] for _ in range(3)]
+        for weight, each in zip((1, 2, 1), slopes, strict=True):
+            step(model(*each), weight=weight)
+        require(step.flush().updated, "a finite window was skipped")
+        with step.fp32_weights():
+            errors = model.weights[0].detach() + (slopes[0][0] + 2 * slopes[1][0] + slopes[2][0]) / 4
+        error, bias = float(errors.abs().max()), abs(float(errors.mean()))
+        require(error <= 2 * rounding, f"a sum of gradients in {bits} bits is off by {error:.1e}")
+        require(bias <= rounding / 100, f"a sum of gradients in {bits} bits is biased by {bias:.1e}")
+        with model.weights[0].register_hook(partial(_poisoned, math.inf)):
+            step(model(*slopes[0]))
+        require(step.flush().skipped, f"an infinity was lost in a sum of {bits} bits")
+
+
 def a_side_stream(setup: Setup) -> None:
     """Trains on a stream that is kept busy, so that work queued on any other stream would run too early and show."""
     trial, busy = _started(setup), torch.ones(1024, 1024, device=setup.device)
@@ -151,4 +170,5 @@ def a_graphed_model(setup: Setup) -> None:
 
 def scenarios_for(device: torch.device) -> list[Callable[[Setup], None]]:
     everywhere = [sizes_and_alignments, a_long_tensor, other_optimizers, accumulation, skips, edited_weights, resume]
-    return [*everywhere, compact_storage, *([a_side_stream, a_graphed_model] if device.type == "cuda" else [])]
+    compact = [compact_storage, compact_gradients]
+    return [*everywhere, *compact, *([a_side_stream, a_graphed_model] if device.type == "cuda" else [])]

@@ -17,6 +17,7 @@ from ampstep.demo.text import Text, read_text
 from ampstep.demo.training import Report, train
 from ampstep.engines.choice import ENGINES
 from ampstep.hooks.history import new_figure, plot_histories
+from ampstep.storage.compact import parse_compact
 
 MODES = ["fp32", "fp16", "bf16", "fp16-master", "bf16-master"]
 
@@ -32,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--text", type=Path, metavar="FILE", help="any file; its first 64 MiB are read (Python's help topics)")
     add("--device", help="cpu, cuda, cuda:1 and so on (cuda if there is one)")
     add("--engine", choices=ENGINES, default="auto", help="(%(default)s)")
-    add("--compact", type=_storage, metavar="M/S", help="bits of masters and of state, such as 32/16 or 24/8 (fp32)")
+    add("--compact", type=_storage, metavar="M/S/G", help="bits of masters, state and gradients, as in 24/8/8 (fp32)")
     add("--seed", type=int, default=0, help="(%(default)s)")
     add("--json", action="store_true", help="print only a JSON list, with one object per mode")
     add("--plot", type=Path, metavar="FILE", help="draw every mode's curves into a .png, .svg or .pdf file")
@@ -43,10 +44,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def _storage(bits: str) -> Compact:
     try:
-        master_bits, state_bits = map(int, bits.split("/"))
-        return Compact(master_bits, state_bits)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"give 32, 24 or 16, a slash, and 32, 16 or 8, not {bits!r}") from None
+        return parse_compact(bits)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -63,6 +63,10 @@ def _parsed(value: object, demand: str) -> Compact | None:
         return value
     if not isinstance(value, str):
         raise TypeError(f"{demand}, got {value!r}.")
+    return parse_compact(value)
+
+
+def parse_compact(value: str) -> Compact:
     if not re.fullmatch(r"[0-9]+(/[0-9]+){1,2}", value):
         raise ValueError(
             f'storage={value!r} must give the bits of the masters and of the state, as in "24/8", or also those of the '

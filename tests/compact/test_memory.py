@@ -29,7 +29,7 @@ def build(bits, **options):
     model = torch.nn.ParameterList(torch.ones(SIZE, dtype=torch.bfloat16) for _ in range(TENSORS))
     optimizer = torch.optim.AdamW(model.parameters())
     step = OptimizerStep(optimizer, model, max_grad_norm=1.0, storage=bits and Compact(*bits), **options)
-    return step, optimizer, lambda: step(sum(p.sum().float() for p in model))
+    return step, optimizer, lambda weight=1: step(sum(p.sum().float() for p in model), weight=weight)
 
 
 @pytest.mark.parametrize("bits", PEAKS, ids=name_of)
@@ -44,6 +44,18 @@ def test_the_peak_and_the_two_bytes_of_accumulation(engine, bits, window):
                 feed()
             step.flush()
     assert 0 <= alive.per_parameter() - PEAKS[bits] - 2 * (window != 1) < SLACK
+
+
+@pytest.mark.parametrize(("bits", "peak"), [((32, 16, 16), 10), ((24, 8, 8), 6.05), ((16, 8, 8), 5.05)], ids=str)
+@pytest.mark.parametrize("window", [1, 3, None])
+def test_with_compact_sums_the_peak_is_the_same_for_any_window(engine, bits, peak, window):
+    with Alive(TENSORS * SIZE) as alive:
+        step, _, feed = build(bits, engine=engine, accumulation_steps=window)
+        for _ in range(2):
+            for weight in range(window or 3):
+                feed(weight + 1)
+            step.flush()
+    assert 0 <= alive.per_parameter() - peak + 0.01 < SLACK
 
 
 @pytest.mark.cpu_only

@@ -33,6 +33,34 @@ def test_they_give_numbas_very_bits(mode, storage, accumulation_steps):
     assert_same(run.bits(), expected.bits())
 
 
+@pytest.mark.parametrize("storage", ["32/16/16", "24/8/8"])
+@pytest.mark.parametrize("mode", ["fp32", "fp16-master", "bf16-master"])
+def test_they_give_numbas_very_bits_with_compact_sums(mode, storage):
+    pytest.importorskip("numba")
+
+    def train():
+        run = Run(mode, sizes=(2**14 + 700, 5), storage=storage, accumulation_steps=2, clip=ClipValue(1.0))
+        for weight in (1, 2):
+            run.step(run.loss(), weight=weight)
+        return run
+
+    run = train()
+    with torch.device("cpu"):
+        expected = train()
+    assert (run.step.engine, expected.step.engine, run.step.updates) == ("triton", "numba", 1)
+    assert_same(run.bits(), expected.bits())
+
+
+def test_with_8_bit_sums_an_update_waits_once():
+    run = Run(sizes=(2**14, 5), storage="24/8/8", accumulation_steps=2, max_grad_norm=1.0).train(1)
+    for _ in range(2):
+        loss = run.loss()
+        with watching() as activity:
+            result = run.step(loss)
+        assert len(activity.waits) == result.updated, activity
+    assert run.step.engine == "triton"
+
+
 def test_a_large_models_longer_chunks_give_the_same_bits(monkeypatch):
     def train():
         return Run(sizes=[3 * 8192 + 5], storage=Compact(24, 8), accumulation_steps=2).train(1).bits()

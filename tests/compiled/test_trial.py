@@ -60,6 +60,15 @@ def test_the_run_goes_on_as_on_torch_fused(fault, kernel, storage, monkeypatch, 
     assert run.step.engine == "torch-fused" and cause in repr(run.step)
 
 
+@pytest.mark.parametrize("bits", [16, 8])
+def test_a_wrong_addition_is_found_before_it_touches_a_compact_sum(bits, monkeypatch, caplog):
+    options = {"accumulation_steps": 2, "storage": f"24/8/{bits}", "sizes": (2**14, 5)}
+    expected = Run(engine="torch-fused", **options).train(1)
+    faults.wrong_instruction(monkeypatch, "add", r"add\.rn\.f32", "sub.rn.f32")
+    assert_same(Run(**options).train(1).bits(), expected.bits())
+    assert "kernel 'add' failed its trial" in only_warning(caplog)
+
+
 @pytest.mark.parametrize("mode", ["fp32", "fp16"])
 @pytest.mark.parametrize("kernel", ["measure", "apply"])
 def test_the_results_after_a_failure_are_true(kernel, mode, monkeypatch):

@@ -128,6 +128,23 @@ def test_compact_storage_waits_once_and_its_launches_do_not_grow(bits, fused):
     assert len(few.waits) == len(many.waits) == 1 and few.launches == many.launches, (few, many)
 
 
+@pytest.mark.parametrize("bits", [16, 8])
+def test_compact_sums_wait_once_and_their_launches_do_not_grow(bits):
+    def window(tensors):
+        parameters = [parameter(torch.ones(2**14), "bf16-master") for _ in range(tensors)]
+        step = make_step(
+            AdamW(parameters), mode="bf16-master", storage=f"24/8/{bits}", max_grad_norm=1.0, accumulation_steps=2
+        )
+        for _ in range(4):
+            loss = torch.cat(parameters).sum()
+            with watching() as activity:
+                result = step(loss)
+            assert len(activity.waits) == result.updated or step.updates == result.updated, activity
+        return activity.launches - tensors  # The backward pass itself copies each gradient.
+
+    assert window(128) <= window(64)
+
+
 @pytest.mark.parametrize("fused", [None, True])
 def test_the_salt_takes_one_wait_and_its_launches_do_not_grow(fused):
     def first_call(tensors):
