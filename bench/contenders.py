@@ -13,7 +13,7 @@ SCALE = 1024.0
 BF16_STEP = 2.0**-12  # At the largest of the weights.
 
 MODES = ["fp32", "fp16", "bf16", "fp16-master", "bf16-master"]
-FORMATS = ["32/32", "32/16", "16/16", "24/8"]
+FORMATS = ["32/32", "32/16", "16/16", "24/8", "32/16/16", "24/8/8", "16/8/8"]
 BASELINE = "GradScaler + fused AdamW"
 
 
@@ -42,6 +42,8 @@ class Ampstep(Contender):
             mode, options["storage"] = "bf16-master", Compact(*map(int, mode.split("/")))
             self.weight_error = {32: 1e-6, 24: 2e-6, 16: BF16_STEP}[options["storage"].master_bits]
             self.moment_error = {32: 0.03, 16: 0.04, 8: 0.16}[options["storage"].state_bits]
+            # The smallest gradient has the 8-bit code 16, whose neighbours are an eighth away, and is rounded twice.
+            self.moment_error += {32: 0, 16: 0.01, 8: 0.2}[options["storage"].grad_bits]
         self.mode, self.engine, self.options = mode, engine, options
         self.dtype = {"fp16-master": torch.float16, "bf16-master": torch.bfloat16}.get(mode, torch.float32)
 
@@ -119,6 +121,18 @@ class LowMemory(Recipe):
             return None
         is_debiased = self.kind.__module__.startswith("optimi")
         return [moment * (1 - ADAMW["betas"][0]) if is_debiased else moment for moment in super().first_moments()]
+
+
+class CpuAdam(Recipe):
+    """DeepSpeed's optimizer for offload, on fp32 weights without a scaler. It is built when it is first used."""
+
+    def __init__(self):
+        super().__init__(fused=None, scaled=False)
+
+    def make_optimizer(self, **adamw):
+        from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+        return DeepSpeedCPUAdam(self.parameters, adamw_mode=True, **adamw)
 
 
 class Compiled(Recipe):
@@ -234,6 +248,7 @@ PEERS = {
     "foreach masters": ForeachMasters,
     "Accelerate": Accelerate,
     "Fabric": Fabric,
+    "DeepSpeed CPUAdam": CpuAdam,
     "plain bf16 AdamW": lambda: LowMemory("torch.optim", "AdamW", fused=True),
     "optimi, Kahan sums": lambda: LowMemory("optimi", "AdamW", kahan_sum=True),
     "torchao, stochastic rounding": lambda: LowMemory("torchao.optim", "_AdamW", bf16_stochastic_round=True),
@@ -242,6 +257,7 @@ PEERS = {
 }
 LOW_MEMORY = list(PEERS)[-5:]
 _PACKAGES = {name: name.split(",")[0] for name in LOW_MEMORY[1:]} | {"Accelerate": "accelerate", "Fabric": "lightning"}
+_PACKAGES["DeepSpeed CPUAdam"] = "deepspeed"
 
 
 def fast_engine(device):
@@ -257,12 +273,12 @@ def names(device):
         "torch 32/16",
         "torch 24/8",
     ]
-    return [*fast, *others, *PEERS]
+    return [*fast, *others, *(name for name in PEERS if device == "cpu" or "CPU" not in name)]
 
 
 def side_by_side(device):
-    """Those whose speed, memory and loss are all measured."""
-    return [BASELINE, *(f"{fast_engine(device)} {mode}" for mode in ("bf16-master", *FORMATS)), *LOW_MEMORY]
+    """Those whose loss is measured after a short run. `bench.long_quality` has the other formats."""
+    return [BASELINE, *(f"{fast_engine(device)} {mode}" for mode in ("bf16-master", "32/16", "24/8")), *LOW_MEMORY]
 
 
 def missing_package(name):

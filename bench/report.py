@@ -1,4 +1,7 @@
-"""Turns the results of `pytest bench --benchmark-json FILE` into the tables and the chart of docs/performance.md."""
+"""Turns the results of `pytest bench --benchmark-json FILE` into tables.
+
+It rewrites those of docs/performance.md for which there are results, and prints the others.
+"""
 
 import argparse
 import json
@@ -7,9 +10,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
-from bench.contenders import BASELINE, LOW_MEMORY
+from bench.contenders import BASELINE
 
 DOCS = Path(__file__).parent.parent / "docs"
 TITLES = {
@@ -61,23 +62,23 @@ def runs_of(results, test, **wanted):
     return [run for run in named if wanted.items() <= run["params"].items()]
 
 
-def side_by_side(results):
-    """By contender: its speed on the 35.8M set, its memory, and its losses. `None` for what was not run."""
-    speeds = {run["params"]["name"]: speedup(run) for run in runs_of(results, "update_stage", parameters="large")}
-    memory, quality = (
-        {run["params"]["name"]: run["extra_info"] for run in runs_of(results, test)} for test in ("memory", "quality")
-    )
-    return {name: (speeds.get(name), memory.get(name), losses) for name, losses in quality.items()}
-
-
 def choice(results):
-    rows, contenders = [], side_by_side(results)
-    for name, (speed, memory, quality) in contenders.items():
-        peaks = [f"{memory[key]:.1f}" if memory else "–" for key in ("peak", "peak_accumulating")]
-        loss = f"{quality['loss']:.3f} ({quality['loss'] / contenders[BASELINE][2]['loss'] - 1:+.2%})"
-        rows.append([label(name), *peaks, f"{speed:.2f}×" if speed else "–", loss])
-    seeds = len(contenders[BASELINE][2]["losses"]) if contenders else 0
-    return table(["", "peak bytes", "with accumulation", "update speed", f"held-out loss, {seeds} seeds"], rows)
+    """For each contender whose memory was measured: that, and its speed on the 35.8M set."""
+    stage, window = (
+        {run["params"]["name"]: f"{speedup(run):.2f}×" for run in runs_of(results, test, parameters="large", **more)}
+        for test, more in (("update_stage", {}), ("window", {"micro_batches": 8}))
+    )
+    rows = []
+    for run in runs_of(results, "memory"):
+        name, peaks = run["params"]["name"], [f"{run['extra_info'][key]:.1f}" for key in ("peak", "peak_accumulating")]
+        rows.append([label(name), *peaks, stage.get(name, "–"), window.get(name, "–")])
+    return table(["", "peak bytes", "with accumulation", "update stage", "whole window of 8"], rows)
+
+
+def short_runs(results):
+    losses = {run["params"]["name"]: run["extra_info"]["loss"] for run in runs_of(results, "quality")}
+    rows = [[label(name), f"{loss:.3f}", f"{loss / losses[BASELINE] - 1:+.2%}"] for name, loss in losses.items()]
+    return table(["", "held-out loss", "over fp32's"], rows)
 
 
 def tables(results):
@@ -112,6 +113,7 @@ def tables(results):
     return {
         "hardware": f"Measured on: {hardware(results)}.",
         "choice": choice(results),
+        "short": short_runs(results),
         "floor": pivot(floors, "name", "parameters", backward_alone, TITLES),
         "update": pivot(runs("update_stage"), "name", "parameters", timed, TITLES),
         "limit": pivot(fast, "name", "parameters", over_limit, {key: TITLES[key] for key in ("gpt2", "large")}),
@@ -128,23 +130,6 @@ def tables(results):
         ),
         "memory": table(["", "no accumulation", "accumulation"], map(footprint, runs("memory"))),
     }
-
-
-def chart(results):
-    figure = Figure(figsize=(9, 5), layout="constrained")
-    axes, markers = figure.subplots(), iter("os^vDP*Xhp<>")
-    for name, (_, memory, quality) in side_by_side(results).items():
-        if memory is not None:
-            colour = "black" if name == BASELINE else "C3" if name in LOW_MEMORY else "C0"
-            style = {"color": colour, "marker": next(markers), "facecolors": "none", "s": 70}
-            axes.scatter(memory["peak"], quality["loss"], label=label(name).replace("*", ""), **style)
-        if name == BASELINE:
-            axes.axhspan(quality["loss"] * 0.995, quality["loss"] * 1.005, color="0.92", zorder=0)
-    axes.set(xlabel="bytes per parameter at the peak", ylabel="held-out loss")
-    axes.set_title("Loss against memory. The band is within 0.5% of fp32.")
-    figure.legend(loc="outside right center", fontsize=9)
-    figure.supxlabel(hardware(results), fontsize=8)
-    return figure
 
 
 def rewrite(path, texts):
@@ -167,8 +152,11 @@ def main():
     )
     if results["machine_info"]["torch"]["small"] and options.docs == DOCS:
         sys.exit("These results come from --small, whose times mean nothing. Run the benchmark without it.")
-    rewrite(options.docs / "performance.md", tables(results))
-    chart(results).savefig(options.docs / "performance.png", dpi=100)
+    page = options.docs / "performance.md"
+    found = {name: text for name, text in tables(results).items() if name == "hardware" or text.count("\n") > 1}
+    shown = {name: text for name, text in found.items() if f"<!-- {name} -->" in page.read_text(encoding="utf-8")}
+    rewrite(page, shown)
+    print("\n\n".join(f"{name}\n{text}" for name, text in found.items() if name not in shown))
 
 
 if __name__ == "__main__":

@@ -135,7 +135,8 @@ def test_passes_of_your_own_and_reentrant_ones_all_count(engine, bits, mode):
 
     run.step.custom_backward(in_pieces)
     start = torch.ones((), requires_grad=True)
-    inner = torch.utils.checkpoint.checkpoint(lambda x: x * loss_of(run, drawn(3)), start, use_reentrant=True)
+    third = drawn(3)
+    inner = torch.utils.checkpoint.checkpoint(lambda x: x * loss_of(run, third), start, use_reentrant=True)
     run.step(inner + loss_of(run, drawn(4)))
     assert_near(run.masters(), sum(flat(drawn(seed)) for seed in range(5)) / -2, bits, stores=5)
 

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from ampstep.storage.sums import is_coded, parts_of
 from tests.cuda_standin.installed import note_use
 
 Array = NDArray[Any]
@@ -30,7 +31,9 @@ def noting_data_ptr(tensor: torch.Tensor) -> int:
     if start and type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cuda:
         last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         end = start + (last + 1) * tensor.element_size()
-        _known[tensor.get_device(), start, end] = StorageWeakRef(tensor.untyped_storage())
+        # The scales of an 8-bit sum lie before its codes, and a kernel reaches both by this address.
+        first = _real_data_ptr(parts_of(tensor)[1]) if is_coded(tensor) else start
+        _known[tensor.get_device(), first, end] = StorageWeakRef(tensor.untyped_storage())
     return start
 
 

@@ -65,7 +65,7 @@ def merge(how: Merge, kind: int) -> Build:
 
 @cache
 def add(variant: SumVariant) -> Build:
-    return Build("add", tuple(variant), 4)
+    return Build("add", tuple(variant), 8)
 
 
 @cache
