@@ -26,6 +26,8 @@ NEAREST = 0x80000
 MAGNITUDE, SIGN = 0x7FFFFFFF, -0x80000000
 WHOLE, WHOLE_BITS = 12582912.0, 0x4B400000
 """Adding this number rounds to a whole one, which then stands in the low bits. That converts to and from integers."""
+LARGEST_ROOT = 0x42FE0000
+"""The bits of 127.0."""
 PER_LARGEST_SQUARE = float.fromhex("0x1.040c2p-14")
 """1 / 127² in fp32."""
 
@@ -156,15 +158,16 @@ def load_sum(code: Number, unit: Number) -> Number:
 
 
 def store_sum(value: Number, unit: Number, noise: Number) -> Number:
-    """Encodes an 8-bit sum of gradients. The code's square, not the code, is rounded without bias."""
-    step, magnitude = as_value(unit << 16), as_value(as_bits(value) & MAGNITUDE)
-    # For a value that fits, this may be the code below its own, which is then certain to be rounded up.
-    shifted = sqrt(magnitude * reciprocal(step)) - 0.5 + WHOLE
-    below, root = as_bits(shifted) & 0xFF, shifted - WHOLE
-    chance = as_value((noise << 3) | 0x3F800000) - 1.0
-    goes_up = magnitude - root * root * step > chance * (root + root + 1.0) * step
-    code = at_most(where(goes_up, below + 1, below), 127)
-    return where(as_bits(value) < 0, code * -1, code)
+    """Encodes an 8-bit sum of gradients. The code's square, not the code, is rounded without bias.
+
+    With `u` uniform from 0 to 1, a ratio `r` to the unit must get a code above `k` if `r > k² + u · (2k + 1)`. That is
+    so if `√(r - u · (1 - u)) - u > k`, which needs no `k` on the left. Here `offset` is `u - ½`.
+    """
+    offset = as_value((noise << 3) | 0x3F800000) - 1.5
+    ratio = as_value(as_bits(value) & MAGNITUDE) * reciprocal(as_value(unit << 16))
+    root = sqrt(as_value(at_least(as_bits(ratio + (offset * offset - 0.25)), 0))) - offset
+    signed = at_most(as_bits(root), LARGEST_ROOT) ^ (as_bits(value) & SIGN)
+    return as_bits(as_value(signed) + WHOLE)
 
 
 def with_plain_nans(values: torch.Tensor) -> torch.Tensor:
