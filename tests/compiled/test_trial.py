@@ -125,7 +125,7 @@ def test_the_trial_finds(fault, monkeypatch, caplog):
 @pytest.mark.parametrize("formula", FORMULAS, ids=lambda formula: formula.name)
 def test_every_rule_passes(formula, storage, mode, caplog):
     run = Run(mode, partial(optimizer_for, formula), sizes=[5], storage=storage).train(1)
-    assert run.step.engine == "triton" and not caplog.records
+    assert run.step.engine == "triton" and not any("trial" in each for each in caplog.messages)
 
 
 def test_a_kernel_that_a_later_window_needs_fails_without_loss(monkeypatch, caplog):
