@@ -1,6 +1,6 @@
 """Registers, spills and instructions of the triton engine's update, read from its machine code. It needs no GPU.
 
-`python -m bench.kernel_counts` prints the table, and with `--docs FOLDER` rewrites it in performance.md there. The
+`python -m bench.kernel_counts` prints the table, and with `--docs FOLDER` rewrites it in engines.md there. The
 exit status is 1 if a build is beyond its limits.
 """
 
@@ -101,7 +101,7 @@ def counts_of_storage(name, capability):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--docs", type=Path, help="the folder that has performance.md")
+    parser.add_argument("--docs", type=Path, help="the folder that has engines.md")
     options = parser.parse_args()
     found = {name: [counts_of_storage(name, capability) for capability in CAPABILITIES] for name in STORAGES}
     rows = [
@@ -111,7 +111,7 @@ def main():
     text = table(["sm_80 / sm_90", "registers", "spilled bytes", "instructions per element"], rows)
     print(text)
     if options.docs is not None:
-        rewrite(options.docs / "performance.md", {"kernels": text})
+        rewrite(options.docs / "engines.md", {"kernels": text})
     if beyond := [name for name, by_card in found.items() if not all(is_within_limits(name, each) for each in by_card)]:
         sys.exit(f"Beyond the limits: {', '.join(beyond)}")
 
