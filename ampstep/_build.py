@@ -152,6 +152,7 @@ def build(
 
     # From here on the user's objects are touched.
     framework.warn_of_other_window(state.accumulation_steps, log)
+    framework.watch_checkpoints()
     accumulator = Accumulator(parameters, engines, knows_wrapper=wrappers.any)
     ranks = wrappers.take_over(
         parameters,

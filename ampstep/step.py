@@ -367,6 +367,7 @@ class OptimizerStep:
         self._inner.state.check_not_busy("state_dict()", CheckpointError)
         self._current().parameters.refresh()
         self._inner.parameters.refuse_lazy("state_dict()", CheckpointError)
+        self._inner.framework.note_checkpoint()
         with self._inner.micro_batches.backend.own_arithmetic():
             return self._inner.checkpointer.save(draft)
 
@@ -386,6 +387,7 @@ class OptimizerStep:
         self._inner.parameters.refuse_meta("load_state_dict()", CheckpointError)
         with self._inner.micro_batches.backend.own_arithmetic():
             self._inner.checkpointer.load(state, strict, has_optimizer_state)
+        self._inner.framework.note_checkpoint()
         self._rebuild = None
 
     @property

@@ -5,6 +5,7 @@ is imported here: one that is not loaded has made no wrappers.
 """
 
 import sys
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +14,7 @@ from torch import nn
 
 from ampstep._log import Log
 from ampstep.compat import torch_internals
+from ampstep.compat.framework_checkpoints import ACCELERATE_FIX, FABRIC_FIX, CheckpointWatch, watch_model_parallel
 from ampstep.errors import UnsupportedError
 
 _FABRIC_MODULES = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
@@ -45,6 +47,15 @@ def bare_scheduler(scheduler: Any) -> Any:
 def bare_model(model: Any) -> Any:
     """The model without Fabric's wrapper. A wrapper of DDP or of `torch.compile` stays on."""
     return model._forward_module if _is(model, "_FabricModule", *_FABRIC_MODULES) else model
+
+
+def prepared_optimizers(accelerator: Any) -> list[Any]:
+    """An Accelerator's optimizers, in the order by which `save_state` numbers their files."""
+    return list(accelerator._optimizers)
+
+
+def prepared_schedulers_and_loaders(accelerator: Any) -> list[Any]:
+    return [*accelerator._schedulers, *accelerator._dataloaders]
 
 
 def advance(scheduler: Any) -> None:
@@ -93,6 +104,8 @@ def _has_own_scaler(wrapper: object, strategy: object) -> bool:
 class Framework:
     """Does what Accelerate's and Fabric's wrappers still expect, although the step bypasses them."""
 
+    _watches: Sequence[CheckpointWatch] = ()
+
     def __init__(self, optimizers: Sequence[Any] = (), model: object = None) -> None:
         self._optimizers = [each for each in optimizers if bare_optimizer(each) is not each]
         self._has_fabric = bare_model(model) is not model or any(map(_is_fabrics, self._optimizers))
@@ -105,6 +118,22 @@ class Framework:
                     f"The Accelerator has gradient_accumulation_steps={theirs}, which the step does not go by: it "
                     f"updates after every {accumulation_steps} micro-batch(es). Pass accumulation_steps={theirs}.",
                 )
+
+    def watch_checkpoints(self) -> None:
+        """From now on, warns if the framework saves or loads the run without the step."""
+        self._watches = [
+            CheckpointWatch.of(bare_optimizer(each), FABRIC_FIX if _is_fabrics(each) else ACCELERATE_FIX)
+            for each in self._optimizers
+        ]
+        for watch in self._watches:
+            weakref.finalize(self, watch.check)
+        for each in filter(_is_fabrics, self._optimizers):
+            watch_model_parallel(each._strategy)
+
+    def note_checkpoint(self) -> None:
+        """The step itself is being saved or loaded."""
+        for watch in self._watches:
+            watch.note_step()
 
     @contextmanager
     def allowing_backward(self) -> Iterator[None]:
@@ -120,6 +149,8 @@ class Framework:
                 module._in_fabric_backward = flag
 
     def after_update(self) -> None:
+        for watch in self._watches:
+            watch.check()
         for each in self._optimizers:
             torch_internals.mark_stepped(each)
             for callback in each._callbacks if _is_fabrics(each) else ():
