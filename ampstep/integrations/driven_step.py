@@ -127,13 +127,16 @@ class DrivenStep(OptimizerStep):
             yield
 
     @outside_inference_mode
-    def state_beside_optimizer(self) -> dict[str, Any]:
-        """The state to save beside the optimizer's own `state_dict()`. Rank 0's loads on any number of ranks."""
+    def state_beside_optimizer(self, loads_exactly: bool = False) -> dict[str, Any]:
+        """The state to save beside the optimizer's own `state_dict()`. Rank 0's loads on any number of ranks.
+
+        With `loads_exactly`, the caller sees to it that the framework does not round sharded optimizer state.
+        """
         inner = self._current()
         # Frameworks load sharded state into tensors of the weights' dtype, which would round that of masters. For an
         # optimizer that has no state yet, they save that of a made-up update.
         has_none = not all(optimizer.state for optimizer in inner.parameters.optimizers)
-        is_needed = inner.parameters.any_sharded and (inner.parameters.any_master() or has_none)
+        is_needed = inner.parameters.any_sharded and (has_none or (inner.parameters.any_master() and not loads_exactly))
         state = self._save(
             Draft(False, is_needed, has_window=inner.ranks.size == 1, is_written_at_once=self._is_saving)
         )
