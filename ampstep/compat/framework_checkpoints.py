@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.optim import Optimizer
 
 from ampstep._log import logger
@@ -42,6 +43,8 @@ class CheckpointWatch:
         return watch
 
     def _note_optimizer(self, optimizer: Optimizer) -> None:
+        if dist.is_available() and dist.is_initialized() and dist.get_rank() != 0:
+            return  # Every rank takes the optimizer's state, but the first alone may save the step.
         # Inside `step.fp32_weights()` the weights are fp32, so the model's own state has all their bits.
         trained = (each for group in optimizer.param_groups for each in group["params"] if each.requires_grad)
         self._saw_optimizer |= any(each.dtype in (torch.float16, torch.bfloat16) for each in trained)

@@ -1,0 +1,189 @@
+"""Adding a file for each step to the folder of `save_state`.
+
+`register_for_checkpointing` would not do: a script that registers other objects than the saved ones cannot load.
+"""
+
+import copy
+import hashlib
+import os
+import re
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial, update_wrapper
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ampstep._log import Log
+from ampstep.checkpoint.checkpointer import checked_run
+from ampstep.compat import frameworks
+from ampstep.errors import CheckpointError
+from ampstep.integrations.accelerate.prepared_step import PreparedStep
+from ampstep.integrations.patching import intercepted
+
+_ATTRIBUTE = "_ampstep_checkpoints"
+_SAVED_WITH = "saved_with"
+
+Folder = str | os.PathLike[str] | None
+
+
+class Checkpoints:
+    """Stands in for one accelerator's `save_state`, `load_state` and `free_memory`.
+
+    Accelerate's hooks do not reach far enough. Under FSDP they come after the optimizer, and none comes after a load.
+    """
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self._accelerator, self._log = accelerator, Log()
+        self._steps: dict[int, PreparedStep] = {}
+        """Each step under the number of its first optimizer, which is in the names of both their files."""
+        for name in ("save_state", "load_state", "free_memory"):
+            original = getattr(accelerator, name)
+            setattr(accelerator, name, update_wrapper(partial(getattr(self, name), original), original))
+
+    @staticmethod
+    def of(accelerator: Accelerator) -> "Checkpoints":
+        if _ATTRIBUTE not in vars(accelerator):
+            vars(accelerator)[_ATTRIBUTE] = Checkpoints(accelerator)
+        found: Checkpoints = vars(accelerator)[_ATTRIBUTE]
+        return found
+
+    def add(self, step: PreparedStep, optimizer: Optimizer) -> None:
+        self._steps[frameworks.prepared_optimizers(self._accelerator).index(optimizer)] = step
+
+    def free_memory(self, free: Callable[..., Any], *objects: Any) -> Any:
+        self._steps.clear()
+        return free(*objects)
+
+    def save_state(self, save: Callable[..., Any], output_dir: Folder = None, *args: Any, **kwargs: Any) -> Any:
+        """Only FSDP makes this a collective. Under DDP many scripts call it on the main process alone."""
+        accelerator, project = self._accelerator, self._accelerator.project_configuration
+        place = accelerator.project_dir if project.automatic_checkpoint_naming else output_dir
+        if place is None:
+            return save(output_dir, *args, **kwargs)  # Accelerate refuses this.
+        is_sharded = any(step.saves_collectively for step in self._steps.values())
+        on_each_node = project.save_on_each_node and not is_sharded
+        writes = accelerator.is_local_main_process if on_each_node else accelerator.is_main_process
+        with ExitStack() as stack:
+            states = {}
+            for number, step in self._steps.items():
+                self._warn_of_open_window(step)
+                stack.enter_context(step.while_saved(Path(place)))
+                if writes or is_sharded:
+                    states[number] = step.state_beside_optimizer(loads_exactly=True)
+            folder = save(output_dir, *args, **kwargs)
+            for number, state in states.items() if writes else ():
+                path = _file(Path(folder), "ampstep.pt", number)
+                path.unlink(missing_ok=True)  # A run that has loaded the old file may still have it mapped.
+                torch.save(state | {_SAVED_WITH: _fingerprint(Path(folder), number)}, path)
+        if is_sharded:
+            accelerator.wait_for_everyone()
+        return folder
+
+    def _warn_of_open_window(self, step: PreparedStep) -> None:
+        if step.pending and self._accelerator.num_processes > 1:
+            self._log.warn_once(
+                "open window",
+                f"save_state was called in mid-window on several ranks, so the checkpoint lacks {step.pending} "
+                "micro-batch(es). Save when step(loss) has returned an update, or call step.flush() first.",
+            )
+
+    def load_state(
+        self,
+        load: Callable[..., Any],
+        input_dir: Folder = None,
+        load_kwargs: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        folder = self._folder_to_load(input_dir)
+        if folder is None or not self._steps:
+            return load(input_dir, load_kwargs, **kwargs)
+        for step in self._steps.values():
+            step.check_loadable()
+        states = {step: self._read(folder, number) for number, step in self._steps.items()}
+        has_masters = {step: state is not None and _has_masters(state) for step, state in states.items()}
+        with ExitStack() as stack:
+            for step in states:
+                stack.enter_context(step.while_loaded(has_masters[step]))
+            # The optimizer's file is mapped, and goes to the device one tensor at a time in the step's own format.
+            for each in frameworks.prepared_optimizers(self._accelerator):
+                stack.enter_context(intercepted(each, "load_state_dict", partial(_load_unmapped, each)))
+            for each in frameworks.prepared_schedulers_and_loaders(self._accelerator):
+                if hasattr(each, "load_state_dict"):
+                    stack.enter_context(intercepted(each, "load_state_dict", _load_a_copy))
+            result = load(str(folder), {"mmap": True, **(load_kwargs or {})}, **{"map_location": "cpu", **kwargs})
+        for step, state in states.items():
+            if state is not None:
+                step.load_beside_optimizer(state)
+        return result
+
+    def _folder_to_load(self, input_dir: Folder) -> Path | None:
+        """The folder that `load_state` means, or `None` if there is none and Accelerate is going to say so."""
+        if input_dir is not None:
+            return folder if (folder := Path(input_dir).expanduser()).is_dir() else None
+        if not self._accelerator.project_configuration.automatic_checkpoint_naming:
+            return None
+        folders = Path(self._accelerator.project_dir, "checkpoints").glob("*")
+        numbered = {int(found[0]): each for each in folders if (found := re.search(r"\d+", each.name))}
+        return numbered[max(numbered)] if numbered else None
+
+    def _read(self, folder: Path, number: int) -> dict[str, Any] | None:
+        """A step's state, or `None` if a script without that step has saved the folder."""
+        if not (path := _file(folder, "ampstep.pt", number)).exists():
+            return None
+        try:
+            state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        except Exception as error:  # torch raises another kind for each way in which a file can be wrong.
+            raise CheckpointError(
+                f"{path} cannot be read ({type(error).__name__}: {str(error)[:200]}). Resume from another checkpoint, "
+                "or delete that file to go on without the masters' low bits and the hooks' state."
+            ) from error
+        checked_run(state)
+        if state.get(_SAVED_WITH) == _fingerprint(folder, number):
+            return state
+        self._log.warn(
+            "earlier run",
+            f"{path} was not saved with the optimizer's file beside it, so it is ignored. The run goes on without the "
+            "masters' low bits and the hooks' state. Has a script without the step saved into that folder since?",
+        )
+        return None
+
+
+def _file(folder: Path, name: str, number: int) -> Path:
+    return folder / (name.replace(".", f"_{number}.") if number else name)
+
+
+def _fingerprint(folder: Path, number: int) -> str:
+    """Tells one save of an optimizer from another. Its file ends with checksums, and a sharded one's with an id."""
+    digest = hashlib.sha256()
+    for path in (_file(folder, "optimizer.bin", number), folder / f"optimizer_{number}" / ".metadata"):
+        if path.exists():
+            with path.open("rb") as file:
+                file.seek(max(0, path.stat().st_size - 2**16))
+                digest.update(file.read())
+    return digest.hexdigest()
+
+
+def _has_masters(state: Mapping[str, Any]) -> bool:
+    return any(entry["master_for"] is not None for entry in checked_run(state)["parameters"])
+
+
+def _load_unmapped(optimizer: Optimizer, load: Callable[[Any], None], saved: Any) -> None:
+    """Loads from a mapped file and keeps no part of it, or saving over that file would crash the run."""
+    bare = frameworks.bare_optimizer(optimizer)
+    if type(bare).load_state_dict is not Optimizer.load_state_dict:  # It may keep the tensors anywhere.
+        load(copy.deepcopy(saved))
+        return
+    load(saved)
+    for state in bare.state.values():
+        for key, value in state.items() if isinstance(state, dict) else ():
+            if not isinstance(value, Tensor) or value.is_cpu:
+                state[key] = copy.deepcopy(value)
+
+
+def _load_a_copy(load: Callable[[Any], None], saved: Any) -> None:
+    load(copy.deepcopy(saved))
