@@ -18,7 +18,6 @@ from tests.support import assert_same
 
 MISSING = [name for name in ("accelerate", "lightning") if importlib.util.find_spec(name) is None]
 pytestmark = [
-    pytest.mark.full,
     pytest.mark.ranks(2),
     pytest.mark.skipif(bool(MISSING), reason=f"{MISSING} not installed"),
 ]
@@ -27,7 +26,7 @@ each_storage = pytest.mark.parametrize("storage", [None, "24/8"])
 each_wrapper = pytest.mark.parametrize(
     "wrapper",
     [
-        pytest.param("ddp", marks=pytest.mark.cpu_only),
+        pytest.param("ddp", marks=[pytest.mark.cpu_only, pytest.mark.full]),
         pytest.param("ddp on GPUs", marks=pytest.mark.cuda_only),
         pytest.param("FULL_STATE_DICT", marks=pytest.mark.cuda_only),
         pytest.param("SHARDED_STATE_DICT", marks=pytest.mark.cuda_only),
@@ -148,6 +147,7 @@ def test_what_a_checkpoint_would_lack_is_said(wrapper, tmp_path):
         step(run.model(2))
 
 
+@pytest.mark.full
 @pytest.mark.cpu_only
 @each_storage
 @as_under_torchrun
@@ -173,6 +173,7 @@ def shard(model, mesh):
     return fully_shard(model, mesh=mesh["data_parallel"])
 
 
+@pytest.mark.full
 @pytest.mark.cpu_only
 @each_storage
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])

@@ -84,7 +84,9 @@ def make_unet():
 
     torch.manual_seed(0)
     blocks = {"down_block_types": ("DownBlock2D",), "up_block_types": ("UpBlock2D",), "block_out_channels": (8,)}
-    unet = UNet2DModel(in_channels=1, out_channels=1, layers_per_block=1, norm_num_groups=2, add_attention=False, **blocks)
+    unet = UNet2DModel(
+        in_channels=1, out_channels=1, layers_per_block=1, norm_num_groups=2, add_attention=False, **blocks
+    )
     return unet.bfloat16().float()
 
 

@@ -45,8 +45,6 @@ def plain_fp32(end):
     return model, optimizer
 
 
-
-
 @each_storage
 @pytest.mark.parametrize("keys", [("model", "step"), ("step", "model"), ("model", "wrapped", "step")], ids=str)
 def test_save_and_load_in_mid_window(storage, keys, tmp_path, caplog):

@@ -172,18 +172,18 @@ def _has_masters(state: Mapping[str, Any]) -> bool:
     return any(entry["master_for"] is not None for entry in checked_run(state)["parameters"])
 
 
-def _load_unmapped(optimizer: Optimizer, load: Callable[[Any], None], saved: Any) -> None:
+def _load_unmapped(optimizer: Optimizer, load: Callable[[Any], None], state_dict: Any) -> None:
     """Loads from a mapped file and keeps no part of it, or saving over that file would crash the run."""
     bare = frameworks.bare_optimizer(optimizer)
     if type(bare).load_state_dict is not Optimizer.load_state_dict:  # It may keep the tensors anywhere.
-        load(copy.deepcopy(saved))
+        load(copy.deepcopy(state_dict))
         return
-    load(saved)
+    load(state_dict)
     for state in bare.state.values():
         for key, value in state.items() if isinstance(state, dict) else ():
             if not isinstance(value, Tensor) or value.is_cpu:
                 state[key] = copy.deepcopy(value)
 
 
-def _load_a_copy(load: Callable[[Any], None], saved: Any) -> None:
-    load(copy.deepcopy(saved))
+def _load_a_copy(load: Callable[[Any], None], state_dict: Any) -> None:
+    load(copy.deepcopy(state_dict))
