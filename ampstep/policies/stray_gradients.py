@@ -10,15 +10,23 @@ from ampstep.errors import BackwardError, list_names
 from ampstep.gradients.closed_window import values_of
 from ampstep.weights.parameters import ParameterSet
 
+ACTIONS = ("warn", "drop", "raise")
+
 _grad = attrgetter("grad")
 
 
 class StrayGradients:
     """Drops stray gradients, which carry neither the loss scale nor a weight, and reports as `on_stray_grad` asks."""
 
+    advice = (
+        "If they belong to the loss, run that pass inside step.custom_backward. If not, as in a GAN, pass "
+        "on_stray_grad='drop'."
+    )
+    """The end of the message. A framework in which the user does not call the step has other advice."""
+
     def __init__(self, parameters: ParameterSet, on_stray_grad: str, log: Log) -> None:
         self._parameters, self._log = parameters, log
-        self._action = one_of("on_stray_grad", on_stray_grad, ("warn", "drop", "raise"))
+        self._action = one_of("on_stray_grad", on_stray_grad, ACTIONS)
 
     def drop(self) -> None:
         parameters = self._parameters
@@ -33,9 +41,8 @@ class StrayGradients:
         if not names:
             return
         message = (
-            f"A backward pass outside the step left gradients on {list_names(names)}, and they were dropped. If they "
-            "belong to the loss, run that pass inside step.custom_backward. If not, as in a GAN, pass "
-            "on_stray_grad='drop'."
+            f"A backward pass outside the step left gradients on {list_names(names)}, and they were dropped. "
+            f"{self.advice}"
         )
         if self._action == "raise":
             raise BackwardError(message)

@@ -1,0 +1,46 @@
+"""The private names of Lightning's Trainer that the plugin needs. tests/integrations runs into each of them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+
+# Lightning's own plugins call hooks through these two, which let a hook use `self.log`.
+from lightning.pytorch.trainer.call import _call_callback_hooks as call_callback_hooks
+from lightning.pytorch.trainer.call import _call_lightning_module_hook as call_module_hook
+from torch import nn
+
+__all__ = ["call_callback_hooks", "call_module_hook"]
+
+SWAP_MODELS, COPY_AVERAGE = "_swap_models", "_copy_average_to_current"
+"""The methods with which `WeightAveraging` writes to the model."""
+
+
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    return list(trainer.callbacks)  # type: ignore[attr-defined]
+
+
+def averager_of(callback: WeightAveraging) -> Any:
+    """The callback's `AveragedModel`, or `None` before its first `fit`."""
+    return callback._average_model
+
+
+def average_of(callback: Callback) -> nn.Module | None:
+    """The copy of the model in which a callback keeps an average, if it is one that does."""
+    if isinstance(callback, WeightAveraging):
+        return None if callback._average_model is None else callback._average_model.module
+    return callback._average_model if isinstance(callback, StochasticWeightAveraging) else None
+
+
+def before_worker_returns(trainer: Trainer, function: Callable[[], None]) -> None:
+    """Under `ddp_spawn` and `ddp_fork`, calls `function` just before the weights are sent to the main process."""
+    launcher: Any = trainer.strategy.launcher
+    if hasattr(launcher, "_collect_rank_zero_results"):
+        launcher._collect_rank_zero_results = partial(_after, function, launcher._collect_rank_zero_results)
+
+
+def _after(first: Callable[[], None], then: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    first()
+    return then(*args, **kwargs)
