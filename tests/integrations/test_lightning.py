@@ -1,6 +1,7 @@
 """`AmpStepPrecision` beside Lightning's own precision."""
 
 import copy
+import inspect
 import math
 import pickle
 from functools import partial
@@ -13,8 +14,9 @@ lightning = pytest.importorskip("lightning")
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 from lightning.pytorch.strategies import FSDPStrategy, SingleDeviceStrategy
 
-from ampstep import EMA, Compact, LossScale, OptimizerStep, UnsupportedError
+from ampstep import EMA, BackwardError, ClipValue, Compact, LossScale, OptimizerStep, UnsupportedError, biases_and_norms
 from ampstep.integrations.lightning import AmpStepPrecision
+from ampstep.integrations.lightning.options import plugin_options
 from tests.integrations.lightning_runs import (
     Regression,
     assert_as_stock,
@@ -207,3 +209,72 @@ def test_refusals():
         AmpStepPrecision(accumulation_steps=2)
     with pytest.raises(ValueError, match="Unknown precision"):
         AmpStepPrecision("64-true")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_grad_norm": -1},
+        {"clip": 1.0},
+        {"clip": ClipValue(1.0), "max_grad_norm": 1.0},
+        {"loss_scale": 0},
+        {"weight_decay": -0.1},
+        {"no_decay": biases_and_norms},
+        {"hooks": [print]},
+        {"on_nonfinite": "ignore"},
+        {"max_consecutive_skips": 0},
+        {"reevaluate": "no"},
+        {"cuda_sync": "no"},
+        {"engine": "fast"},
+        {"on_stray_grad": "keep"},
+        {"storage": "12/3"},
+        {"shared_model": torch.nn.Identity()},
+        {"max_norm": 1.0},
+    ],
+    ids=lambda options: "+".join(options),
+)
+def test_a_bad_option_is_refused_by_the_constructor(options):
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+        AmpStepPrecision(**options)
+
+
+def test_the_parser_is_told_of_the_steps_options_and_defaults():
+    ours, steps = (inspect.signature(each).parameters for each in (plugin_options, OptimizerStep))
+    apart = {"optimizer", "model", "precision", "accumulation_steps", "scheduler", "shared_model", "others"}
+    assert ours.keys() - apart == steps.keys() - apart
+    assert all(ours[name].default in (None, steps[name].default) for name in ours.keys() - apart)
+
+
+class Probing(Regression):
+    def __init__(self, adds=False):
+        super().__init__(sgd)
+        self.probe, self.adds = torch.nn.Linear(6, 1), adds
+
+    def training_step(self, batch, batch_idx):
+        loss, probes = super().training_step(batch, batch_idx), self.probe(batch[0]).square().mean()
+        if self.adds:
+            return loss + probes
+        probes.backward()
+        return loss
+
+
+@pytest.mark.parametrize("window", [1, 3])
+def test_a_head_that_only_training_steps_own_backward_reaches(window, caplog):
+    with pytest.raises(BackwardError, match="probe.weight.* would never train.*add that loss to the one"):
+        fit(AmpStepPrecision(), Probing(), accumulate_grad_batches=window)
+    assert_as_stock(*(fit(each, Probing(True), accumulate_grad_batches=window) for each in (AmpStepPrecision(), None)))
+    for action in ("drop", "warn"):
+        trainer = fit(AmpStepPrecision(on_stray_grad=action), Probing(), accumulate_grad_batches=window)
+        assert_same(trainer.lightning_module.probe.weight, Probing().probe.weight)
+        assert ("add that loss to the one" in caplog.text) == (action == "warn")
+    assert "custom_backward" not in caplog.text
+
+
+def test_a_backward_pass_for_an_adversarial_input_is_no_error():
+    class Adversarial(Regression):
+        def training_step(self, batch, batch_idx):
+            x = batch[0].clone().requires_grad_()
+            super().training_step([x], batch_idx).backward()
+            return super().training_step([x.detach() + 0.1 * x.grad], batch_idx)
+
+    assert_as_stock(*(fit(each, Adversarial(sgd), accumulate_grad_batches=1) for each in (AmpStepPrecision(), None)))

@@ -44,8 +44,10 @@ def load_averages(trainer: Trainer, checkpoint: Mapping[str, Any]) -> None:
     for callback in callbacks_of(trainer):
         if (average := average_of(callback)) is None:
             continue
-        own = checkpoint.get("callbacks", {}).get(callback.state_key, {})
-        state = checkpoint.get("state_dict") if isinstance(callback, WeightAveraging) else own.get("average_model_state")
+        if isinstance(callback, WeightAveraging):
+            state = checkpoint.get("state_dict")
+        else:
+            state = checkpoint.get("callbacks", {}).get(callback.state_key, {}).get("average_model_state")
         if state is not None:
             average.load_state_dict(state, strict=False)
 
@@ -88,7 +90,7 @@ def _pairs(callback: WeightAveraging, model: nn.Module) -> Iterator[tuple[Tensor
     """Each tensor of the average, with the model's."""
     average = average_of(callback)
     assert average is not None
-    return zip(*(chain(each.parameters(), each.buffers()) for each in (average, model)), strict=False)  # type: ignore[return-value]
+    return zip(*(chain(each.parameters(), each.buffers()) for each in (average, model)), strict=False)
 
 
 def _copy_average(callback: WeightAveraging, model: nn.Module) -> None:

@@ -36,7 +36,7 @@ class StreamingCheckpointIO(TorchCheckpointIO):
         # Windows cannot replace or delete a file that is mapped.
         if source is None or os.name == "nt" or not zipfile.is_zipfile(source):
             return super().load_checkpoint(path, map_location, weights_only)
-        checkpoint: dict[str, Any] = torch.load(source, map_location, weights_only=weights_only, mmap=True)  # type: ignore[arg-type]
+        checkpoint: dict[str, Any] = torch.load(source, map_location, weights_only=weights_only, mmap=True)
         return checkpoint
 
 

@@ -36,10 +36,11 @@ def _save(
     step = getattr(trainer.precision_plugin, "step", None)
     with ExitStack() as stack:
         if weights_only:
-            stack.enter_context(intercepted(trainer.strategy, "lightning_module_state_dict", partial(_widened, trainer)))
-        elif step is not None and step.is_compact and (path := local_path(filepath)) is not None:
-            # The folder may not exist yet, and making it is rank 0's job.
-            stack.enter_context(step.saving_in(next(each for each in path.parents if each.is_dir())))
+            widened = partial(_widened, trainer)
+            stack.enter_context(intercepted(trainer.strategy, "lightning_module_state_dict", widened))
+        elif step is not None:
+            path = local_path(filepath)  # Its folder may not exist yet, and making that is rank 0's job.
+            stack.enter_context(step.saving_in(path and next(each for each in path.parents if each.is_dir())))
         save(filepath, weights_only, *args, **kwargs)
 
 
@@ -60,7 +61,7 @@ def _half_weights(trainer: Trainer) -> dict[str, Tensor]:
 
 
 def save_frozen(trainer: Trainer, waiting: list[Tensor], checkpoint: dict[str, Any]) -> None:
-    """Adds the fp32 values of weights that a callback is going to unfreeze. Those of other frozen ones are not saved."""
+    """Adds the fp32 values of weights that a callback may unfreeze. Other frozen ones are saved in 16 bits."""
     if any(isinstance(each, BaseFinetuning) for each in callbacks_of(trainer)):
         names = {weight: name for name, weight in _half_weights(trainer).items() if not is_dtensor(weight)}
         known = [each for each in waiting if each in names and (exact(each).values is not None or exact(each).master)]
@@ -88,4 +89,4 @@ def load_low_bits(trainer: Trainer, checkpoint: Mapping[str, Any], step_state: A
             exact(weight).write(local(weight).float())  # The strategy has loaded the shard, and in 16 bits.
         elif isinstance(values, Tensor) and values.shape == weight.shape and not is_dtensor(weight):
             values, loaded = values.to("cpu", torch.float32), weight.detach().cpu()
-            exact(weight).write(torch.where(is_rounding(loaded, values, weight.dtype), values, loaded))
+            exact(weight).write_low_bits(torch.where(is_rounding(loaded, values, weight.dtype), values, loaded))

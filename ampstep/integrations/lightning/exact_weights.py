@@ -41,7 +41,7 @@ class ExactWeight:
         if master is None or master.dtype is not weight.dtype:
             return None
         kept = master.low if master.values is None else local(master.values)
-        return master if kept is not None and kept.shape == weight.shape else None
+        return master if kept is None or kept.shape == weight.shape else None
 
     @outside_inference_mode
     def read(self) -> Tensor:
@@ -69,14 +69,22 @@ class ExactWeight:
             high = torch.empty_like(master.low, dtype=weight.dtype)
             split.SplitMasters([high], [master.low]).store_whole([values.float()])
             weight.copy_(high)
-        elif master is not None:
+        elif master is not None and master.values is not None:
             master.assign(values)
+        elif master is not None:
+            weight.copy_(values)  # A master of 16 bits is only the weight.
         else:
             weight.copy_(values)
-            has_no_low_bits = self.master is not None and self.master.bits == 16
-            if weight.dtype in HALF_DTYPES and not has_no_low_bits:
-                values = values.to("cpu", torch.float32)
-                self.values = None if torch.equal(values.to(weight.dtype), values) else values
+            self.write_low_bits(values)
+
+    @outside_inference_mode
+    def write_low_bits(self, values: Tensor) -> None:
+        """As `write`, for a weight that is a rounding of `values` already. It may have rounded ties either way."""
+        if self._fitting_master() is not None:
+            self.write(values)
+        elif self.weight.dtype in HALF_DTYPES:
+            values = values.to("cpu", torch.float32)
+            self.values = None if torch.equal(values.to(self.weight.dtype), values) else values
 
 
 def exact(weight: Tensor) -> ExactWeight:
@@ -98,7 +106,7 @@ def cast_exactly(model: nn.Module, dtype: torch.dtype) -> None:
     while before:
         weight, values = before.popitem()
         if weight.dtype is dtype:
-            exact(weight).write(values)
+            exact(weight).write_low_bits(values)
 
 
 def widen_for_good(model: nn.Module) -> None:

@@ -160,7 +160,7 @@ class AmpStepPrecision(Precision):
         """Restores what `state_dict` returned, if this is `fit`."""
         if self._run is not None and self._run.is_active:
             self._run.step.load_beside_optimizer(state_dict)
-            self._run.step.keep_masters(self._run.trainer.lightning_module)
+            self._run.step.keep_masters(self._run.trainer.lightning_module, are_loaded=True)
 
     def teardown(self) -> None:
         """Ends the run. The step stays, to be saved or looked at, and follows the model to the CPU."""

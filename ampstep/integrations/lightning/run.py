@@ -136,6 +136,7 @@ class Run:
         return loss
 
     def _reevaluate(self, closure: Callable[[], Any]) -> Any:
+        self.step.start_masters()
         losses = []
 
         def evaluate(scale: float) -> Any:
@@ -150,6 +151,8 @@ class Run:
         return losses[0]
 
     def end(self) -> None:
+        if self.is_active:
+            self.step.keep_masters(self._module)
         self._exit.close()
         self.is_active = False
 

@@ -58,11 +58,12 @@ class LightningStep(DrivenStep):
             weight.master = slot.master
             weight.write(values)
 
-    def keep_masters(self, model: nn.Module) -> None:
-        """Lets the masters, as they are now, stand for the weights' full-precision values."""
+    def keep_masters(self, model: nn.Module, are_loaded: bool = False) -> None:
+        """Leaves the masters with the model. One that was never started counts only if they `are_loaded`."""
         weights = {each.weight: each for each in track(model)}
         for slot in self._inner.parameters.slots_with_masters():
-            if (weight := weights.get(slot.parameter)) is not None:
+            weight = weights.get(slot.parameter)
+            if weight is not None and (are_loaded or slot.parameter not in self._waiting):
                 weight.master, weight.values = slot.master, None
                 self._waiting.pop(slot.parameter, None)
 
