@@ -227,7 +227,7 @@ def test_refusals():
         {"cuda_sync": "no"},
         {"engine": "fast"},
         {"on_stray_grad": "keep"},
-        {"storage": "12/3"},
+        {"storage": "small"},
         {"shared_model": torch.nn.Identity()},
         {"max_norm": 1.0},
     ],

@@ -48,7 +48,7 @@ def test_a_slow_average_of_a_bf16_model_with_validation(storage, fit):
     assert round(expected, 3) == 0.964
 
 
-@pytest.mark.parametrize("kind", CALLBACKS)
+@pytest.mark.parametrize("kind", ["ema", "swa", pytest.param("mean", marks=pytest.mark.full)])
 def test_the_average_in_validation_in_a_checkpoint_and_in_the_end(kind, storage, fit, tmp_path):
     def job(make):
         module = Slope(rate=2e-3)
@@ -67,7 +67,7 @@ def test_the_average_in_validation_in_a_checkpoint_and_in_the_end(kind, storage,
     torch.testing.assert_close(*seen, rtol=0, atol=2**-8 + 1e-4)
 
 
-@pytest.mark.parametrize("kind", CALLBACKS)
+@pytest.mark.parametrize("kind", ["ema", "swa", pytest.param("mean", marks=pytest.mark.full)])
 def test_a_bf16_model_resumes_exactly(kind, storage, fit, tmp_path):
     def run(*callbacks, **options):
         module = cast_model(Slope(), torch.bfloat16)

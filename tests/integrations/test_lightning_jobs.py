@@ -68,11 +68,7 @@ def folder_for(make, tmp_path):
 @pytest.mark.parametrize(("mode", "storage"), [("bf16", None), ("bf16", "32/16"), ("bf16", "24/8"), ("fp16", None)])
 @pytest.mark.parametrize("validates_first", [False, True])
 def test_the_masters_start_at_the_fp32_values(mode, storage, validates_first, trainer):
-    class Looking(Slope):
-        def on_train_start(self):
-            self.first = exact_state(self)
-
-    module, ours = Looking(), trainer(AmpStepPrecision(f"{mode}-master", storage=storage), max_epochs=1, max_steps=0)
+    module, ours = Slope(), trainer(AmpStepPrecision(f"{mode}-master", storage=storage), max_epochs=1, max_steps=0)
     if validates_first:
         trainer(AmpStepPrecision(f"{mode}-master")).validate(module, verbose=False)
     ours.fit(module)
@@ -109,6 +105,7 @@ def test_a_part_that_rests_for_a_phase_or_is_edited_between_two(storage, trainer
             module.backbone.requires_grad_(trains)
             fitted(trainer(make(), max_epochs=1), module).head.bias.data.fill_(5.0 - phase)
         state = exact_state(fitted(trainer(make(), max_epochs=1), module))
+        # Under Compact an edited weight keeps its old low bits, which are worth less than its last bit.
         assert state.pop("head.bias").tolist() == pytest.approx([2 - 4e-4] * 2, abs=0.008 if storage else 1e-6)
         return state
 
@@ -126,7 +123,7 @@ def test_the_masters_go_with_the_model(trainer):
 
 @with_each_storage
 @pytest.mark.parametrize("weights_only", [False, True])
-@pytest.mark.parametrize("stage", ["test", "validate"])
+@pytest.mark.parametrize("stage", ["test", pytest.param("validate", marks=pytest.mark.full)])
 def test_the_best_checkpoint_and_another_fit(stage, weights_only, storage, trainer, tmp_path):
     def job(make):
         best = ModelCheckpoint(folder_for(make, tmp_path), monitor="error", save_weights_only=weights_only)
@@ -225,14 +222,11 @@ def test_a_checkpoint_on_an_exception(storage, trainer, tmp_path):
 
 
 @with_each_storage
-@pytest.mark.parametrize("finder", ["lr_find", "scale_batch_size", "LearningRateFinder", "BatchSizeFinder"])
+@pytest.mark.parametrize("finder", ["lr_find", "scale_batch_size", "LearningRateFinder"])
 def test_the_tuner_leaves_no_trace(finder, storage, trainer):
     def job(make):
-        callbacks = {
-            "LearningRateFinder": [LearningRateFinder(1e-3, 0.1, 3, update_attr=False)],
-            "BatchSizeFinder": [BatchSizeFinder(steps_per_trial=1, max_trials=2)],
-        }
-        module, current = Slope(optimizer=torch.optim.AdamW), trainer(make(), callbacks=callbacks.get(finder, []))
+        callbacks = [LearningRateFinder(1e-3, 0.1, 3, update_attr=False)] if finder == "LearningRateFinder" else []
+        module, current = Slope(optimizer=torch.optim.AdamW), trainer(make(), callbacks=callbacks)
         module.backbone.bias.requires_grad_(False)
         if finder == "lr_find":
             Tuner(current).lr_find(module, min_lr=1e-3, max_lr=0.1, num_training=3, update_attr=False)
@@ -240,6 +234,23 @@ def test_the_tuner_leaves_no_trace(finder, storage, trainer):
             Tuner(current).scale_batch_size(module, steps_per_trial=1, max_trials=2)
         module.backbone.bias.requires_grad_(True)
         return exact_state(fitted(current, module))
+
+    assert_follows(job, storage)
+
+
+@with_each_storage
+def test_a_search_for_the_batch_size_that_runs_out_of_memory_in_mid_window(storage, trainer):
+    class Hungry(Slope):
+        def training_step(self, batch, batch_idx):
+            if self.batch_size > 2 and batch_idx == 1:
+                raise RuntimeError("CUDA out of memory.")
+            return super().training_step(batch, batch_idx)
+
+    def job(make):
+        finder = BatchSizeFinder(steps_per_trial=1, max_trials=3)
+        module = fitted(trainer(make(), callbacks=[finder], accumulate_grad_batches=2), Hungry())
+        assert module.batch_size == 2
+        return exact_state(module)
 
     assert_follows(job, storage)
 
@@ -265,8 +276,8 @@ def test_a_resume_before_the_backbone_is_unfrozen_is_exact(storage, trainer, tmp
 @pytest.mark.parametrize("lottery", [False, True])
 def test_pruning(lottery, storage, trainer):
     def job(make):
-        pruning = ModelPruning("l1_unstructured", amount=0.2, use_global_unstructured=False)
-        pruning._use_lottery_ticket_hypothesis = lottery
+        options = {"amount": 0.2, "use_global_unstructured": False, "use_lottery_ticket_hypothesis": lottery}
+        pruning = ModelPruning("l1_unstructured", **options)
         state = exact_state(fitted(trainer(make(), callbacks=[pruning])))
         assert (state["head.weight"].abs() < 1e-30).any()
         return state

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +19,9 @@ from ampstep.integrations.lightning import averaging
 from ampstep.integrations.lightning.checkpoint_io import local_path
 from ampstep.integrations.lightning.exact_weights import exact, track
 from ampstep.integrations.patching import intercepted
+from ampstep.tensors.layout import place_of
 from ampstep.tensors.precision import HALF_DTYPES
+from ampstep.tensors.spill import spilled
 from ampstep.weights.saved_master import is_rounding
 
 _FROZEN = "ampstep_frozen_weights"
@@ -33,26 +36,42 @@ def wrap_saving(trainer: Trainer) -> None:
 def _save(
     trainer: Trainer, save: Callable[..., None], filepath: Any, weights_only: Any = None, *args: Any, **kwargs: Any
 ) -> None:
-    step = getattr(trainer.precision_plugin, "step", None)
+    step, path = getattr(trainer.precision_plugin, "step", None), local_path(filepath)
+    # The file's own folder may not exist yet, and making that is rank 0's job.
+    folder = path and next(each for each in path.parents if each.is_dir())
     with ExitStack() as stack:
         if weights_only:
-            widened = partial(_widened, trainer)
+            is_tight = step is not None and step.is_compact and trainer.lightning_module.device.type == "cpu"
+            widened = partial(_widened, trainer, folder if is_tight else None)
             stack.enter_context(intercepted(trainer.strategy, "lightning_module_state_dict", widened))
         elif step is not None:
-            path = local_path(filepath)  # Its folder may not exist yet, and making that is rank 0's job.
-            stack.enter_context(step.saving_in(path and next(each for each in path.parents if each.is_dir())))
+            stack.enter_context(step.saving_in(folder))
         save(filepath, weights_only, *args, **kwargs)
 
 
-def _widened(trainer: Trainer, state_dict: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """The model's state with trained weights in fp32, for a checkpoint that has no other place for their masters."""
-    state, wide = state_dict(), dict[Tensor, Tensor]()
-    for name, weight in _half_weights(trainer).items() if trainer.is_global_zero else ():
-        if name in state and exact(weight).master is not None and not is_dtensor(weight):
-            if weight not in wide:
-                wide[weight] = exact(weight).read().cpu()
-            state[name] = wide[weight]
+def _widened(trainer: Trainer, folder: Path | None, state_dict: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """The model's state with trained weights in fp32, for a checkpoint that has no other place for their masters.
+
+    With a `folder`, the fp32 copies lie in a temporary file there.
+    """
+    state = state_dict()
+    trained = {
+        name: weight
+        for name, weight in _half_weights(trainer).items()
+        if trainer.is_global_zero and exact(weight).master is not None and _is_same(state.get(name), weight)
+    }
+    if weights := list(dict.fromkeys(trained.values())):
+        copies = (exact(each).read().cpu() for each in weights)
+        wide = dict(zip(weights, copies if folder is None else spilled(copies, folder), strict=True))
+        state.update({name: wide[weight] for name, weight in trained.items()})
     return state
+
+
+def _is_same(saved: object, weight: Tensor) -> bool:
+    """Whether the state has the weight itself, and not a gathered one or one that the model has worked out."""
+    return (
+        type(saved) is Tensor and not is_dtensor(weight) and saved.numel() > 0 and place_of(saved) == place_of(weight)
+    )
 
 
 def _half_weights(trainer: Trainer) -> dict[str, Tensor]:
