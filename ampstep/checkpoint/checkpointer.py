@@ -33,10 +33,7 @@ class Checkpointer:
         return without_empty({"version": VERSION, "run": seal(draft.run, "run", self._log), **draft.state})
 
     def load(self, state: Mapping[str, Any], strict: bool, has_optimizer_state: bool) -> None:
-        run = checked_run(state)
-        check_optimizers(self._parameters, run["optimizers"])
-        run = {**run, "parameters": _in_the_steps_order(self._parameters, run)}
-        saved = Saved(state, run, _match_parameters(self._parameters, run), strict, has_optimizer_state)
+        saved = self._matched(state, strict, has_optimizer_state)
         loads = [section.prepare_load(saved) for section in self._sections]
         load_stateful = self._stateful.prepare_load(saved)
 
@@ -52,6 +49,19 @@ class Checkpointer:
                     "partly loaded: load it again before training.",
                 )
                 raise
+
+    def load_only(self, kind: type[Section], state: Mapping[str, Any]) -> None:
+        """Loads the section of that class, and leaves the rest of the step as it is."""
+        section = next(each for each in self._sections if isinstance(each, kind))
+        load = section.prepare_load(self._matched(state, strict=False, has_optimizer_state=False))
+        with Uninterrupted(), torch.no_grad():
+            load()
+
+    def _matched(self, state: Mapping[str, Any], strict: bool, has_optimizer_state: bool) -> Saved:
+        run = checked_run(state)
+        check_optimizers(self._parameters, run["optimizers"])
+        run = {**run, "parameters": _in_the_steps_order(self._parameters, run)}
+        return Saved(state, run, _match_parameters(self._parameters, run), strict, has_optimizer_state)
 
 
 def checked_run(state: Mapping[str, Any]) -> Mapping[str, Any]:
