@@ -17,7 +17,9 @@ OVERRIDDEN = (
     "_clip_grad_norm",
     "_get_grad_norm",
     "_save_optimizer_and_scheduler",
+    "_load_callback_state",
     "_load_optimizer_and_scheduler",
+    "_load_best_model",
 )
 
 
@@ -27,6 +29,11 @@ def check_version() -> None:
         raise UnsupportedError(
             f"The Trainer of transformers {transformers.__version__} has no {missing[0]}. ampstep supports {SUPPORTED}."
         )
+
+
+def is_trainers_own(method: Any) -> bool:
+    """Whether no subclass has overridden this bound method."""
+    return getattr(method, "__func__", None) is getattr(transformers.Trainer, getattr(method, "__name__", ""), ())
 
 
 def tell_of_skip(optimizer: Any, skipped: bool) -> None:

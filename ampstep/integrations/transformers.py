@@ -1,26 +1,27 @@
 """`transformers.Trainer` with the step inside. docs/trainer.md tells what changes."""
 
-from collections.abc import Callable, Iterator, Mapping
+import gc
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
-from transformers import Trainer, TrainerCallback
+from torch import Tensor, nn
+from transformers import Trainer
 
+from ampstep._log import logger
 from ampstep.compat import frameworks, torch_internals, trainer_internals
-from ampstep.errors import CheckpointError, UnsupportedError
-from ampstep.integrations.driven_step import BeforeUpdate, DrivenStep, checked_options, has_own_clipping, overrides
-from ampstep.integrations.patching import intercepted
-from ampstep.result import StepResult
+from ampstep.errors import CheckpointError, list_names
+from ampstep.integrations.driven_step import checked_options
+from ampstep.integrations.trainer import files
+from ampstep.integrations.trainer.between_runs import FreshHooks, KeptMasters, living_masters
+from ampstep.integrations.trainer.run import Run
 from ampstep.step import OptimizerStep
 from ampstep.tensors.precision import HALF_DTYPES
 
 __all__ = ["AmpStepMixin", "AmpStepTrainer"]
 
-_FILE = "ampstep.pt"
 _TRAINERS_OWN = {
     "accumulation_steps": "TrainingArguments(gradient_accumulation_steps=...)",
     "scheduler": "TrainingArguments(lr_scheduler_type=...), or Trainer's optimizers=(optimizer, scheduler)",
@@ -42,8 +43,12 @@ class AmpStepMixin(_Base):
     def __init__(self, *args: Any, step_options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         trainer_internals.check_version()
         self._ampstep_options = checked_options({} if step_options is None else step_options, _TRAINERS_OWN)
-        self._ampstep_run: _Run | None = None
+        self._ampstep_run: Run | None = None
+        self._ampstep_fresh_hooks: FreshHooks | None = None
+        self._ampstep_has_loaded_model = False
         super().__init__(*args, **kwargs)
+        # In `trainer = AmpStepTrainer(model, ...)` an earlier trainer of that name is alive now, but not by `train()`.
+        self._ampstep_kept: KeptMasters | None = KeptMasters.of_other_steps(self._ampstep_model)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -55,7 +60,19 @@ class AmpStepMixin(_Base):
         """The step, once training has begun."""
         return None if self._ampstep_run is None else self._ampstep_run.step
 
+    @property
+    def _ampstep_model(self) -> nn.Module:
+        assert self.model is not None
+        return self.model
+
     # Trainer's public methods.
+
+    def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
+        """A new model, as in each trial of a hyperparameter search, inherits nothing from the last one."""
+        self._ampstep_run = self._ampstep_kept = None
+        if self._ampstep_fresh_hooks is not None:
+            self._ampstep_fresh_hooks.restore()
+        return super().call_model_init(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
         """Refuses DeepSpeed, FSDP1 and XLA."""
@@ -93,25 +110,19 @@ class AmpStepMixin(_Base):
     # Trainer's private methods, which `trainer_internals.OVERRIDDEN` lists.
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        """Keeps 16-bit parameters through a load. PEFT would replace a 16-bit adapter by a new fp32 one."""
-        model: Any = self.model
-        before = [
-            (module, name, parameter, parameter.dtype)
-            for module in model.modules()
-            for name, parameter in module.named_parameters(recurse=False)
-            if parameter.dtype in HALF_DTYPES and not torch_internals.is_dtensor(parameter)
-        ]
-        super()._load_from_checkpoint(*args, **kwargs)
-        for module, name, parameter, dtype in before:
-            if (loaded := getattr(module, name)).dtype != dtype:
-                parameter.data = loaded.data.to(dtype)
-                setattr(module, name, parameter)
+        with _keeping_16_bit_parameters(self._ampstep_model):
+            super()._load_from_checkpoint(*args, **kwargs)
+        self._ampstep_has_loaded_model = True
 
     def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
         """One attempt at training, which gets a step of its own."""
-        self._ampstep_run = None
-        with ExitStack() as self._ampstep_exit:
-            return super()._inner_training_loop(batch_size, *args, **kwargs)
+        if self._ampstep_run is not None and self.args.auto_find_batch_size:
+            self._ampstep_run.step.let_go_of_ddp()  # Trainer is about to wrap the model again.
+        try:
+            with ExitStack() as self._ampstep_exit:
+                return super()._inner_training_loop(batch_size, *args, **kwargs)
+        finally:
+            self._ampstep_kept = KeptMasters(self._ampstep_model)
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         prepared = super()._prepare_for_training(*args, **kwargs)  # type: ignore[no-untyped-call]
@@ -127,118 +138,83 @@ class AmpStepMixin(_Base):
         return self._ampstep_run.close_window()
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        with _bare_optimizer_under_fsdp(self, saves=True):
+        if (run := self._ampstep_run) is None:
             super()._save_optimizer_and_scheduler(output_dir)
-        if (run := self._ampstep_run) is not None and (self.args.should_save or run.step.saves_collectively):
-            state = run.step.state_beside_optimizer()
-            if self.args.should_save and (self.args.process_index == 0 or not run.step.saves_collectively):
-                torch.save(state, Path(output_dir, _FILE))
+            return
+        mark = files.marks_in(self.state)[files.MARK] = f"{run.name}-{self.state.global_step}"
+        with run.step.saving_in(output_dir):
+            with _bare_optimizer_under_fsdp(self, saves=True):
+                super()._save_optimizer_and_scheduler(output_dir)
+            if self.args.should_save or run.step.saves_collectively:
+                state = run.step.state_beside_optimizer()
+                if self.args.should_save and (self.args.process_index == 0 or not run.step.saves_collectively):
+                    torch.save(state | {files.MARK: mark}, Path(output_dir, files.FILE))
+
+    def _load_callback_state(self) -> None:
+        """Takes the mark out of the state that was loaded, or Trainer would warn of an unknown callback."""
+        files.marks_in(self.state).pop(files.MARK, None)
+        super()._load_callback_state()
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None:
             return
-        run = self._ampstep_begin()  # The step must exist first, or torch would round the state to 16 bits.
-        with _bare_optimizer_under_fsdp(self, saves=False):
-            super()._load_optimizer_and_scheduler(checkpoint)
-        if not (path := Path(checkpoint, _FILE)).exists():  # The stock Trainer saved this checkpoint.
-            return
-        try:
-            state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        except Exception as error:  # torch raises another kind for each way in which a file can be wrong.
-            raise CheckpointError(
-                f"{path} cannot be read ({type(error).__name__}: {str(error)[:200]}). Resume from another checkpoint, "
-                "or delete that file to go on without the masters' low bits and the hooks' state."
-            ) from error
-        run.step.load_beside_optimizer(state)
+        last = None if self.step is None else (self.step.updates, self.step.skips)
+        step = self._ampstep_begin().step  # The step must exist first, or torch would round the state to 16 bits.
+        load = super()._load_optimizer_and_scheduler
+        is_stock = trainer_internals.is_trainers_own(load)  # A subclass may have its own way to load.
+        if step.is_compact and is_stock and not self.is_fsdp_enabled and files.has_optimizer_files(checkpoint):
+            files.load_compact_optimizer(self.optimizer, self.lr_scheduler, checkpoint)
+        else:
+            with _bare_optimizer_under_fsdp(self, saves=False):
+                load(checkpoint)
+        if last is not None and not self._ampstep_has_loaded_model:
+            # `auto_find_batch_size` tries again with the weights that the last attempt has left, so their masters stay.
+            step.set_counts(*last)
+        elif (state := files.read_step_state(checkpoint)) is not None:
+            step.load_beside_optimizer(state)
+        else:
+            step.drop_low_bits()
+            if last is not None and self._ampstep_fresh_hooks is not None:
+                self._ampstep_fresh_hooks.restore()
+        self._ampstep_has_loaded_model = False
 
-    def _ampstep_begin(self) -> "_Run":
+    def _load_best_model(self) -> None:
+        """Gives the model the best checkpoint's masters too. The optimizer and the hooks stay as training left them."""
+        with _keeping_16_bit_parameters(self._ampstep_model):
+            super()._load_best_model()
+        if self._ampstep_run is None or not (step := self._ampstep_run.step).slots_with_masters():
+            return
+        step.drop_low_bits()
+        folder, why = str(self.state.best_model_checkpoint), "It was saved by save_only_model=True or another Trainer."
+        try:
+            if not self.args.save_only_model and (state := files.read_step_state(folder)) is not None:
+                step.load_masters(state)
+                return
+        except CheckpointError as error:  # The run is complete, and must not be lost over this.
+            why = str(error)
+        logger.warning(f"The best model has only the 16 bits of its weights, since {folder} gave no masters. {why}")
+
+    def _ampstep_begin(self) -> Run:
         """Builds this attempt's step, unless it exists. The model must be wrapped, and the optimizer made."""
-        if self._ampstep_run is None:
-            self._ampstep_run = _Run(self, self._ampstep_options, self._ampstep_exit)
-        return self._ampstep_run
+        last = self._ampstep_run
+        if last is not None and last.is_active:
+            return last
+        if self._ampstep_fresh_hooks is None:
+            self._ampstep_fresh_hooks = FreshHooks(self._ampstep_options, copies_states=self.model_init is not None)
+        inherited = {master.weight for master in living_masters(self._ampstep_model)}
+        run = self._ampstep_run = Run(self, self._ampstep_options, self._ampstep_exit)
+        run.step.adopt_frozen(inherited)
+        if last is not None:
+            run.step.take_scale_from(last.step)
+        self._ampstep_kept = last = None
+        if inherited:
+            gc.collect()  # While the last step lives, each update would have to look after the masters for both.
+            _warn_of_lost_masters(self._ampstep_model, inherited - run.step.slots_with_masters().keys())
+        return run
 
 
 class AmpStepTrainer(AmpStepMixin, Trainer):
     """`transformers.Trainer` with the step inside. It takes Trainer's arguments, and `step_options` for the step."""
-
-
-class _Run:
-    """One call of `train()`. Trainer's loop runs as ever, but its backward passes go to the step.
-
-    The update happens in a window's last backward pass, so the loop's own `optimizer.step()` has nothing to do.
-    """
-
-    def __init__(self, trainer: Any, options: Mapping[str, Any], stack: ExitStack) -> None:
-        self._trainer, self._optimizer = trainer, frameworks.bare_optimizer(trainer.optimizer)
-        self._result: StepResult | None = None
-        self._has_told_callbacks = False
-        self._mode: str | None = None
-        chosen = self._with_arguments(dict(options))
-        self.step = DrivenStep(self._optimizer, trainer.model_wrapped, **chosen)
-        if self.step.reevaluates:
-            name = type(self._optimizer).__name__
-            raise UnsupportedError(f"{name} re-evaluates the loss, and Trainer has no closure. Use another optimizer.")
-        # Otherwise the forward pass is the stock Trainer's: under Accelerate's autocast, or in the weights' dtype.
-        self.autocasts = chosen["precision"] not in ("auto", "fp32") and not trainer.accelerator.native_amp
-        stack.callback(self.step.discard)
-        stack.enter_context(intercepted(trainer.accelerator, "backward", self._backward))
-        stack.enter_context(intercepted(trainer.optimizer, "step", lambda *_, **__: None))
-        stack.enter_context(intercepted(trainer.callback_handler, "on_pre_optimizer_step", self._tell_callbacks_once))
-        for mode in ("train", "eval") if hasattr(self._optimizer, "eval") else ():
-            stack.enter_context(intercepted(trainer.optimizer, mode, partial(self._switch, mode)))
-
-    def _with_arguments(self, options: dict[str, Any]) -> dict[str, Any]:
-        """Fills in what `TrainingArguments` say."""
-        accelerator, args = self._trainer.accelerator, self._trainer.args
-        asked = "fp16" if args.fp16 else "bf16" if args.bf16 else accelerator.mixed_precision
-        options.setdefault("precision", asked if asked in ("fp16", "bf16") else "auto")
-        options.setdefault("loss_scale", accelerator.scaler)
-        clips = not has_own_clipping(options) and args.max_grad_norm is not None and args.max_grad_norm > 0
-        callbacks = self._trainer.callback_handler.callbacks
-        # Gradients go on `.grad` only if a callback looks at them, since that takes time and memory.
-        if not any(overrides(each, TrainerCallback, "on_pre_optimizer_step") for each in callbacks):
-            return options | ({"max_grad_norm": args.max_grad_norm} if clips else {})
-        if clips:
-            return options | {"clip": self._clip_and_tell_callbacks}
-        return options | {"hooks": [*options["hooks"], BeforeUpdate(self._tell_callbacks)]}
-
-    def _backward(self, _: object, loss: Tensor, **options: Any) -> None:
-        """Stands in for `accelerator.backward`. Trainer divides its losses to be summed, but the step takes a mean."""
-        trainer, step = self._trainer, self.step
-        length = trainer.current_gradient_accumulation_steps
-        closes = trainer.accelerator.sync_gradients
-        if self._result is not None or closes != (step.pending + 1 == length) or options:
-            raise _other_backward()
-        result = step.feed(loss * length, closes)
-        self._result = result if closes else None
-
-    def close_window(self) -> float:
-        result, self._result = self._result, None
-        if result is None or result.grad_norm is None:
-            raise _other_backward()
-        trainer_internals.tell_of_skip(self._trainer.optimizer, result.skipped)
-        torch_internals.mark_stepped(self._trainer.optimizer)
-        return result.grad_norm
-
-    def _clip_and_tell_callbacks(self, parameters: list[Tensor]) -> None:
-        torch.nn.utils.clip_grad_norm_(parameters, self._trainer.args.max_grad_norm)
-        self._tell_callbacks()
-
-    def _tell_callbacks(self) -> None:
-        trainer = self._trainer
-        trainer.control = trainer.callback_handler.on_pre_optimizer_step(trainer.args, trainer.state, trainer.control)
-        self._has_told_callbacks = True
-
-    def _tell_callbacks_once(self, tell: Callable[..., Any], args: Any, state: Any, control: Any, **more: Any) -> Any:
-        """Drops the loop's own `on_pre_optimizer_step`, which comes after the update, unless the step has made none."""
-        has_told, self._has_told_callbacks = self._has_told_callbacks, False
-        return control if has_told else tell(args, state, control, **more)
-
-    def _switch(self, mode: str, switch: Callable[[], None]) -> None:
-        """Calls a schedule-free optimizer's `train()` or `eval()`, which writes weights and so needs the masters."""
-        with self.step.fp32_weights() if mode != self._mode else ExitStack():
-            switch()
-        self._mode = mode
 
 
 @contextmanager
@@ -261,8 +237,25 @@ def _bare_optimizer_under_fsdp(trainer: Any, *, saves: bool) -> Iterator[None]:
         trainer.optimizer = wrapper
 
 
-def _other_backward() -> UnsupportedError:
-    return UnsupportedError(
-        "training_step must call self.accelerator.backward(loss) exactly once, with no other arguments, for the step "
-        "to count the micro-batch. Add up the losses, and make one call."
-    )
+@contextmanager
+def _keeping_16_bit_parameters(model: nn.Module) -> Iterator[None]:
+    """Around a load, in which PEFT replaces a 16-bit adapter by a new fp32 one that no optimizer has."""
+    before = [
+        (module, name, parameter, parameter.dtype)
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if parameter.dtype in HALF_DTYPES and not torch_internals.is_dtensor(parameter)
+    ]
+    yield
+    for module, name, parameter, dtype in before:
+        if (loaded := getattr(module, name)).dtype != dtype:
+            parameter.data = loaded.data.to(dtype)
+            setattr(module, name, parameter)
+
+
+def _warn_of_lost_masters(model: nn.Module, weights: set[Tensor]) -> None:
+    if names := [name for name, each in model.named_parameters() if each in weights and each.dtype in HALF_DTYPES]:
+        logger.warning(
+            f"These weights were trained before, but the optimizer no longer has them, so they lose their masters' low "
+            f"bits: {list_names(names)}. To keep those, leave the weights in the optimizer and only freeze them."
+        )

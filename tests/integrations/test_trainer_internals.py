@@ -8,7 +8,7 @@ pytest.importorskip("accelerate")
 from ampstep import UnsupportedError
 from ampstep.compat import trainer_internals
 from ampstep.integrations.transformers import AmpStepMixin, AmpStepTrainer
-from tests.integrations.trainer_runs import build, trained
+from tests.integrations.trainer_runs import build, rows, trained
 
 pytestmark = pytest.mark.cpu_only
 
@@ -27,15 +27,20 @@ def test_the_stock_trainer_calls_each_in_this_order(tmp_path):
 
     watched = type("Watched", (transformers.Trainer,), {name: recording(name) for name in trainer_internals.OVERRIDDEN})
     trained(transformers.Trainer, tmp_path, save_strategy="steps", save_steps=1, max_steps=1)
-    trained(watched, tmp_path, save_strategy="steps", save_steps=1, max_steps=2, resume=tmp_path / "checkpoint-1")
+    best = {"load_best_model_at_end": True, "eval_strategy": "steps", "options": {"eval_dataset": rows(2)}}
+    trained(
+        watched, tmp_path, save_strategy="steps", save_steps=1, max_steps=2, resume=tmp_path / "checkpoint-1", **best
+    )
     assert calls == [
         "_load_from_checkpoint",
         "_inner_training_loop",
+        "_load_callback_state",
         "_prepare_for_training",
         "_load_optimizer_and_scheduler",
         "_clip_grad_norm",
         "_get_grad_norm",
         "_save_optimizer_and_scheduler",
+        "_load_best_model",
     ]
 
 

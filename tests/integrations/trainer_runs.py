@@ -1,5 +1,6 @@
 """A tiny GPT-2 on rows of unequal length, under any Trainer."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -81,3 +82,48 @@ def assert_as_stock(ours, stock, tolerance=2e-5):
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=0)
     torch.testing.assert_close(model_weights(ours), model_weights(stock), rtol=0, atol=tolerance / 10)
     assert len(found) > 1
+
+
+class Line(torch.nn.Module):
+    """Weights of 1.0, each with a gradient of 1. Under `SLOWLY` an update takes 2e-4 off, which bf16 cannot hold."""
+
+    def __init__(self, dtype=torch.bfloat16, size=8):
+        super().__init__()
+        self.first, self.second = (torch.nn.Parameter(torch.ones(size, dtype=dtype)) for _ in range(2))
+
+    def forward(self, input_ids, labels):
+        return {"loss": self.first.float().sum() + self.second.float().sum()}
+
+
+SLOWLY = {
+    "optim": "sgd",
+    "learning_rate": 2e-4,
+    "lr_scheduler_type": "constant",
+    "warmup_steps": 0,
+    "weight_decay": 0,
+    "max_grad_norm": 0,
+    "gradient_accumulation_steps": 1,
+}
+
+
+def exact_weights(trainer):
+    """The model's parameters by name, at their masters' precision."""
+    with trainer.step.fp32_weights() if hasattr(trainer, "step") else nullcontext():
+        return {name: whole(each).float() for name, each in trainer.model.named_parameters()}
+
+
+def distance(found, expected, start):
+    """How far `found` is from `expected`, as a share of how far that has moved from `start`."""
+    found, expected, start = (torch.cat([each[key].flatten() for key in expected]) for each in (found, expected, start))
+    return ((found - expected).norm() / (expected - start).norm()).item()
+
+
+def best_after(update):
+    """Arguments and options with which the checkpoint of that update is the best one."""
+
+    class Scoring(transformers.TrainerCallback):
+        def on_evaluate(self, args, state, control, metrics, **_):
+            metrics["eval_loss"] = abs(state.global_step - update)
+
+    arguments = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 2, "save_steps": 2}
+    return arguments | {"load_best_model_at_end": True}, {"callbacks": [Scoring()], "eval_dataset": rows(2)}

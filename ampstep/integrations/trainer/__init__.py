@@ -1,0 +1,1 @@
+"""The parts behind `integrations/transformers.py`. None of them is public."""
