@@ -1,7 +1,7 @@
 """`transformers.Trainer` with the step inside. docs/trainer.md tells what changes."""
 
 import gc
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ from ampstep._log import logger
 from ampstep.compat import frameworks, torch_internals, trainer_internals
 from ampstep.errors import CheckpointError, list_names
 from ampstep.integrations.driven_step import checked_options
+from ampstep.integrations.patching import intercepted
 from ampstep.integrations.trainer import files
 from ampstep.integrations.trainer.between_runs import FreshHooks, KeptMasters, living_masters
 from ampstep.integrations.trainer.run import Run
@@ -125,7 +126,11 @@ class AmpStepMixin(_Base):
             self._ampstep_kept = KeptMasters(self._ampstep_model)
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        prepared = super()._prepare_for_training(*args, **kwargs)  # type: ignore[no-untyped-call]
+        with ExitStack() as stack:
+            if getattr(self.optimizer, "state", None) and living_masters(self._ampstep_model):
+                # To place an earlier trainer's optimizer, Accelerate would save and load it, which rounds its state.
+                stack.enter_context(intercepted(self.accelerator, "prepare_optimizer", _without_placing))
+            prepared = super()._prepare_for_training(*args, **kwargs)  # type: ignore[no-untyped-call]
         self._ampstep_begin()
         return prepared
 
@@ -251,6 +256,10 @@ def _keeping_16_bit_parameters(model: nn.Module) -> Iterator[None]:
         if (loaded := getattr(module, name)).dtype != dtype:
             parameter.data = loaded.data.to(dtype)
             setattr(module, name, parameter)
+
+
+def _without_placing(prepare: Callable[..., Any], optimizer: Any, device_placement: object = None) -> Any:
+    return prepare(optimizer, device_placement=False)
 
 
 def _warn_of_lost_masters(model: nn.Module, weights: set[Tensor]) -> None:

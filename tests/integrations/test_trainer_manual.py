@@ -60,9 +60,8 @@ def test_merging_an_adapter():
     llama(torch.bfloat16).save_pretrained("base")
     names = run("PEFT and merge_and_unload", model_name="base")
     exact, layer = exact_weights(names["trainer"]), "base_model.model.model.layers.0.self_attn.v_proj"
-    base, a, b = (
-        exact[f"{layer}.{part}.weight"].double() for part in ("base_layer", "lora_A.default", "lora_B.default")
-    )
+    parts = "base_layer", "lora_A.default", "lora_B.default"
+    base, a, b = (exact[f"{layer}.{part}.weight"].double() for part in parts)
     moved = names["merged"].model.layers[0].self_attn.v_proj.weight - base
     assert has_low_bits(b) and (moved - b @ a).norm() < 0.01 * (b @ a).norm()
 

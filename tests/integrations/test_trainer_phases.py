@@ -118,6 +118,24 @@ def test_a_deleted_trainer_takes_its_masters_with_it(storage, tmp_path):
     assert_at(trainer, 0.999)
 
 
+def test_an_optimizer_that_passes_to_a_new_trainer_keeps_its_fp32_state(tmp_path):
+    optimizer = torch.optim.SGD((model := Line()).parameters(), lr=2e-4, momentum=0.9)
+    for _ in range(2):
+        trainer = trainer_on(model, tmp_path, options={"optimizers": (optimizer, None)})
+        trainer.train()
+    assert optimizer.state[model.first]["momentum_buffer"][0].item() == pytest.approx(10 * (1 - 0.9**10), rel=1e-6)
+
+
+@each_storage
+def test_a_cast_for_evaluation_to_another_dtype_leaves_a_model_that_trains(storage, tmp_path):
+    trainer = trainer_on(Line(), tmp_path, storage, step={"loss_scale": 1}, fp16_full_eval=True)
+    trainer.train()
+    trainer.evaluate(trainer.train_dataset[:2])
+    trainer.train()
+    assert trainer.step.precision == "fp16-master"
+    assert_at(trainer, 0.999)
+
+
 def test_the_loss_scale_goes_on(tmp_path):
     trainer = trainer_on(Line(torch.float16), tmp_path, step={"loss_scale": LossScale(2.0**17)})
     for skips in (2, 0):  # A gradient of 1 overflows fp16 at 2**17 and at 2**16.
