@@ -81,7 +81,7 @@ def test_other_packages_optimizers_through_a_resume_and_a_second_phase(optim, tm
     pytest.importorskip(PACKAGES[optim])
     arguments = {"optim": optim, "save_strategy": "steps", "save_steps": 3, "eval_strategy": "steps", "eval_steps": 3}
     is_low_rank = optim.startswith(("apollo", "galore"))
-    if is_low_rank:  # Their state holds objects, which Trainer refuses to load.
+    if is_low_rank:  # These two skip the resume.
         arguments = {"optim": optim, "optim_args": "rank=2,scale=1", "optim_target_modules": ["up_proj"]}
 
     def job(make, model):
