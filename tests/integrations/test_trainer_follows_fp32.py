@@ -16,7 +16,7 @@ from tests.integrations.sharded_runs import llama
 from tests.integrations.trainer_runs import best_after, build, distance, exact_weights, rows
 from tests.support import assert_same
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = [pytest.mark.cpu_only, pytest.mark.full]
 # With 24 bits, the rounding of the adapters' large weights would show in so few and so small updates.
 each_storage = pytest.mark.parametrize("storage", [None, "32/8"])
 GENTLY = {"learning_rate": 2e-5, "warmup_steps": 0, "max_steps": 4, "lr_scheduler_type": "constant"}
@@ -57,9 +57,7 @@ ARGUMENTS = {
 
 
 @each_storage
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.full] * (name == "compiled")) for name in ARGUMENTS]
-)
+@pytest.mark.parametrize("name", ARGUMENTS)
 def test_two_phases(name, storage, tmp_path):
     assert_follows(lambda make, model: twice(make(tmp_path, model, **ARGUMENTS[name])), storage)
 
@@ -75,7 +73,6 @@ PACKAGES = {
 }
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("optim", PACKAGES)
 def test_other_packages_optimizers_through_a_resume_and_a_second_phase(optim, tmp_path):
     pytest.importorskip(PACKAGES[optim])
