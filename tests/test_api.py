@@ -59,15 +59,22 @@ def test_every_public_name_has_a_docstring(name):
     ("framework", "released"),
     [
         ("transformers", dict.fromkeys(("AmpStepMixin", "AmpStepTrainer"), "(*args, step_options=None, **kwargs)")),
-        ("lightning", {"AmpStepPrecision": "(precision='auto', **step_options)"}),
+        (
+            "lightning",
+            {"AmpStepPrecision": "(precision='auto', **step_options)", "StreamingCheckpointIO": "(*args, **kwargs)"},
+        ),
+        ("accelerate", {"prepare_step": "(accelerator, optimizer, model=None, **step_options)"}),
     ],
 )
 def test_the_integrations_are_as_released(framework, released):
     pytest.importorskip(framework)
     module = importlib.import_module(f"ampstep.integrations.{framework}")
-    kinds = {name: getattr(module, name) for name in module.__all__ if name != "StreamingCheckpointIO"}
-    assert {name: signature(kind.__init__) for name, kind in kinds.items()} == released
-    assert all(kind.__doc__ and kind.step.__doc__ for kind in kinds.values())
+    found = {name: getattr(module, name) for name in module.__all__}
+    assert {
+        name: signature(each.__init__ if isinstance(each, type) else each) for name, each in found.items()
+    } == released
+    assert all(each.__doc__ for each in found.values())
+    assert all(each.step.__doc__ for name, each in found.items() if name.startswith("AmpStep"))
 
 
 @pytest.mark.cpu_only

@@ -33,9 +33,10 @@ class StatefulSection(Section):
         self._objects = {"scheduler": list(map(bare_scheduler, schedulers.all)), "clip": [clip], "hook": hooks}
 
     def save(self, draft: Draft) -> None:
-        draft.run["companions"], draft.state["companion_tensors"] = _save(self._by_key(), self._parameters)
+        draft.run["companions"], draft.state["companion_tensors"] = _save(self._by_key(), self._parameters, draft)
         # Nobody asked to save the schedulers that a function drives, so those that `weights_only` refuses are left out.
-        wrapped = {key: entry for key, entry in _save(self._wrapped(), self._parameters)[0].items() if is_plain(entry)}
+        states, _ = _save(self._wrapped(), self._parameters, draft)
+        wrapped = {key: entry for key, entry in states.items() if is_plain(entry)}
         if wrapped:
             draft.run["wrapped_schedulers"] = wrapped
 
@@ -113,7 +114,7 @@ def _kind(key: str) -> str:
     return re.sub(r"\d+:", ":", key, count=1)
 
 
-def _save(objects: Mapping[str, Any], parameters: ParameterSet) -> tuple[dict[str, Any], dict[str, Any]]:
+def _save(objects: Mapping[str, Any], parameters: ParameterSet, draft: Draft) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the objects' states, and their tensors per parameter, which are kept apart as they may be sharded."""
     slots = {slot.name: slot for slot in parameters.slots}
     states: dict[str, Any] = {}
@@ -128,7 +129,7 @@ def _save(objects: Mapping[str, Any], parameters: ParameterSet) -> tuple[dict[st
             for name, value in own.items()
         )
         if per_parameter and own and all(hasattr(value, "shape") for value in own.values()):
-            shaped[key] = {name: snapshot(value) for name, value in own.items()}
+            shaped[key] = {name: draft.on_cpu(value) for name, value in own.items()}
             dtypes = {name: str(value.dtype) for name, value in own.items()}
             states[key] = {"state": {k: v for k, v in state.items() if k != "parameters"}, "parameters": dtypes}
         else:

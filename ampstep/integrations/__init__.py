@@ -1,1 +1,1 @@
-"""The step inside a framework. `transformers` and `lightning` are public, and each imports its framework."""
+"""The step inside a framework. `transformers`, `lightning` and `accelerate` are public, and import theirs."""

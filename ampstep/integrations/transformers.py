@@ -15,6 +15,7 @@ from ampstep.compat import frameworks, torch_internals, trainer_internals
 from ampstep.errors import CheckpointError, list_names
 from ampstep.integrations.driven_step import checked_options
 from ampstep.integrations.patching import intercepted
+from ampstep.integrations.step_file import STEP_FILE
 from ampstep.integrations.trainer import files
 from ampstep.integrations.trainer.between_runs import FreshHooks, KeptMasters, living_masters
 from ampstep.integrations.trainer.run import Run
@@ -153,7 +154,7 @@ class AmpStepMixin(_Base):
             if self.args.should_save or run.step.saves_collectively:
                 state = run.step.state_beside_optimizer()
                 if self.args.should_save and (self.args.process_index == 0 or not run.step.saves_collectively):
-                    torch.save(state | {files.MARK: mark}, Path(output_dir, files.FILE))
+                    torch.save(state | {files.MARK: mark}, Path(output_dir, STEP_FILE))
 
     def _load_callback_state(self) -> None:
         """Takes the mark out of the state that was loaded, or Trainer would warn of an unknown callback."""

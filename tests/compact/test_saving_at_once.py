@@ -5,7 +5,7 @@ import io
 import pytest
 import torch
 
-from ampstep import Compact, OptimizerStep
+from ampstep import EMA, Compact, OptimizerStep
 from ampstep.integrations.driven_step import DrivenStep, checked_options
 from ampstep.storage import packs
 from tests.memory import Alive
@@ -13,10 +13,10 @@ from tests.memory import Alive
 TENSORS, SHAPE = 32, (64, 64)
 
 
-def trained(storage):
+def trained(storage, hooks=()):
     model = torch.nn.ParameterList(torch.randn(SHAPE, dtype=torch.bfloat16) for _ in range(TENSORS))
     optimizer = torch.optim.AdamW(model.parameters())
-    step = DrivenStep(optimizer, model, storage=storage)
+    step = DrivenStep(optimizer, model, storage=storage, hooks=hooks)
     step(sum(p.float().square().sum() for p in model))
     return step, optimizer, model
 
@@ -36,14 +36,15 @@ def test_plain_torch_loads_the_very_moments_from_the_smaller_file(storage, tmp_p
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("storage, resting", [("24/8", 5.03), ("32/16", 8), (None, 14)])
-def test_saving_adds_only_one_tensor_to_the_memory_at_rest(storage, resting, tmp_path, monkeypatch):
+@pytest.mark.parametrize("averages", [False, True])
+def test_saving_adds_only_one_tensor_to_the_memory_at_rest(storage, resting, averages, tmp_path, monkeypatch):
     monkeypatch.setattr(packs, "CAPACITY", {"cpu": 512, "other": 512})
     with Alive(TENSORS * 64 * 64, counts_files=False) as alive:
-        step, optimizer, _ = trained(storage)
+        step, optimizer, _ = trained(storage, [EMA(0.9)] * averages)
         alive.per_parameter()
         with step.saving_in(tmp_path):
             torch.save([optimizer.state_dict(), step.state_beside_optimizer()], tmp_path / "saved.pt")
-        assert 0 <= alive.per_parameter() - resting < 0.3
+        assert 0 <= alive.per_parameter() - resting - 4 * averages < 0.3
 
 
 def test_a_string_is_the_same_as_its_compact():

@@ -21,9 +21,9 @@ from torch.optim import Optimizer
 from ampstep._log import Log
 from ampstep.checkpoint.checkpointer import checked_run
 from ampstep.compat import frameworks
-from ampstep.errors import CheckpointError
 from ampstep.integrations.accelerate.prepared_step import PreparedStep
 from ampstep.integrations.patching import intercepted
+from ampstep.integrations.step_file import STEP_FILE, read_step_file
 
 _ATTRIBUTE = "_ampstep_checkpoints"
 _SAVED_WITH = "saved_with"
@@ -77,7 +77,7 @@ class Checkpoints:
                     states[number] = step.state_beside_optimizer(loads_exactly=True)
             folder = save(output_dir, *args, **kwargs)
             for number, state in states.items() if writes else ():
-                path = _file(Path(folder), "ampstep.pt", number)
+                path = _file(Path(folder), STEP_FILE, number)
                 path.unlink(missing_ok=True)  # A run that has loaded the old file may still have it mapped.
                 torch.save(state | {_SAVED_WITH: _fingerprint(Path(folder), number)}, path)
         if is_sharded:
@@ -133,15 +133,9 @@ class Checkpoints:
 
     def _read(self, folder: Path, number: int) -> dict[str, Any] | None:
         """A step's state, or `None` if a script without that step has saved the folder."""
-        if not (path := _file(folder, "ampstep.pt", number)).exists():
+        if not (path := _file(folder, STEP_FILE, number)).exists():
             return None
-        try:
-            state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        except Exception as error:  # torch raises another kind for each way in which a file can be wrong.
-            raise CheckpointError(
-                f"{path} cannot be read ({type(error).__name__}: {str(error)[:200]}). Resume from another checkpoint, "
-                "or delete that file to go on without the masters' low bits and the hooks' state."
-            ) from error
+        state: dict[str, Any] = read_step_file(path)
         checked_run(state)
         if state.get(_SAVED_WITH) == _fingerprint(folder, number):
             return state

@@ -10,9 +10,8 @@ from torch import Tensor
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
 from ampstep._log import logger
-from ampstep.errors import CheckpointError
+from ampstep.integrations.step_file import STEP_FILE, read_step_file
 
-FILE = "ampstep.pt"
 MARK = "ampstep_save"
 """The key under which `ampstep.pt` and `trainer_state.json` name the save that wrote them.
 
@@ -28,15 +27,9 @@ def marks_in(trainer_state: Any) -> Any:
 
 def read_step_state(folder: str) -> Any:
     """The contents of `ampstep.pt`, or `None` if it is missing or was not saved with the folder's other files."""
-    if not (path := Path(folder, FILE)).exists():
+    if not (path := Path(folder, STEP_FILE)).exists():
         return None
-    try:
-        state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except Exception as error:  # torch raises another kind for each way in which a file can be wrong.
-        raise CheckpointError(
-            f"{path} cannot be read ({type(error).__name__}: {str(error)[:200]}). Resume from another checkpoint, "
-            "or delete that file to go on without the masters' low bits and the hooks' state."
-        ) from error
+    state = read_step_file(path)
     if isinstance(state, Mapping) and MARK in state and (record := Path(folder, TRAINER_STATE_NAME)).exists():
         marks = json.loads(record.read_text(encoding="utf-8")).get("stateful_callbacks") or {}
         if marks.get(MARK) != state[MARK]:
