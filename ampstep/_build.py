@@ -154,6 +154,7 @@ def build(
 
     # From here on the user's objects are touched.
     framework.warn_of_other_window(state.accumulation_steps, log)
+    framework.watch_checkpoints()
     salt = Salt(parameters)
     compact_sums = CompactSums(engines, partial(_seed_for_sums, salt, skips), log) if storages else None
     accumulator = Accumulator(parameters, engines, wrappers.any, compact_sums)

@@ -15,6 +15,7 @@ from pydoc_data.topics import topics
 import torch
 from transformers import AutoModelForCausalLM
 
+from ampstep import fp32_state_dict
 from bench.products import fast_bf16_products
 from examples import finetune
 
@@ -32,7 +33,7 @@ def paragraphs_of_the_help_topics():
 
 @torch.no_grad()
 def held_out_loss(model, held_out):
-    """In fp32 for all, from the model's own weights: bf16 ones lack their masters' low bits."""
+    """In fp32 for all."""
     parts = [finetune.mean_loss(model.float(), held_out, first, 8) for first in range(0, HELD_OUT, 8)]
     return sum(loss.item() * tokens for loss, tokens in parts) / sum(tokens for _, tokens in parts)
 
@@ -43,15 +44,21 @@ def pretrained():
     return model.to("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def trained(name, paragraphs, options):
+def losses_after(name, paragraphs, held_out, options):
+    """The held-out loss of the model's own weights, and that of the masters as `fp32_state_dict` exports them."""
     model, compact = pretrained(), list(map(int, name.split("/"))) if "/" in name else None
-    settings = argparse.Namespace(**vars(options), checkpoint=None, compact=compact)
-    with fast_bf16_products(), contextlib.redirect_stdout(io.StringIO()):
-        if name in RUNS[:2]:
-            list(finetune.plain_fp32(model if name == "fp32" else model.bfloat16(), paragraphs, settings))
-        else:
-            finetune.finetune(model, paragraphs, settings)
-    return model
+    with tempfile.TemporaryDirectory() as folder:
+        settings = argparse.Namespace(**vars(options), checkpoint=Path(folder, "run.pt"), compact=compact)
+        with fast_bf16_products(), contextlib.redirect_stdout(io.StringIO()):
+            if name in RUNS[:2]:
+                list(finetune.plain_fp32(model if name == "fp32" else model.bfloat16(), paragraphs, settings))
+            else:
+                finetune.finetune(model, paragraphs, settings)
+        own = held_out_loss(model, held_out)
+        if name not in RUNS[:2]:
+            saved = torch.load(settings.checkpoint, mmap=True)
+            model.load_state_dict(fp32_state_dict(saved["model"], saved["step"]))
+    return own, held_out_loss(model, held_out)
 
 
 def main():
@@ -67,10 +74,12 @@ def main():
     for seed in range(options.seeds):
         order = random.Random(seed).sample(paragraphs[HELD_OUT:], len(paragraphs) - HELD_OUT)
         for name in losses:
-            losses[name].append(held_out_loss(trained(name, order, options), held_out))
-            print(f"seed {seed}, {name}: {losses[name][-1]:.4f}", flush=True)
+            losses[name].append(losses_after(name, order, held_out, options))
+            print(f"seed {seed}, {name}: {losses[name][-1][0]:.4f}, masters {losses[name][-1][1]:.4f}", flush=True)
+    plain = statistics.fmean(own for own, _ in losses["fp32"])
     for name, each in losses.items():
-        print(f"{name}: {statistics.fmean(each):.4f} ({sum(each) / sum(losses['fp32']) - 1:+.2%})")
+        means = map(statistics.fmean, zip(*each, strict=True))
+        print(f"{name}:", ", masters ".join(f"{mean:.4f} ({mean / plain - 1:+.2%})" for mean in means))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from unittest import mock
 
 import torch
+from torch.optim import _muon
 from torch.optim.lr_scheduler import LambdaLR
 
 from ampstep import OptimizerStep, cast_model
@@ -35,6 +36,11 @@ def optimizers_for(kind, model):
     return [muon, torch.optim.AdamW(others, fused=True, **options)]
 
 
+def _orthogonalised(*arguments, original=_muon._zeropower_via_newtonschulz):
+    with fast_bf16_products():  # Muon's products are bf16 in every run.
+        return original(*arguments)
+
+
 def plain_loop(model, optimizers, schedulers):
     def step(loss):
         loss.backward()
@@ -48,6 +54,7 @@ def plain_loop(model, optimizers, schedulers):
 
 # The model's matrices are small enough to keep fp32 sums, which would leave nothing to measure.
 @mock.patch.object(compact_sums, "LARGE", 1024)
+@mock.patch.object(_muon, "_zeropower_via_newtonschulz", _orthogonalised)
 def held_out_loss(name, updates, seed):
     """In fp32 for all, from the model's own weights. A seed gives every run the same start and batches."""
     kind, storage = name.split()

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-_PRODUCTS = functional.linear, torch.addmm, functional.scaled_dot_product_attention
+_PRODUCTS = functional.linear, torch.addmm, torch.Tensor.matmul, functional.scaled_dot_product_attention
 
 
 def fast_bf16_products():
