@@ -27,7 +27,8 @@ from ampstep.distributed.detect import Wrappers
 from ampstep.distributed.totals import TotalsTable
 from ampstep.engines.choice import ENGINES
 from ampstep.engines.compact_state import CompactState
-from ampstep.engines.selection import Engines, checked_storages
+from ampstep.engines.compact_optimizers import checked_storages
+from ampstep.engines.selection import Engines
 from ampstep.errors import UnsupportedError
 from ampstep.gradients import hogwild
 from ampstep.gradients.accumulator import Accumulator
