@@ -12,11 +12,13 @@ from ampstep._log import Log
 from ampstep.compat.inference import outside_inference_mode
 from ampstep.compat.torch_internals import local
 from ampstep.compat.weak_hook import Registration
+from ampstep.engines.compact_optimizers import moment_keys
+from ampstep.storage.optimizers import narrowable
 from ampstep.engines.rules import RULE_OF
 from ampstep.engines.torchs_form import ATTRIBUTE, TorchsForm
 from ampstep.errors import list_names
 from ampstep.storage.keys import keys_for
-from ampstep.storage.moments import Moment, names_of, state_bits_of
+from ampstep.storage.moments import Moment, names_of, show_values, state_bits_of
 from ampstep.storage.salt import Salt
 from ampstep.tensors.precision import at_least_fp32
 from ampstep.tensors.tables import BF16, FP32, KINDS, SIGNED8, Table
@@ -40,16 +42,20 @@ class CompactState:
                     Registration(optimizer.register_load_state_dict_pre_hook, self._before_load),
                     Registration(optimizer.register_load_state_dict_post_hook, self._after_load, prepend=True),
                 ]
+        for slot in parameters.slots if parameters.storages else ():
+            show_values(parameters.owners[slot.group], slot)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...], dict[str, object]]:
         # A copy of an optimizer has lost its hooks.
         return CompactState, (self._parameters, self._log), {"salt": self.salt}
 
     def kinds(self, slot: Slot) -> dict[str, int]:
-        """The format of each moment that the slot can have. Empty without a rule, and for fp64 or complex weights."""
-        rule = RULE_OF.get(type(self._parameters.owners[slot.group]))
-        if rule is None or slot.parameter.dtype not in KINDS:
+        """The format of each moment that the slot can have. State that is not named here is never compact."""
+        optimizer = self._parameters.owners[slot.group]
+        if slot.parameter.dtype not in KINDS:
             return {}
+        if (rule := RULE_OF.get(type(optimizer))) is None:
+            return {} if (known := narrowable(optimizer)) is None else known.kinds(state_bits_of(slot))
         formula = rule.formula(self._parameters.groups[slot.group])
         return {key: formula.kind_of(key, state_bits_of(slot)) for key in rule.state}
 
@@ -63,6 +69,7 @@ class CompactState:
                 noise = None if seed is None else keys_for(seed, [slot.position])
                 for key, kind in self.kinds(slot).items():
                     self._convert(slot, key, kind, noise)
+                show_values(self._parameters.owners[slot.group], slot)
 
     def _convert(self, slot: Slot, key: str, kind: int, noise: Table | None = None) -> None:
         state, like = self._parameters.state_of(slot), local(slot.parameter)
@@ -96,7 +103,7 @@ class CompactState:
 
     def _before_load(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         """Hides the moments from torch, which would copy all to the device at once in the weights' dtype."""
-        keys, states = RULE_OF[type(optimizer)].state, {}
+        keys, states = moment_keys(optimizer), {}
         for index, state in state_dict["state"].items():
             states[index] = dict(state) if isinstance(state, dict) else state
             for key in keys if isinstance(state, dict) else ():
@@ -126,6 +133,8 @@ class CompactState:
                     continue
             if isinstance(parameter, Tensor):
                 state[key] = state[key].to(parameter.device, at_least_fp32(parameter.dtype), copy=True)
+        for slot in self._parameters.slots_of([optimizer]):
+            show_values(optimizer, slot)
 
 
 @dataclass
@@ -137,9 +146,7 @@ class _Held:
 
 def _has_codes(optimizer: Optimizer) -> bool:
     """Whether the optimizer has 8-bit state already, as it may after unpickling."""
-    if type(optimizer) not in RULE_OF:
-        return False
-    names = [names_of(key, SIGNED8)[0] for key in RULE_OF[type(optimizer)].state]
+    names = [names_of(key, SIGNED8)[0] for key in moment_keys(optimizer)]
     return any(name in state for state in optimizer.state.values() if isinstance(state, dict) for name in names)
 
 

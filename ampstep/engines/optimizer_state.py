@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ampstep.compat.torch_internals import local
 from ampstep.engines.rules.base import Formula
-from ampstep.storage.moments import Moment, names_of, state_bits_of
+from ampstep.storage.moments import Moment, names_of, show_values, state_bits_of
 from ampstep.tensors import multi_tensor
 from ampstep.tensors.layout import same_order
 from ampstep.weights.parameters import ParameterSet, Slot
@@ -24,7 +24,7 @@ def is_missing(state: dict[str, Any], slot: Slot, formula: Formula) -> bool:
     keys = ["step"] * formula.rule.counts_steps + list(formula.state)
     if slot.storage is not None:
         keys += stored_names(formula, slot.storage.state_bits)
-    return bool(keys) and all(state.get(key) is None for key in keys)
+    return bool(keys) and all(dict.get(state, key) is None for key in keys)
 
 
 def complete(parameters: ParameterSet, slots: Sequence[Slot], formulas: Mapping[int, Formula]) -> set[Slot]:
@@ -47,6 +47,7 @@ def complete(parameters: ParameterSet, slots: Sequence[Slot], formulas: Mapping[
         for key in formulas[slot.group].state:
             state.pop(key, None)
         state.update(new)
+        show_values(parameters.owners[slot.group], slot)
     return set(created)
 
 

@@ -14,6 +14,8 @@ from ampstep._log import Log, add_note
 from ampstep.compat import torch_internals
 from ampstep.engines.base import ENGINE_VARIABLE, TrialFailed, Update
 from ampstep.engines.choice import EngineChoice, Largest
+from ampstep.engines.compact_optimizers import warn_of_default_storage
+from ampstep.engines.torch import batched
 from ampstep.engines.fused import FusedEngine
 from ampstep.engines.plan import formulas_of
 from ampstep.engines.rules import RULE_OF
@@ -23,7 +25,6 @@ from ampstep.errors import UnsupportedError
 from ampstep.gradients.closed_window import Gradients
 from ampstep.gradients.norms import as_tensor
 from ampstep.storage import conversions, sums
-from ampstep.storage.compact import Storage
 from ampstep.tensors.merging import Merge
 from ampstep.tensors.transfers import Measured
 from ampstep.weights.parameters import ParameterSet, Slot, sparse_weights
@@ -49,6 +50,7 @@ class Engines:
         """For each optimizer, why its last update fell to the torch engine, or its first is going to."""
         for optimizer in parameters.optimizers:
             self._record(optimizer, self._why_own_step(optimizer) or self._foresee(optimizer))
+        warn_of_default_storage(parameters, log)
 
     @cached_property
     def choice(self) -> EngineChoice:
@@ -218,6 +220,19 @@ class Engines:
         optimizers = [each for each in rest.optimizers if each in owners or each not in compact]
         return parts, replace(rest, optimizers=optimizers, gradients=left) if optimizers else None
 
+    def batched_parts(self, rest: Update) -> tuple[list[Update], Update | None]:
+        """Splits the rest that `compact_parts` returned into parts for `torch.batched`, and what needs one `step()`."""
+        others = [each for each in rest.optimizers if type(each) not in RULE_OF and self._is_compact(each)]
+        # A hook on `step()` expects one call for each update, and may look at all gradients.
+        if not others or self.code_around_step() or self.some_rank_has_code_around_step:
+            return [], rest
+        parts = [rest.only([each]) for each in others]
+        parts = [part for part in parts if not batched.shares_memory(self._parameters, part.gradients.slots)]
+        left = [each for each in rest.optimizers if not any(each is part.optimizers[0] for part in parts)]
+        remainder = rest.only(left) if left else None
+        # Each part gets a list of its own, since it empties that.
+        return [replace(p, gradients=replace(p.gradients, tensors=list(p.gradients.tensors))) for p in parts], remainder
+
     def _is_compact(self, optimizer: Optimizer) -> bool:
         """Whether `storage=` makes any of this optimizer's masters, state or gradients compact."""
         return optimizer in self._parameters.storages and any(
@@ -312,20 +327,3 @@ class Engines:
             if slot.source in sparse:
                 return f"the gradient of {slot.name} is sparse"
         return self.fused.why_unsupported_weights(trainable, parameters)
-
-
-def checked_storages(
-    storage: Storage | None, optimizers: Sequence[Optimizer], veto: str | None
-) -> dict[Optimizer, Storage]:
-    """Maps each optimizer that can be compact to `storage`. `veto` is a reason why none can be."""
-    if storage is None:
-        return {}
-    if veto:
-        raise UnsupportedError(f"storage={storage} cannot serve: {veto}. Leave storage out.")
-    if not (served := [optimizer for optimizer in optimizers if type(optimizer) in RULE_OF]):
-        known, given = (", ".join(kind.__name__ for kind in kinds) for kinds in (RULE_OF, map(type, optimizers)))
-        raise UnsupportedError(
-            f"storage={storage} serves exactly torch.optim's {known}, and not {given}. Use one of those, or leave "
-            "storage out."
-        )
-    return dict.fromkeys(served, storage)

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from ampstep.compat import torch_internals
 from ampstep.compat.weak_hook import Registration
-from ampstep.engines.rules import RULE_OF
+from ampstep.engines.compact_optimizers import moment_keys
 from ampstep.storage.moments import Moment
 from ampstep.tensors.spill import spilled
 from ampstep.tensors.tables import BF16, FP32
@@ -55,7 +55,7 @@ def _moments(optimizer: Optimizer, state_dict: dict[str, Any]) -> Iterator[tuple
         if index in state_dict["state"]:
             state = state_dict["state"][index] = dict(state_dict["state"][index])
             slot = Slot("", parameter, parameter, torch_internals.is_dtensor(parameter))
-            for key in RULE_OF[type(optimizer)].state:
+            for key in moment_keys(optimizer):
                 if (moment := Moment.find(state, key)) is not None:
                     yield state, key, moment, slot
 

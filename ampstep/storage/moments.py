@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
+from ampstep.compat.inference import outside_inference_mode
 from ampstep.compat.torch_internals import local
 from ampstep.errors import AmpStepError
 from ampstep.storage import formats
@@ -46,7 +48,7 @@ class Moment(NamedTuple):
     @staticmethod
     def find(state: dict[str, Any], key: str) -> Moment | None:
         """The moment under `key`, or `None` if it has no known format. Values under the plain key win over codes."""
-        if state.get(key) is None:
+        if dict.get(state, key) is None:  # A `CodedState`'s own `get` would decode the moment.
             codes, scales = map(state.get, names_of(key, SIGNED8))
             return Moment(codes, scales) if isinstance(codes, Tensor) and isinstance(scales, Tensor) else None
         values = local(state[key])
@@ -107,6 +109,44 @@ class Moment(NamedTuple):
                 else:
                     Moments([new]).store(pack, formats.with_plain_nans(reader.load(pack)), pack.noise(key))
         return new
+
+
+class CodedState(dict[str, Any]):
+    """A parameter's state that has 8-bit moments. Code that asks for one by torch's key finds it, and may edit it.
+
+    The values are then decoded into bf16, which holds them exactly. They replace the codes at the next update.
+    """
+
+    def __init__(self, state: dict[str, Any], slot: Slot) -> None:
+        super().__init__(state)
+        # The slot is a bare copy, so that the optimizer does not keep the step's master alive.
+        self._slot = type(slot)(slot.name, slot.parameter, slot.parameter, slot.sharded)
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(key) or super().__contains__(f"{key}_codes")
+
+    @outside_inference_mode
+    def __missing__(self, key: str) -> Tensor:
+        if (moment := Moment.find(self, key)) is None:
+            raise KeyError(key)
+        moment.check(key, self._slot)
+        values = self[key] = self._slot.distributed(moment.converted(moment.values, BF16).values)
+        return values
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy is a plain dict, which loads without this package.
+        return dict, (), None, None, iter(self.items())
+
+
+def show_values(optimizer: Optimizer, slot: Slot) -> None:
+    """Makes the slot's state a `CodedState`, if it has codes."""
+    if state_bits_of(slot) == 8:
+        state = optimizer.state.get(slot.parameter)
+        if type(state) is dict and any(str(key).endswith("_codes") for key in state):
+            optimizer.state[slot.parameter] = CodedState(state, slot)
 
 
 class Moments:

@@ -8,6 +8,7 @@ from ampstep.engines.base import HUGE_NORM, TINY_FACTOR, Update
 from ampstep.engines.choice import Largest
 from ampstep.engines.compact_state import CompactState
 from ampstep.engines.selection import Engines
+from ampstep.engines.torch import batched
 from ampstep.engines.torch import compact as torch_compact
 from ampstep.engines.torch import engine as torch_engine
 from ampstep.gradients.backend import Backend
@@ -106,11 +107,13 @@ class Updater:
             update.seed = self._seed
         parts, rest = self._engines.assign(update, self._refresh, largest)
         compact, rest = ([], None) if rest is None else self._engines.compact_parts(rest)
+        in_batches, rest = ([], None) if rest is None else self._engines.batched_parts(rest)
+        is_split = rest is not None and 0 < len(rest.gradients.slots) < len(update.gradients.slots)
+        if is_split or any(part.gradients.slots for part in in_batches):
+            update.gradients.tensors.clear()  # Each compact gradient is then freed as it is widened.
         if rest is not None:
-            if 0 < len(rest.gradients.slots) < len(update.gradients.slots):
-                update.gradients.tensors.clear()  # Each 16-bit gradient is then freed as it is widened.
             rest.gradients.make_editable()
-        return partial(self._apply, parts, compact, rest)
+        return partial(self._apply, parts, compact, in_batches, rest)
 
     def _refresh(self, slots: Sequence[Slot]) -> bool:
         self._parameters.refuse_resized(slots)
@@ -119,7 +122,7 @@ class Updater:
         self._compact.fit(slots)
         return is_new
 
-    def _apply(self, parts: list[Update], compact: list[Update], rest: Update | None) -> None:
+    def _apply(self, parts: list[Update], compact: list[Update], in_batches: list[Update], rest: Update | None) -> None:
         # The rest comes last, since it edits its gradients, and those may share memory with the other parts'.
         if (engine := self._engines.fused) is not None:
             for part in parts:
@@ -127,6 +130,10 @@ class Updater:
                 engine.finish(part)
         for part in compact:
             torch_compact.apply(part)
+        for part in in_batches:
+            whole = [slot for slot in part.gradients.slots if not slot.split_bits]
+            with self._weights.masters_swapped_in(whole):
+                batched.apply(part, self._engines, self._compact.kinds)
         if rest is not None:
             with self._compact.in_fp32(rest.gradients.slots, rest.seed):
                 self._run_optimizers(rest)

@@ -11,6 +11,7 @@ from ampstep.compat.inference import outside_inference_mode
 from ampstep.compat.optimizers import state_holders, with_inner
 from ampstep.compat.torch_internals import takes_hooks
 from ampstep.compat.weak_hook import Registration
+from ampstep.storage.optimizers import narrowable
 from ampstep.tensors.precision import HALF_DTYPES
 from ampstep.weights.parameters import ParameterSet, Slot
 from ampstep.weights.state_probe import StateProbe
@@ -27,8 +28,7 @@ class Fp32State:
         self._hooks: list[Registration] = []
         # A wrapper may pass a load on to any of its inner optimizers, even to one that shares its `state`.
         loaders = {each: None for optimizer in parameters.optimizers for each in with_inner(optimizer)}
-        plain = [each for each in loaders if takes_hooks(each) and each not in parameters.storages]
-        for holder in plain if follows_loads else ():
+        for holder in filter(takes_hooks, loaders) if follows_loads else ():
             self._hooks += [
                 Registration(holder.register_load_state_dict_pre_hook, self._before_load),
                 Registration(holder.register_load_state_dict_post_hook, self._after_load, prepend=True),
@@ -39,12 +39,15 @@ class Fp32State:
         return Fp32State, (self._parameters, self._log, self._follows_loads)
 
     def widen(self, slot: Slot) -> None:
+        compact: tuple[str, ...] = ()
         if slot.storage is not None and slot.storage.state_bits < 32:
-            return
+            if (known := narrowable(self._parameters.owners[slot.group])) is None:
+                return  # The optimizer has a rule, so `CompactState` converts all of its state.
+            compact = known.keys
         for holder in self._holders:
             state = holder.state.get(slot.parameter, {})
             for key, value in state.items():
-                if not (isinstance(value, Tensor) and value.dtype is slot.parameter.dtype):
+                if key in compact or not (isinstance(value, Tensor) and value.dtype is slot.parameter.dtype):
                     continue
                 if self._is_16_bit_by_choice(holder, slot, key):
                     continue

@@ -211,8 +211,8 @@ def test_other_bits_are_refused(arguments):
     [
         (AdamW, {"storage": (24, 8)}, TypeError, "ampstep.Compact"),
         (AdamW, {"storage": Compact}, TypeError, "ampstep.Compact"),
-        (Adamax, {}, UnsupportedError, "serves exactly torch.optim's AdamW.*not Adamax"),
-        (type("Mine", (AdamW,), {}), {}, UnsupportedError, "not Mine"),
+        
+        (type("Mine", (AdamW,), {}), {}, UnsupportedError, r"\.Mine is not among"),
         (LBFGS, {}, UnsupportedError, "re-evaluates"),
         (AdamW, {"model": mlp(), "shared_model": mlp()}, UnsupportedError, "Hogwild"),
     ],

@@ -1,0 +1,28 @@
+"""Showing an optimizer only some of its parameters, so that several calls of its `step()` make one update."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+
+@contextmanager
+def in_parts(optimizer: Optimizer) -> Iterator[Callable[[Sequence[list[Tensor]]], None]]:
+    """Yields a function that gives each group the parameters for the next `step()`. At the end all come back.
+
+    Each call also puts the groups' other entries back, so a count that `step()` keeps there rises once in all.
+    """
+    groups = optimizer.param_groups
+    before = [dict(group) for group in groups]
+
+    def show(members: Sequence[list[Tensor]]) -> None:
+        for group, entries, parameters in zip(groups, before, members, strict=True):
+            group.clear()
+            group.update(entries, params=parameters)
+
+    try:
+        yield show
+    finally:
+        for group, entries in zip(groups, before, strict=True):
+            group["params"] = entries["params"]
