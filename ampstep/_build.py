@@ -26,8 +26,8 @@ from ampstep.distributed.base import Ranks
 from ampstep.distributed.detect import Wrappers
 from ampstep.distributed.totals import TotalsTable
 from ampstep.engines.choice import ENGINES
-from ampstep.engines.compact_state import CompactState
 from ampstep.engines.compact_optimizers import checked_storages
+from ampstep.engines.compact_state import CompactState
 from ampstep.engines.selection import Engines
 from ampstep.errors import UnsupportedError
 from ampstep.gradients import hogwild

@@ -13,12 +13,12 @@ from ampstep.compat.inference import outside_inference_mode
 from ampstep.compat.torch_internals import local
 from ampstep.compat.weak_hook import Registration
 from ampstep.engines.compact_optimizers import moment_keys
-from ampstep.storage.optimizers import narrowable
 from ampstep.engines.rules import RULE_OF
 from ampstep.engines.torchs_form import ATTRIBUTE, TorchsForm
 from ampstep.errors import list_names
 from ampstep.storage.keys import keys_for
 from ampstep.storage.moments import Moment, names_of, show_values, state_bits_of
+from ampstep.storage.optimizers import narrowable
 from ampstep.storage.salt import Salt
 from ampstep.tensors.precision import at_least_fp32
 from ampstep.tensors.tables import BF16, FP32, KINDS, SIGNED8, Table

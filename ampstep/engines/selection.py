@@ -15,10 +15,10 @@ from ampstep.compat import torch_internals
 from ampstep.engines.base import ENGINE_VARIABLE, TrialFailed, Update
 from ampstep.engines.choice import EngineChoice, Largest
 from ampstep.engines.compact_optimizers import warn_of_default_storage
-from ampstep.engines.torch import batched
 from ampstep.engines.fused import FusedEngine
 from ampstep.engines.plan import formulas_of
 from ampstep.engines.rules import RULE_OF
+from ampstep.engines.torch import batched
 from ampstep.engines.torch import compact as torch_compact
 from ampstep.engines.torch import engine as torch_engine
 from ampstep.errors import UnsupportedError

@@ -102,7 +102,6 @@ def test_narrowed_state_follows_the_fp32_run(name, bits):
         reference.step()
     moved, expected = (each - start.bfloat16() for each in (run.masters()[0], plain.detach()))
     error, bias = (moved - expected).norm() / expected.norm(), (moved * expected).sum() / expected.square().sum() - 1
-    print("FOLLOWS", name, bits, round(error.item(), 4), round(bias.item(), 4))
     assert error < (0.02 if bits[1] == 16 else 0.2) and abs(bias) < (0.005 if bits[1] == 16 else 0.05)
 
 
@@ -174,7 +173,6 @@ def test_the_peak(name, peak, window, monkeypatch):
         step = OptimizerStep(make(model), model, max_grad_norm=1.0, accumulation_steps=window, storage=storage)
         for _ in range(2 * window):
             step(sum(p.sum().float() for p in model))
-    print("PEAK", name, window, alive.peak / 64 / size)
     # On top come the scratch and the optimizer's own temporaries for one batch, which is one tensor here.
     assert alive.peak <= peak * 64 * size + 20 * size
 
@@ -259,7 +257,9 @@ def test_one_that_cannot_be_compact_keeps_its_storage_and_the_step_says_so(is_as
         step(gradient(first, 1.0) + gradient(second, 1.0))
     assert [each.dtype for each in step.state_dict()["masters"].values()] == [torch.int8, torch.float32]
     assert second.unique().item() == 1 - 2 / 128
-    assert [f"{__name__}.Normalised" in each and "returns None" in each for each in caplog.messages] == [True] * is_asked
+    assert [f"{__name__}.Normalised" in each and "returns None" in each for each in caplog.messages] == [
+        True
+    ] * is_asked
 
 
 @pytest.mark.parametrize("kind", [AdamW, NAdam])

@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 import torch
-from torch.optim import LBFGS, SGD, Adamax, AdamW
+from torch.optim import LBFGS, SGD, AdamW
 
 from ampstep import EMA, AmpStepError, AssertTrained, Compact, Hook, OptimizerStep, UnsupportedError
 from tests.compact.support import FORMATS, Run, name_of, random_values
@@ -211,7 +211,6 @@ def test_other_bits_are_refused(arguments):
     [
         (AdamW, {"storage": (24, 8)}, TypeError, "ampstep.Compact"),
         (AdamW, {"storage": Compact}, TypeError, "ampstep.Compact"),
-        
         (type("Mine", (AdamW,), {}), {}, UnsupportedError, r"\.Mine is not among"),
         (LBFGS, {}, UnsupportedError, "re-evaluates"),
         (AdamW, {"model": mlp(), "shared_model": mlp()}, UnsupportedError, "Hogwild"),

@@ -71,7 +71,7 @@ def apply(update: Update, engines: Converter, kinds: Kinds) -> None:
     update.gradients.tensors.clear()
     batches = [[slots[index] for index in indices] for indices in batches_of(slots)]
     groups = update.parameters.group_indices[optimizer]
-    scratch = Scratch([[local(slot.parameter) for slot in each for _ in range(_copies(slot, kinds))] for each in batches])
+    scratch = Scratch([[like for slot in each for like in _fp32_copies(slot, kinds)] for each in batches])
     with in_parts(optimizer) as show:
         for number, members in enumerate(batches):
             scratch.clear()
@@ -79,9 +79,9 @@ def apply(update: Update, engines: Converter, kinds: Kinds) -> None:
             _Batch(update, members, engines, scratch, (groups.start, number)).run(gradients, kinds)
 
 
-def _copies(slot: Slot, kinds: Kinds) -> int:
-    """How many fp32 tensors of the slot's size a batch needs: for its gradient, its master and its moments."""
-    return 1 + bool(slot.split_bits) + sum(kind != FP32 for kind in kinds(slot).values())
+def _fp32_copies(slot: Slot, kinds: Kinds) -> list[Tensor]:
+    """The weight once for each fp32 tensor of its size that a batch needs: its gradient, its master and its moments."""
+    return [local(slot.parameter)] * (1 + bool(slot.split_bits) + sum(kind != FP32 for kind in kinds(slot).values()))
 
 
 class _Batch:

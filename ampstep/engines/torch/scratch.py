@@ -11,7 +11,7 @@ _ALIGNMENT = 128
 
 
 class Scratch:
-    """Has room on each device for the largest of `batches`. It lives for one update, so the backward pass has it back."""
+    """Has room on each device for the largest of `batches`. It is freed before the next forward pass."""
 
     def __init__(self, batches: Sequence[Sequence[Tensor]]) -> None:
         largest: Counter[torch.device] = Counter()
