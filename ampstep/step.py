@@ -19,6 +19,7 @@ from ampstep.compat.autocast import autocast
 from ampstep.compat.inference import outside_inference_mode
 from ampstep.compat.torch_internals import is_any_autocast_enabled
 from ampstep.diagnostics.diagnosis import Diagnosis
+from ampstep.diagnostics.memory import MemoryReport
 from ampstep.distributed.base import BackwardPlan
 from ampstep.errors import AmpStepError, BackwardError, CheckpointError, UnsupportedError
 from ampstep.hooks.base import Hook
@@ -447,6 +448,13 @@ class OptimizerStep:
             f"loss_scale={self.loss_scale:g}, accumulation_steps={self.accumulation_steps}, updates={self.updates}, "
             f"skips={self.skips}, pending={self.pending}{f', storage={storage}' if storage else ''})"
         )
+
+    def __str__(self) -> str:
+        """Adds the bytes that are stored for weights, masters, state and gradients."""
+        inner = self._inner
+        # DDP's gradients travel in fp32, and stay so.
+        is_summed = self.accumulation_steps != 1 or (inner.ranks.size > 1 and not inner.parameters.any_sharded)
+        return f"{self!r}\n{MemoryReport(inner.parameters, inner.pipeline.updater.formats_of_state, is_summed)}"
 
     def __getstate__(self) -> dict[str, Any]:
         self._inner.weights.publish_edits()

@@ -14,6 +14,7 @@ BF16_STEP = 2.0**-12  # At the largest of the weights.
 
 MODES = ["fp32", "fp16", "bf16", "fp16-master", "bf16-master"]
 FORMATS = ["32/32", "32/16", "16/16", "24/8", "32/16/16", "24/8/8", "16/8/8"]
+OTHER_OPTIMIZERS = {"Muon": "24/8/8", "Adafactor": "24/32/8"}
 BASELINE = "GradScaler + fused AdamW"
 
 
@@ -38,7 +39,7 @@ class Ampstep(Contender):
     """With an AdamW as most people build it: no `fused=True`."""
 
     def __init__(self, mode, engine, **options):
-        if mode in FORMATS:
+        if "/" in mode:
             mode, options["storage"] = "bf16-master", Compact(*map(int, mode.split("/")))
             self.weight_error = {32: 1e-6, 24: 2e-6, 16: BF16_STEP}[options["storage"].master_bits]
             self.moment_error = {32: 0.03, 16: 0.04, 8: 0.16}[options["storage"].state_bits]
@@ -72,6 +73,21 @@ class Ampstep(Contender):
     def fp32_weights(self):
         with self.step.fp32_weights():
             return [parameter.detach() for parameter in self.model.parameters()]
+
+
+class OtherOptimizer(Ampstep):
+    """Muon or Adafactor with torch's defaults. Muon takes only matrices, and leaves the vectors to AdamW."""
+
+    def __init__(self, kind, mode):
+        super().__init__(mode, "auto")
+        self.kind = kind
+
+    def build(self, model, device):
+        theirs = [each for each in model.parameters() if self.kind != "Muon" or each.ndim == 2]
+        vectors = [each for each in model.parameters() if self.kind == "Muon" and each.ndim != 2]
+        optimizers = [getattr(torch.optim, self.kind)(theirs), *([torch.optim.AdamW(vectors)] if vectors else [])]
+        self.model, self.step = model, OptimizerStep(optimizers, model, max_grad_norm=MAX_NORM, **self.options)
+        return self
 
 
 class Recipe(Contender):
@@ -287,4 +303,6 @@ def missing_package(name):
 
 
 def make(name):
+    if name.split()[0] in OTHER_OPTIMIZERS:
+        return OtherOptimizer(*name.split())
     return PEERS[name]() if name in PEERS else Ampstep(*reversed(name.split()))

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from bench.contenders import PEERS, make
+from bench.products import fast_muon
 from bench.race import Entrant, finish
 from bench.workloads import MEMORY_SET, Weights, count, shapes_of
 
@@ -37,6 +38,7 @@ def used_bytes(device):
     return tuple(1024 * int(re.search(rf"{field}:\s+(\d+)", status)[1]) for field in ("VmRSS", "VmHWM"))
 
 
+@fast_muon()
 def memory(name, device, small):
     """Weights, gradients and optimizer state. The loss is a sum of the weights, which has no activations."""
 

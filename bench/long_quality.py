@@ -9,14 +9,13 @@ from contextlib import nullcontext
 from unittest import mock
 
 import torch
-from torch.optim import _muon
 from torch.optim.lr_scheduler import LambdaLR
 
 from ampstep import OptimizerStep, cast_model
 from ampstep.demo.model import ByteTransformer
 from ampstep.demo.text import Text, read_text
 from ampstep.gradients import compact_sums
-from bench.products import fast_bf16_products
+from bench.products import fast_bf16_products, fast_muon
 
 ROWS, LEARNING_RATE, WEIGHT_DECAY, WARM_UP, MAX_NORM = 8, 2e-3, 0.1, 200, 1.0
 RUNS = [
@@ -36,11 +35,6 @@ def optimizers_for(kind, model):
     return [muon, torch.optim.AdamW(others, fused=True, **options)]
 
 
-def _orthogonalised(*arguments, original=_muon._zeropower_via_newtonschulz):
-    with fast_bf16_products():  # Muon's products are bf16 in every run.
-        return original(*arguments)
-
-
 def plain_loop(model, optimizers, schedulers):
     def step(loss):
         loss.backward()
@@ -54,7 +48,7 @@ def plain_loop(model, optimizers, schedulers):
 
 # The model's matrices are small enough to keep fp32 sums, which would leave nothing to measure.
 @mock.patch.object(compact_sums, "LARGE", 1024)
-@mock.patch.object(_muon, "_zeropower_via_newtonschulz", _orthogonalised)
+@fast_muon()
 def held_out_loss(name, updates, seed):
     """In fp32 for all, from the model's own weights. A seed gives every run the same start and batches."""
     kind, storage = name.split()

@@ -1,12 +1,25 @@
 """bf16 matrix products at the speed of fp32. A CPU without bf16 instructions takes 15 times as long over its own."""
 
 import contextlib
+from unittest import mock
 
 import torch
 from torch.nn import functional
+from torch.optim import _muon
 from torch.overrides import TorchFunctionMode
 
 _PRODUCTS = functional.linear, torch.addmm, torch.Tensor.matmul, functional.scaled_dot_product_attention
+
+
+def fast_muon():
+    """A context in which torch's Muon, whose products are bf16 in every mode, uses `fast_bf16_products`."""
+    original = _muon._zeropower_via_newtonschulz
+
+    def orthogonalised(*arguments):
+        with fast_bf16_products():
+            return original(*arguments)
+
+    return mock.patch.object(_muon, "_zeropower_via_newtonschulz", orthogonalised)
 
 
 def fast_bf16_products():

@@ -35,6 +35,8 @@ def is_default(test, given):
                 is_typical or (mode in ("fp32", "fp16-master", "32/16") and parameters != "large")
             )
         return parameters in ("many", "tiny") and given["micro_batches"] > 1 and (is_typical or "foreach" in name)
+    if test.startswith("test_other_"):  # Muon's products take minutes.
+        return given["kind"] != "Muon"
     if test == "test_option":
         return parameters == "large"
     if test == "test_memory":

@@ -226,6 +226,14 @@ def local(tensor: Tensor) -> Tensor:
     return cast(Tensor, getattr(tensor, "_local_tensor", tensor))
 
 
+def stored_bytes(tensor: Tensor) -> int:
+    """The bytes of this rank's values. A subclass that wraps others, as a quantised tensor does, has theirs."""
+    shard: Any = local(tensor)
+    if hasattr(shard, "__tensor_flatten__"):
+        return sum(stored_bytes(getattr(shard, name)) for name in shard.__tensor_flatten__()[0])
+    return int((shard._values() if shard.is_sparse else shard).numel() * shard.element_size())
+
+
 def spread_like(shard: Tensor, like: Any) -> Tensor:
     """A DTensor on the memory of `shard`. `from_local` would copy a shard that FSDP keeps on the CPU to the GPU."""
     from torch.distributed.tensor import DTensor

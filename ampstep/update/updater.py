@@ -48,6 +48,9 @@ class Updater:
     def groups(self) -> int:
         return len(self._parameters.groups)
 
+    def formats_of_state(self, slot: Slot) -> dict[str, int]:
+        return self._compact.kinds(slot)
+
     def check(self) -> None:
         """Refuses what the user has changed in the groups since the last update, if it cannot be right."""
         self._decay.check(self._parameters.groups)

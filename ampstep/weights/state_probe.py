@@ -55,6 +55,15 @@ def _state_dtypes(
 
     The result is empty if the optimizer's class cannot be tried out. Loading then says that state is missing.
     """
+    state = trial_state(optimizer, group, shape, dtype) or {}
+    stand_in = torch.empty(shape, device="meta")
+    return {name: value.dtype for name, value in state.items() if has_shape_of(value, stand_in, name)}
+
+
+def trial_state(
+    optimizer: Optimizer, group: Group, shape: tuple[int, ...], dtype: torch.dtype
+) -> dict[str, Tensor] | None:
+    """The tensors that a first step keeps for a parameter of `shape`, or `None` if the class cannot be tried out."""
     accepted = inspect.signature(type(optimizer).__init__).parameters
     options = {
         name: value.item() if isinstance(value, Tensor) else value
@@ -76,9 +85,8 @@ def _state_dtypes(
                 torch_internals.step_without_hooks(trial)
         except Exception:
             continue
-        state = trial.state.get(stand_in, {})
-        return {name: value.dtype for name, value in state.items() if has_shape_of(value, stand_in, name)}
-    return {}
+        return {name: value for name, value in trial.state.get(stand_in, {}).items() if isinstance(value, Tensor)}
+    return None
 
 
 def has_shape_of(value: object, parameter: Tensor, name: object) -> bool:

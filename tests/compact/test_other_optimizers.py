@@ -302,7 +302,7 @@ def test_trainer_with_adafactor(tmp_path, caplog):
     def trained(storage, folder, resume=None):
         arguments = {"optim": "adafactor", "max_steps": 4, "save_strategy": "steps", "save_steps": 2}
         options = {"step_options": {"storage": storage}}
-        trainer = runs.build(AmpStepTrainer, tmp_path / folder, runs.gpt2().bfloat16(), options, **arguments)
+        trainer = runs.build(AmpStepTrainer, tmp_path / folder, runs.gpt2().bfloat16(), options=options, **arguments)
         trainer.train(resume and str(tmp_path / resume))
         with trainer.step.fp32_weights():
             return [p.detach().clone() for p in trainer.model.parameters()]

@@ -18,14 +18,14 @@ from ampstep.policies.decay import Decay
 from ampstep.policies.loss_scale import LossScale, make_scale
 from ampstep.policies.skipping import SkipPolicy
 from ampstep.policies.stray_gradients import ACTIONS
-from ampstep.storage.compact import Compact
+from ampstep.storage.compact import Compact, StorageFunction
 
 _LIGHTNINGS_OWN = {"accumulation_steps": "Trainer(accumulate_grad_batches=...)", "scheduler": "configure_optimizers"}
 
 
 def plugin_options(
     *,
-    storage: str | Compact | None = None,
+    storage: str | Compact | StorageFunction | None = None,
     loss_scale: float | LossScale | GradScaler | None = None,
     max_grad_norm: float | None = None,
     clip: ClipNorm | ClipValue | AdaptiveClip | Callable[[list[Tensor]], object] | None = None,

@@ -1,0 +1,124 @@
+"""The bytes that a step's run stores on this rank, for `print(step)`. What does not exist yet is foreseen."""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from ampstep.compat.optimizers import state_holders
+from ampstep.compat.torch_internals import local, stored_bytes
+from ampstep.engines.rules import RULE_OF
+from ampstep.gradients.compact_sums import kind_of_sum
+from ampstep.storage.optimizers import narrowable
+from ampstep.storage.packs import blocks_in
+from ampstep.tensors.precision import HALF_DTYPES, at_least_fp32
+from ampstep.tensors.tables import BF16, FP32, NONE
+from ampstep.weights.master import WHOLE
+from ampstep.weights.parameters import ParameterSet, Slot
+from ampstep.weights.state_probe import trial_state
+
+# A stand-in keeps shorter sides as they are, since some optimizers treat a thin matrix as a vector.
+_LONG_SIDE = 32
+
+
+class MemoryReport:
+    """`kinds` gives the formats of a slot's moments. `is_summed` is false if a window keeps one plain gradient."""
+
+    def __init__(self, parameters: ParameterSet, kinds: Callable[[Slot], dict[str, int]], is_summed: bool) -> None:
+        self._parameters, self._kinds, self._is_summed = parameters, kinds, is_summed
+        self._trial_state = cache(self._try_out)
+
+    def __str__(self) -> str:
+        slots = [slot for slot in self._parameters.slots if not is_lazy(slot.source)]
+        trained = [slot for slot in slots if slot.source.requires_grad]
+        idle = [slot.source for slot in slots if not slot.source.requires_grad]
+        idle += [parameter for _, parameter in self._parameters.outsiders() if not is_lazy(parameter)]
+        states = list(map(self._state, slots))
+        rows = {
+            "weights": sum(_size(slot) * _weight_dtype(slot).itemsize for slot in trained),
+            "masters": sum(map(_master, slots)),
+            "state": None if None in states else sum(filter(None, states)),
+            "gradients": sum(map(self._gradient, trained)),
+        }
+        rows["total"] = None if None in states else sum(filter(None, rows.values()))
+        count = sum(map(_size, trained))
+        lines = [f"Stored for {count:,} trained parameters{' on this rank' * self._parameters.any_sharded}:"]
+        for name, total in rows.items():
+            known = "" if total is None else f"{total / max(count, 1):6.2f} bytes each {total:>18,} bytes"
+            lines.append(f"  {name:<9} {known or '  not known until the optimizer has made its state'}")
+        if others := sum(map(stored_bytes, idle)):
+            lines.append(f"Weights that this step does not train take {others:,} bytes more.")
+        return "\n".join(lines)
+
+    def _gradient(self, slot: Slot) -> int:
+        if (kind := kind_of_sum(slot)) != NONE:
+            return _bytes_in(kind, _size(slot))
+        dtype = _weight_dtype(slot)
+        is_wide = self._is_summed or slot.buffer is not None or slot.parameter is not slot.source
+        return _size(slot) * (at_least_fp32(dtype) if is_wide else dtype).itemsize
+
+    def _state(self, slot: Slot) -> int | None:
+        optimizer = self._parameters.owners[slot.group]
+        states = {id(state): state for each in state_holders(optimizer) if (state := each.state.get(slot.parameter))}
+        if states or not slot.source.requires_grad:
+            return _bytes_of(value for state in states.values() for value in state.values())
+        if type(optimizer) in RULE_OF or narrowable(optimizer) is not None:
+            return self._foreseen_state(slot)
+        # Another optimizer may choose its state by a tensor's size, as 8-bit ones do, so a trial would mislead.
+        return 0 if any(each.state for each in state_holders(optimizer)) else None
+
+    def _foreseen_state(self, slot: Slot) -> int | None:
+        """Scales up the state that the optimizer makes for a small stand-in whose sides stand for the weight's."""
+        shape, kinds = local(slot.parameter).shape, self._kinds(slot)
+        long_sides = sorted({side for side in shape if side >= _LONG_SIDE})
+        sides = dict(enumerate(long_sides, _LONG_SIDE))
+        small = {side: short for short, side in sides.items()}
+        dtype = at_least_fp32(_weight_dtype(slot))
+        if (state := self._trial_state(slot.group, tuple(small.get(side, side) for side in shape), dtype)) is None:
+            return None
+        total = 0
+        for key, value in state.items():
+            size = math.prod(sides.get(side, side) for side in value.shape)
+            total += _bytes_in(kinds[key], size) if key in kinds else size * value.element_size()
+        return total
+
+    def _try_out(self, group: int, shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, Tensor] | None:
+        return trial_state(self._parameters.owners[group], self._parameters.groups[group], shape, dtype)
+
+
+def _size(slot: Slot) -> int:
+    return local(slot.source).numel()
+
+
+def _weight_dtype(slot: Slot) -> torch.dtype:
+    return slot.source.dtype if slot.master is None else slot.master.dtype  # A master may be swapped in.
+
+
+def _master(slot: Slot) -> int:
+    if slot.parameter is not slot.source:  # apex and `shared_model` give the optimizer tensors of their own.
+        return stored_bytes(slot.parameter)
+    if slot.master is not None:
+        bits = slot.master.bits
+    elif slot.source.requires_grad and slot.source.dtype in HALF_DTYPES:
+        bits = slot.storage.master_bits if slot.storage and slot.source.dtype is torch.bfloat16 else WHOLE
+    else:
+        return 0
+    return _size(slot) * (4 if bits == WHOLE else (bits - 16) // 8)
+
+
+def _bytes_in(kind: int, size: int) -> int:
+    return {FP32: 4 * size, BF16: 2 * size}.get(kind, size + 2 * blocks_in(size))
+
+
+def _bytes_of(values: Iterable[object]) -> int:
+    """Some optimizers keep lists or dicts of tensors, as Shampoo does for its preconditioners."""
+    total = 0
+    for value in values:
+        if isinstance(value, Tensor):
+            total += stored_bytes(value)
+        elif isinstance(value, list | tuple | dict):
+            total += _bytes_of(value.values() if isinstance(value, dict) else value)
+    return total
