@@ -90,7 +90,8 @@ class Fp32State:
 @outside_inference_mode
 def _unround(loaded: Any, saved: Any, dtype: torch.dtype) -> None:
     for key in saved if isinstance(saved, dict) else range(len(saved)):
-        if isinstance(saved, dict) and key not in loaded:
+        # `CompactState` has wrapped the moments that it loads itself. To look one up would decode its 8-bit codes.
+        if not isinstance(saved[key], Tensor | dict | list | tuple) or (isinstance(saved, dict) and key not in loaded):
             continue
         value = loaded[key]
         if isinstance(value, Tensor) and value.dtype is dtype and isinstance(saved[key], Tensor):
