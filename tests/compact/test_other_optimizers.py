@@ -119,6 +119,26 @@ def test_the_bits_depend_on_neither_the_batches_nor_the_engine(mode, engine, mon
     assert_same(ours, trained())
 
 
+@pytest.mark.full
+def test_a_batch_may_have_no_parameter_of_some_group():
+    """This Lion calls `_foreach` functions for each group, and those refuse an empty list."""
+
+    def make(parameters):
+        parameters = list(parameters)
+        return found("lion_pytorch.foreach", "Lion")([{"params": parameters[:2]}, {"params": parameters[2:]}])
+
+    start = [torch.ones(40) for _ in range(4)]
+    plain = [parameter(each, "fp32") for each in start]
+    reference, run = make(plain), Run(start, (32, 32), make)
+    for index in range(3):
+        for p, g in zip(plain, drawn(plain, index), strict=True):
+            p.grad = g
+        run.step(sum(gradient(q, p.grad) for p, q in zip(plain, run.parameters, strict=True)))
+        reference.step()
+    assert_same(run.masters(), [p.detach() for p in plain])
+    assert_same(run.optimizer.state_dict(), reference.state_dict())
+
+
 def test_sparse_adam():
     table, plain = torch.nn.Embedding(9, 4, sparse=True).bfloat16(), torch.nn.Embedding(9, 4, sparse=True)
     plain.load_state_dict(table.state_dict())

@@ -11,18 +11,23 @@ from torch.optim import Optimizer
 def in_parts(optimizer: Optimizer) -> Iterator[Callable[[Sequence[list[Tensor]]], None]]:
     """Yields a function that gives each group the parameters for the next `step()`. At the end all come back.
 
-    Each call also puts the groups' other entries back, so a count that `step()` keeps there rises once in all.
+    A group that gets none is hidden, since some `step()`s fail on an empty one. The others also get their entries back,
+    so a count that `step()` keeps there rises once in all.
     """
-    groups = optimizer.param_groups
+    shown, groups = optimizer.param_groups, list(optimizer.param_groups)
     before = [dict(group) for group in groups]
 
     def show(members: Sequence[list[Tensor]]) -> None:
+        shown.clear()
         for group, entries, parameters in zip(groups, before, members, strict=True):
-            group.clear()
-            group.update(entries, params=parameters)
+            if parameters:
+                group.clear()
+                group.update(entries, params=parameters)
+                shown.append(group)
 
     try:
         yield show
     finally:
+        shown[:] = groups
         for group, entries in zip(groups, before, strict=True):
             group["params"] = entries["params"]
