@@ -13,15 +13,17 @@ class Narrowable(NamedTuple):
     signed: tuple[str, ...] = ()
     squares: tuple[str, ...] = ()
     """These are never negative, and are divided by. Compact storage never rounds them to 0."""
+    fewest_bits: int = 8
+    """It is 16 if a moment is divided by fp32 state. 8 bits may round a block's tiny values up many times over."""
 
     @property
     def keys(self) -> tuple[str, ...]:
         return self.signed + self.squares
 
     def kinds(self, state_bits: int) -> dict[str, int]:
-        if state_bits == 8:
+        if max(state_bits, self.fewest_bits) == 8:
             return dict.fromkeys(self.signed, SIGNED8) | dict.fromkeys(self.squares, UNSIGNED8)
-        return dict.fromkeys(self.keys, BF16 if state_bits == 16 else FP32)
+        return dict.fromkeys(self.keys, FP32 if state_bits == 32 else BF16)
 
 
 _FIRST_MOMENT = Narrowable(("exp_avg",))
@@ -35,7 +37,8 @@ ONE_BY_ONE = {
     ("torch", "Adafactor"): Narrowable(),
     ("torch", "NAdam"): _BOTH_MOMENTS,
     ("torch", "RAdam"): _BOTH_MOMENTS,
-    ("torch", "Adamax"): _FIRST_MOMENT,  # `exp_inf` is a running maximum, which would keep the highest error.
+    # `exp_inf` is a running maximum, which would keep the highest error.
+    ("torch", "Adamax"): Narrowable(("exp_avg",), fewest_bits=16),
     ("torch", "Adadelta"): Narrowable(squares=("square_avg", "acc_delta")),
     ("torch", "ASGD"): Narrowable(),
     ("torch", "Rprop"): Narrowable(),

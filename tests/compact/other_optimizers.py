@@ -7,13 +7,13 @@ import torch
 
 from tests.other_optimizers import load
 
-# For each: its package, its class, its options, and the state that is expected to be narrowed.
+# For each: its package, its class, its options, and the state that is expected to get 8-bit codes.
 SERVED = {
     "Muon": ("torch.optim", "Muon", {"lr": 0.01}, {"momentum_buffer"}),
     "Adafactor": ("torch.optim", "Adafactor", {}, set()),
     "NAdam": ("torch.optim", "NAdam", {}, {"exp_avg", "exp_avg_sq"}),
     "RAdam": ("torch.optim", "RAdam", {"lr": 0.01}, {"exp_avg", "exp_avg_sq"}),
-    "Adamax": ("torch.optim", "Adamax", {}, {"exp_avg"}),
+    "Adamax": ("torch.optim", "Adamax", {}, set()),
     "Adadelta": ("torch.optim", "Adadelta", {}, {"square_avg", "acc_delta"}),
     "ASGD": ("torch.optim", "ASGD", {"t0": 2}, set()),
     "Rprop": ("torch.optim", "Rprop", {}, set()),

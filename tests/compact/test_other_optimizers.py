@@ -89,7 +89,7 @@ def test_only_state_that_bears_it_is_narrowed_and_resuming_is_exact(name):
 
 @pytest.mark.full
 @pytest.mark.parametrize("bits", [(32, 16), (24, 8, 8)], ids=name_of)
-@pytest.mark.parametrize("name", [name for name in SERVED if SERVED[name][3]])
+@pytest.mark.parametrize("name", [name for name in SERVED if SERVED[name][3]] + ["Adamax"])
 def test_narrowed_state_follows_the_fp32_run(name, bits):
     """Each column has a drift and noise of its own size. Lion's signs flip with any rounding, so it strays most."""
     generator = torch.Generator().manual_seed(0)

@@ -39,7 +39,7 @@ def feed(step, model):
         (torch.bfloat16, optim.AdamW, "24/8/8", 1, (2, 1, 2 * CODED, CODED)),
         (torch.bfloat16, optim.AdamW, "16/8/8", 2, (2, 0, 2 * CODED, CODED)),
         (torch.float16, optim.AdamW, "24/8/8", 2, (2, 4, 2 * CODED, CODED)),
-        (torch.bfloat16, partial(optim.Adam, amsgrad=True), "24/8", 2, (2, 1, 8 + CODED, 4)),
+        (torch.bfloat16, partial(optim.Adam, amsgrad=True), "24/8", 2, (2, 1, 10, 4)),
         (torch.bfloat16, optim.SGD, "24/8/8", 2, (2, 1, 0, CODED)),
         (torch.bfloat16, partial(optim.Muon, ns_steps=0), "24/8/8", 2, (2, 1, CODED, CODED)),
         (torch.bfloat16, optim.Adafactor, "24/32/8", 2, (2, 1, 4 / 128 + 4 / 256, CODED)),

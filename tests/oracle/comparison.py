@@ -107,6 +107,7 @@ def check_tensors(subject, reference, masters):
             is_exact = key == "step" or (name in centred and key in ("square_avg", "grad_avg"))
             is_exact |= name in amsgrad and key in ("exp_avg_sq", "max_exp_avg_sq")
             bits, expected = 32 if is_exact else reference.recipe.bits(name)[1], weight.state[key]
+            bits = max(bits, 16) if name in amsgrad else bits
             if isinstance(expected, Interval):
                 expected = stored_state(expected, key, bits)
                 assert bits == (8 * value.itemsize if torch.is_tensor(value) else 8), f"the format of {key} of {name}"

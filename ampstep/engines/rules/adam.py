@@ -43,6 +43,7 @@ RULE = Rule(
     squares=("exp_avg_sq", "max_exp_avg_sq"),
     # A running maximum would keep the highest of all rounding errors, both its own and those of the average.
     needs_fp32={"amsgrad": ("exp_avg_sq", "max_exp_avg_sq")},
+    needs_16_bits={"amsgrad": ("exp_avg",)},
     switches={"amsgrad": "max_exp_avg_sq"},
     options=lambda group: (group["lr"], *group["betas"], group["eps"]),
     coefficients=coefficients,

@@ -65,6 +65,8 @@ class Rule:
     """The keys of the state that is never negative, and is divided by. Compact storage never rounds it to 0."""
     needs_fp32: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """Switches under which some state cannot bear rounding, each with the keys of that state."""
+    needs_16_bits: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The same for state that is divided by fp32 state. 8 bits may round a block's tiny values up many times over."""
     counts_steps: bool = True
     """Whether the state has a `"step"`. Without one, `step` is 2 in every update after the first."""
     initial_state: Callable[[Optimizer], Mapping[str, float]] = lambda optimizer: {}
@@ -95,7 +97,9 @@ class Formula(NamedTuple):
         is_on = dict(zip(self.rule.switches, self.switches, strict=True))
         if state_bits == 32 or any(is_on[switch] and key in keys for switch, keys in self.rule.needs_fp32.items()):
             return FP32
-        return BF16 if state_bits == 16 else UNSIGNED8 if key in self.rule.squares else SIGNED8
+        if state_bits == 16 or any(is_on[switch] and key in keys for switch, keys in self.rule.needs_16_bits.items()):
+            return BF16
+        return UNSIGNED8 if key in self.rule.squares else SIGNED8
 
     def kinds(self, state_bits: int) -> tuple[int, ...]:
         """The format of each of a kernel's MAX_STATE state tensors, or NONE where one is not in use."""
