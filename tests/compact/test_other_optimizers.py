@@ -89,7 +89,7 @@ def test_only_state_that_bears_it_is_narrowed_and_resuming_is_exact(name):
 
 @pytest.mark.full
 @pytest.mark.parametrize("bits", [(32, 16), (24, 8, 8)], ids=name_of)
-@pytest.mark.parametrize("name", [name for name in SERVED if SERVED[name][3]])
+@pytest.mark.parametrize("name", [name for name in SERVED if SERVED[name][3]] + ["Adamax"])
 def test_narrowed_state_follows_the_fp32_run(name, bits):
     """Each column has a drift and noise of its own size. Lion's signs flip with any rounding, so it strays most."""
     generator = torch.Generator().manual_seed(0)
@@ -117,6 +117,26 @@ def test_the_bits_depend_on_neither_the_batches_nor_the_engine(mode, engine, mon
     monkeypatch.setenv("AMPSTEP_ENGINE", "torch")
     monkeypatch.setattr(batched, "SMALLEST_BATCH", 2**20)
     assert_same(ours, trained())
+
+
+@pytest.mark.full
+def test_a_batch_may_have_no_parameter_of_some_group():
+    """This Lion calls `_foreach` functions for each group, and those refuse an empty list."""
+
+    def make(parameters):
+        parameters = list(parameters)
+        return found("lion_pytorch.foreach", "Lion")([{"params": parameters[:2]}, {"params": parameters[2:]}])
+
+    start = [torch.ones(40) for _ in range(4)]
+    plain = [parameter(each, "fp32") for each in start]
+    reference, run = make(plain), Run(start, (32, 32), make)
+    for index in range(3):
+        for p, g in zip(plain, drawn(plain, index), strict=True):
+            p.grad = g
+        run.step(sum(gradient(q, p.grad) for p, q in zip(plain, run.parameters, strict=True)))
+        reference.step()
+    assert_same(run.masters(), [p.detach() for p in plain])
+    assert_same(run.optimizer.state_dict(), reference.state_dict())
 
 
 def test_sparse_adam():
