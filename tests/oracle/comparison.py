@@ -104,10 +104,10 @@ def check_tensors(subject, reference, masters):
         check(f"the model's {name}", p, weight.in_model())
         assert state.keys() == weight.state.keys(), f"the state of {name} has {list(state)}"
         for key, value in state.items():
-            is_exact = key == "step" or (name in centred and key in ("square_avg", "grad_avg"))
+            is_exact = key in ("step", "exp_inf") or (name in centred and key in ("square_avg", "grad_avg"))
             is_exact |= name in amsgrad and key in ("exp_avg_sq", "max_exp_avg_sq")
             bits, expected = 32 if is_exact else reference.recipe.bits(name)[1], weight.state[key]
-            bits = max(bits, 16) if name in amsgrad else bits
+            bits = max(bits, 16) if name in amsgrad or "exp_inf" in state else bits
             if isinstance(expected, Interval):
                 expected = stored_state(expected, key, bits)
                 assert bits == (8 * value.itemsize if torch.is_tensor(value) else 8), f"the format of {key} of {name}"

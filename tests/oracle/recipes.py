@@ -81,7 +81,7 @@ class Recipe:
     alias: str | None  # Whether "alias" is a second Parameter on the memory of "matrix": "same" or "transposed".
     second_step: str | None  # The engine of another step that trains SECOND_STEPS on the same model.
     seed: int
-    compact: tuple | None = None  # The arguments of `Compact`.
+    compact: tuple | None = None  # The bits of the masters and of the state.
 
     @property
     def compute(self):
@@ -91,13 +91,13 @@ class Recipe:
         return self.compute if self.mode.endswith("master") and name != "norm" else "fp32"
 
     @property
-    def can_be_compact(self):
-        return any(spec.kind != "Adamax" for spec in self.optimizers)
+    def grad_bits(self):
+        """Few runs have compact sums, since their rounding makes every bound wide."""
+        return 32 if self.compact is None else {1: 8, 2: 16, 3: 8}.get(self.seed // 2 % 8, 32)
 
     def bits(self, name):
         """Those of a weight's master, or 0 if that is not split; and those of its state."""
-        owners = [spec for spec in self.optimizers for names, _ in spec.groups if name in names]
-        if self.compact is None or (owners or self.optimizers)[0].kind == "Adamax":
+        if self.compact is None:
             return 0, 32
         is_split = self.storage(name) == "bf16" and not (self.alias and name in ("matrix", "alias"))
         return self.compact[0] * is_split, self.compact[1]
@@ -178,4 +178,4 @@ def recipes(draw, mode):
         watch_masters=draw(one_of(False, False, True)),
         seed=draw(one_of(*range(64))),
     )
-    return replace(recipe, compact=draw(one_of(*STORAGES))) if recipe.can_be_compact else recipe
+    return replace(recipe, compact=draw(one_of(*STORAGES)))

@@ -11,7 +11,7 @@ import numpy as np
 
 from tests.oracle.formulas import FORMULAS
 from tests.oracle.intervals import RELATIVE, Interval, around, interval, norm, rounded, spacing
-from tests.oracle.storage import nearest_bf16_with_ties_away, with_low_bits_of
+from tests.oracle.storage import nearest_bf16_with_ties_away, step_of_sum, with_low_bits_of
 
 
 @dataclass
@@ -74,6 +74,7 @@ class MicroBatch:
     loss: Interval
     gradients: dict
     fault: str | None
+    grad_bits: int
 
 
 @dataclass
@@ -144,7 +145,7 @@ class Reference:
         terms = [rounded(self.weights[name].in_model(), self.recipe.compute) * g for name, g in gradients.items()]
         loss = around(sum(np.sum(term) for term in terms), 8 * RELATIVE * sum(np.sum(np.abs(term)) for term in terms))
         arrived = {name: self._after_backward(g, weight) for name, g in gradients.items()} if weight else {}
-        self.window.append(MicroBatch(weight, loss, arrived, fault if weight else None))
+        self.window.append(MicroBatch(weight, loss, arrived, fault if weight else None, self.recipe.grad_bits))
 
     def _after_backward(self, g, weight):
         """The backward pass rounds the scaled gradient to the mode's format. Mostly it is exact there."""
@@ -172,10 +173,15 @@ class Reference:
         return None
 
     def true_gradients(self):
-        gradients, total = {}, self.pending_weight
+        gradients, sizes, total = {}, {}, self.pending_weight
         for batch in self.window:
             for name, g in batch.gradients.items():
                 gradients[name] = gradients.get(name, 0.0) + g * (batch.weight / total)
+                sizes[name] = sizes.get(name, 0.0) + abs(g).high * (batch.weight / total)
+            for name in gradients if batch.grad_bits < 32 else ():
+                # A micro-batch rounds a sum once for a larger weight, and once for each of up to two backward passes.
+                error = 3 * step_of_sum(sizes[name], batch.grad_bits)
+                gradients[name], sizes[name] = gradients[name] + around(0.0, error), sizes[name] + error
         return gradients
 
     def close(self):

@@ -30,6 +30,7 @@ def action(method):
         method(self, *args, **kwargs)
         self.counts["actions"] += 1
         self.counts[method.__name__] += 1
+        self.counts["actions on compact sums"] += self.recipe.grad_bits < 32
         self.counts["actions on compact storage"] += self.recipe.compact is not None
         self.compare(updated=self.reference.updates > before)
 
@@ -355,7 +356,7 @@ class Run:
     def resume(self, engine, model_first, add_before_step, between, saved_in_fp32, storage="same"):
         """Saves, and goes on with new objects that start from other weights. `between` the loads, it makes calls."""
         old = self.subject
-        moves = storage not in ("same", self.recipe.compact) and self.recipe.can_be_compact
+        moves = storage not in ("same", self.recipe.compact)
         moves = moves and (self.aliased or not self.recipe.alias)  # `Recipe.bits` does not know that they have parted.
         if moves:
             # Where a master lies halfway between two weights, these would keep the low bits but not the weight's last.

@@ -40,6 +40,14 @@ def stored_state(value, key, bits):
     return Interval(bounds.low - slack, bounds.high + slack)
 
 
+def step_of_sum(size, bits):
+    """The most that one rounding can move a sum of gradients whose magnitudes are at most `size`."""
+    if bits == 16:
+        return size * 2.0**-7 + 2.0**-126
+    unit = max(np.max(size, initial=0.0) / 127**2 * (1 + 2.0**-7), 2.0**-126)
+    return 2 * np.sqrt(size * unit) + unit
+
+
 def nearest_bf16_with_ties_away(x):
     return np.trunc(x / _step(x, 16) + np.copysign(0.5, x)) * _step(x, 16)
 

@@ -82,7 +82,7 @@ class Subject:
     def __init__(self, recipe, engine, values, frozen, added_groups=(), add_before_step=False, aliased=True):
         self.recipe, self.engine = recipe, engine
         self.probe = Probe()
-        self.storage = recipe.compact and Compact(*recipe.compact)
+        self.storage = recipe.compact and Compact(*recipe.compact, recipe.grad_bits)
         self.model = nn.Module()
         for name, value in values.items():
             tensor = torch.tensor(value, dtype=DTYPES[recipe.storage(name)])
@@ -142,7 +142,7 @@ class Subject:
             loss_scale=1.0,
             engine=self.recipe.second_step,
             on_stray_grad="drop",
-            storage=self.storage,
+            storage=self.recipe.compact and Compact(*self.recipe.compact),  # Its sums are fp32.
         )
 
     def param_groups(self):

@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from ampstep.gradients import compact_sums
 from tests.oracle.machine import explore
 
 pytestmark = pytest.mark.filterwarnings("ignore:grad and param do not obey the gradient layout contract")
@@ -17,6 +18,11 @@ def _auto_is_the_engine_under_test(request):
     if "engine" in request.fixturenames and request.getfixturevalue("engine") == "torch-fused":
         request.getfixturevalue("without_numba")
         request.getfixturevalue("without_triton")
+
+
+@pytest.fixture(autouse=True)
+def _small_tensors_have_compact_sums(monkeypatch):
+    monkeypatch.setattr(compact_sums, "LARGE", 4)
 
 
 @pytest.mark.every_case
