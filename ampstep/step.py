@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar
 
@@ -452,6 +452,9 @@ class OptimizerStep:
     def __str__(self) -> str:
         """Adds the bytes that are stored for weights, masters, state and gradients."""
         inner = self._inner
+        if not inner.state.busy:
+            with suppress(Exception):  # Groups that cannot be served are refused by the next call.
+                inner.parameters.refresh()
         # DDP's gradients travel in fp32, and stay so.
         is_summed = self.accumulation_steps != 1 or (inner.ranks.size > 1 and not inner.parameters.any_sharded)
         return f"{self!r}\n{MemoryReport(inner.parameters, inner.pipeline.updater.formats_of_state, is_summed)}"

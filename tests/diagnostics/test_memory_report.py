@@ -105,3 +105,14 @@ def test_frozen_and_lazy_weights():
     step = OptimizerStep(optim.AdamW([*model[0], *model[1][:1], *model[2].parameters()]), model)
     assert told(step)["weights"] == 2 * SIZE and f"does not train take {2 * SIZE:,} bytes" in str(step)
     assert str(step).startswith(f"{step!r}\nStored for {SIZE:,} trained parameters:")
+
+
+def test_a_group_counts_as_soon_as_it_is_added():
+    model = matrices()
+    step = OptimizerStep(optimizer := optim.SGD(list(model)[:1]), model, storage="24/8/8")
+    optimizer.add_param_group({"params": list(model)[1:]})
+    assert told(step)["total"] == (3 + CODED) * SIZE and "does not train" not in str(step)
+    optimizer.param_groups[0]["params"].append(model[1])
+    assert told(step)["total"] == (3 + CODED) * SIZE
+    with pytest.raises(ValueError, match="twice|more than"):
+        feed(step, model)
