@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.optim import Adamax, AdamW, NAdam, SparseAdam
+from torch.utils._pytree import tree_map_only
 
 from ampstep import ClipValue, OptimizerStep, UnsupportedError
 from ampstep.engines.torch import batched
@@ -34,8 +35,14 @@ def drawn(parameters, index):
     return [torch.randn(p.shape, generator=generator, device="cpu").bfloat16().float().to(p.device) for p in parameters]
 
 
+def state_of(run):
+    """A copy on the CPU, since widened moments are there, and torch's loading moves NAdam's product to the device."""
+    states = run.optimizer.state_dict()["state"]
+    return tree_map_only(torch.Tensor, lambda each: each.to("cpu", copy=True), states)
+
+
 def outcome(run):
-    return run.masters(), copy.deepcopy(run.optimizer.state_dict()["state"])
+    return run.masters(), state_of(run)
 
 
 def test_every_listed_class_is_tested():
@@ -83,7 +90,7 @@ def test_only_state_that_bears_it_is_narrowed_and_resuming_is_exact(name):
     saved = through_a_file(run.optimizer.state_dict())
     assert {getattr(value, "dtype", torch.float32) for value in saved["state"][0].values()} == {torch.float32}
     by_torch.optimizer.load_state_dict(saved)
-    assert_same(by_torch.optimizer.state_dict()["state"], run.optimizer.state_dict()["state"])
+    assert_same(state_of(by_torch), state_of(run))
     assert_same(outcome(resumed.train(3, 5)), outcome(run.train(3, 5)))
 
 
@@ -214,6 +221,7 @@ def test_a_fresh_step_is_a_template_and_a_pickle_goes_on(name, tmp_path):
         dcp.save({"step": run.step, "model": run.model}, checkpoint_id=tmp_path, no_dist=True)
         dcp.load({"step": resumed.step, "model": resumed.model}, checkpoint_id=tmp_path, no_dist=True)
     copied, expected = pickle.loads(pickle.dumps(run)), outcome(run.train(3, 5))
+    copied.optimizer._warned_capturable_if_run_uncaptured = True  # Pickling drops it, and Adafactor on a GPU needs it.
     assert_same([outcome(each.train(3, 5)) for each in (resumed, copied)], [expected] * 2)
 
 
