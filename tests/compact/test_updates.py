@@ -172,7 +172,8 @@ def _sparse(model):
 
 
 def _beside_one_without_a_rule(model):
-    return [torch.optim.Adamax([model.table.weight], lr=0.01), AdamW(model.head.parameters(), lr=0.01)]
+    unlisted = type("Mine", (torch.optim.Adamax,), {})  # It keeps the default storage.
+    return [unlisted([model.table.weight], lr=0.01), AdamW(model.head.parameters(), lr=0.01)]
 
 
 @pytest.mark.parametrize("bits", [(32, 32), (24, 8)], ids=name_of)
