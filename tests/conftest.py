@@ -72,7 +72,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="is about the CPU"))
     # Whoever names a test wants all of it.
     if not (config.getoption("--full") or config.getoption("--long") or any("::" in each for each in config.args)):
-        kept = sample([item for item in items if not item.get_closest_marker("full")])
+        short = [item for item in items if not item.get_closest_marker("full")]
+        kept = sample(short, is_brief=config.getoption("--device") == "cpu")
         if config.getoption("--rest"):
             kept = set(items) - kept
         config.hook.pytest_deselected(items=[item for item in items if item not in kept])

@@ -114,6 +114,7 @@ def test_narrowed_state_follows_the_fp32_run(name, bits):
 
 @pytest.mark.all_engines
 @pytest.mark.parametrize("mode", ["fp32", "fp16-master", "bf16-master"])
+@pytest.mark.full
 def test_the_bits_depend_on_neither_the_batches_nor_the_engine(mode, engine, monkeypatch):
     def trained():
         start = [torch.ones(130, 128), torch.ones(4, 3).t(), torch.ones(0, 3), torch.ones(())]

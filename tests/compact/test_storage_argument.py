@@ -34,6 +34,7 @@ def by_name(name, _):
 
 
 @pytest.mark.all_engines
+@pytest.mark.full
 def test_a_function_gives_each_parameter_its_own_storage(engine):
     job, plain = Job(by_name, engine).train(0, 5), Job(None, "torch").train(0, 5)
     saved = job.step.state_dict()

@@ -41,7 +41,7 @@ def test_a_compact_run_learns_the_same_in_fewer_bytes(capsys):
     assert compact["final_loss"] == pytest.approx(default["final_loss"], rel=0.01)
     with pytest.raises(SystemExit):
         main(["--compact", "8/24"])
-    assert "a slash" in capsys.readouterr().err
+    assert "master_bits must be" in capsys.readouterr().err
 
 
 def test_the_table_a_text_of_ones_own_and_the_plot(capsys, tmp_path):

@@ -16,6 +16,7 @@ WRAPPERS = [pytest.param("ddp", marks=pytest.mark.cpu_only), pytest.param("fsdp"
 
 @pytest.mark.parametrize("storage", [None, "32/8"])
 @pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.full
 def test_the_best_model_and_a_phase_after_it(wrapper, storage, tmp_path):
     from safetensors.torch import load_file
     from transformers import Trainer

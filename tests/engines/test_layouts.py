@@ -42,6 +42,7 @@ def test_tensors_longer_than_a_chunk(mode, engine, monkeypatch, device):
     train(Twin(random_parameters(mode, [(2 * chunk + 77,), (5,), (chunk,)]), adamw, mode, engine, clip=ClipNorm(5.0)))
 
 
+@pytest.mark.full
 def test_many_tensors_in_many_groups(engine):
     def make(parameters):
         return SGD([{"params": parameters[i : i + 60], "lr": 1 / (i + 2)} for i in (0, 60, 120)])

@@ -25,7 +25,6 @@ def _small_tensors_have_compact_sums(monkeypatch):
     monkeypatch.setattr(compact_sums, "LARGE", 4)
 
 
-@pytest.mark.every_case
 def test_random_runs_agree_with_the_reference(mode, engine):
     counts = explore(mode, engine)
     assert counts[f"updates on {engine}"] >= 30, counts
