@@ -1,4 +1,4 @@
-"""The held-out loss of examples/finetune.py in each storage, beside plain loops in fp32 and in bf16.
+"""The held-out loss of examples/finetune.py in each storage, beside plain loops in fp32, under autocast and in bf16.
 
 python -m bench.finetune_quality
 """
@@ -11,6 +11,7 @@ import statistics
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
+from unittest import mock
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -20,7 +21,8 @@ from bench.products import fast_bf16_products
 from examples import finetune
 
 MODEL, HELD_OUT = "distilbert/distilgpt2", 48
-RUNS = ["fp32", "plain bf16", "default", "32/16/16", "24/8/8", "16/8/8"]
+PLAIN = "fp32", "plain autocast", "plain bf16"
+RUNS = [*PLAIN, "default", "32/16/16", "24/8/8", "16/8/8"]
 
 
 def paragraphs_of_the_help_topics():
@@ -44,18 +46,26 @@ def pretrained():
     return model.to("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def under_autocast(function):
+    """With fp32 weights, this shows what bf16 products alone cost."""
+    return torch.autocast("cuda" if torch.cuda.is_available() else "cpu", torch.bfloat16, cache_enabled=False)(function)
+
+
 def losses_after(name, paragraphs, held_out, options):
     """The held-out loss of the model's own weights, and that of the masters as `fp32_state_dict` exports them."""
     model, compact = pretrained(), list(map(int, name.split("/"))) if "/" in name else None
     with tempfile.TemporaryDirectory() as folder:
         settings = argparse.Namespace(**vars(options), checkpoint=Path(folder, "run.pt"), compact=compact)
         with fast_bf16_products(), contextlib.redirect_stdout(io.StringIO()):
-            if name in RUNS[:2]:
-                list(finetune.plain_fp32(model if name == "fp32" else model.bfloat16(), paragraphs, settings))
+            if name in PLAIN:
+                weights = model.bfloat16() if name == "plain bf16" else model
+                forward = under_autocast(finetune.mean_loss) if name == "plain autocast" else finetune.mean_loss
+                with mock.patch.object(finetune, "mean_loss", forward):
+                    list(finetune.plain_fp32(weights, paragraphs, settings))
             else:
                 finetune.finetune(model, paragraphs, settings)
         own = held_out_loss(model, held_out)
-        if name not in RUNS[:2]:
+        if name not in PLAIN:
             saved = torch.load(settings.checkpoint, mmap=True)
             model.load_state_dict(fp32_state_dict(saved["model"], saved["step"]))
     return own, held_out_loss(model, held_out)

@@ -189,7 +189,9 @@ def test_an_open_window_loads_into_any_storage_and_mode(source, target, mode):
     run.feed(*drawn(0))
     resumed = plain_sgd(target, mode, accumulation_steps=2, loss_scale=4.0)
     resumed.step.load_state_dict(through_a_file(run.step.state_dict()))
-    assert_near(map(resumed.step.gradient, resumed.parameters), flat(map(run.step.gradient, run.parameters)), 16)
+    # A sum that stays compact is rounded once more, as it takes the other loss scale.
+    expected = flat(map(run.step.gradient, run.parameters))
+    assert_near(map(resumed.step.gradient, resumed.parameters), expected, 8 if source == target == 8 else 16)
     resumed.feed(*drawn(1))
     assert_near(resumed.masters(), (flat(drawn(0)) + flat(drawn(1))) / -2, min(source, target, 16), stores=2)
 

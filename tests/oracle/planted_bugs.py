@@ -14,6 +14,7 @@ from ampstep.engines.options import FACTOR, OPTION_COLUMNS, OWN
 from ampstep.engines.plan import Plan
 from ampstep.engines.selection import Engines
 from ampstep.engines.torch import engine as torch_engine
+from ampstep.gradients.accumulator import Accumulator
 from ampstep.gradients.native import NativeBackend
 from ampstep.gradients.window import Window
 from ampstep.policies.loss_scale import DynamicScale
@@ -115,7 +116,7 @@ def mean_of_means(patch):
 
 @planted("bf16", "torch")
 def sums_not_rescaled_for_a_larger_weight(patch):
-    patch.setattr(Window, "rescale", lambda window, factor: None)
+    patch.setattr(Accumulator, "rescale", lambda accumulator, window, factor: None)
 
 
 @planted("fp16", "torch")
