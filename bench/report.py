@@ -75,6 +75,16 @@ def choice(results):
     return table(["", "peak bytes", "with accumulation", "update stage", "whole window of 8"], rows)
 
 
+def other_optimizers(results):
+    speeds = {run["params"]["kind"]: timed(run) for run in runs_of(results, "other_update_stage")}
+    rows = []
+    for run in runs_of(results, "other_memory"):
+        kind, storage, peak = run["params"]["kind"], run["params"]["storage"], run["extra_info"]["peak_accumulating"]
+        speed = speeds.get(kind, "–") if "/" in storage else "1×"
+        rows.append([f"{kind}, {storage}", f"{peak:.1f}", speed])
+    return table(["", "peak bytes, with accumulation", "update stage"], rows)
+
+
 def short_runs(results):
     losses = {run["params"]["name"]: run["extra_info"]["loss"] for run in runs_of(results, "quality")}
     rows = [[label(name), f"{loss:.3f}", f"{loss / losses[BASELINE] - 1:+.2%}"] for name, loss in losses.items()]
@@ -113,6 +123,7 @@ def tables(results):
     return {
         "hardware": f"Measured on: {hardware(results)}.",
         "choice": choice(results),
+        "others": other_optimizers(results),
         "short": short_runs(results),
         "floor": pivot(floors, "name", "parameters", backward_alone, TITLES),
         "update": pivot(runs("update_stage"), "name", "parameters", timed, TITLES),

@@ -23,7 +23,8 @@ def measured_memory(benchmark, name, device, small):
     if device == "cpu" and sys.platform != "linux":
         pytest.skip("reads /proc")
     # glibc then returns each freed tensor to the system at once, so that the process's size is what is in use.
-    env = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
+    env = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
+    env["MALLOC_MMAP_THRESHOLD_"] = "65536"
     benchmark.group = "separate processes"
     return in_subprocess(benchmark, "bench.footprint", "memory", name, device, int(small), env=env)
 
