@@ -3,7 +3,6 @@
 import importlib.util
 import logging
 from contextlib import contextmanager, nullcontext
-from functools import wraps
 from unittest import mock
 
 import pytest
@@ -13,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.fsdp import fully_shard
 
 from ampstep import EMA, CheckpointError, Compact, LossScale, OptimizerStep
-from tests.integrations.support import fresh_frameworks
+from tests.integrations.support import as_under_torchrun
 from tests.support import assert_same
 
 MISSING = [name for name in ("accelerate", "lightning") if importlib.util.find_spec(name) is None]
@@ -32,15 +31,6 @@ each_wrapper = pytest.mark.parametrize(
         pytest.param("SHARDED_STATE_DICT", marks=pytest.mark.cuda_only),
     ],
 )
-
-
-def as_under_torchrun(test):
-    @wraps(test)
-    def wrapped(**arguments):
-        with fresh_frameworks(), torch.device("cpu"):
-            return test(**arguments)
-
-    return wrapped
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import importlib.util
 from contextlib import nullcontext
-from functools import wraps
 from itertools import compress
 from typing import NamedTuple
 from unittest import mock
@@ -14,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
 from ampstep import Compact, LossScale, OptimizerStep, UnsupportedError, cast_model
-from tests.integrations.support import forget_accelerator, fresh_frameworks
+from tests.integrations.support import as_under_torchrun, forget_accelerator
 from tests.support import assert_same, whole
 
 MISSING = [name for name in ("accelerate", "peft", "transformers") if importlib.util.find_spec(name) is None]
@@ -28,17 +27,6 @@ pytestmark = [
 # Relative to the size of the update.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 SHARDED_FILES = {"state_dict_type": "SHARDED_STATE_DICT"}
-
-
-def as_under_torchrun(test):
-    """There, no default device is set."""
-
-    @wraps(test)
-    def wrapped(**arguments):
-        with fresh_frameworks(), torch.device("cpu"):
-            return test(**arguments)
-
-    return wrapped
 
 
 def masters(run):

@@ -3,6 +3,7 @@
 import os
 import sys
 from contextlib import contextmanager
+from functools import wraps
 from unittest import mock
 
 import torch
@@ -30,3 +31,14 @@ def fresh_frameworks():
     finally:
         forget_accelerator()
         torch.set_num_threads(threads)
+
+
+def as_under_torchrun(test):
+    """There, no default device is set."""
+
+    @wraps(test)
+    def wrapped(**arguments):
+        with fresh_frameworks(), torch.device("cpu"):
+            return test(**arguments)
+
+    return wrapped
