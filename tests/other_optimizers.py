@@ -30,9 +30,8 @@ def load(package):
         return None
     if top == "timm" and top not in sys.modules:
         # Its optimizers without the rest of it, which needs torchvision.
-        for name in ("timm", "timm.models"):
-            sys.modules[name] = ModuleType(name)
-        sys.modules["timm"].__path__ = list(spec.submodule_search_locations)
+        sys.modules["timm"] = importlib.util.module_from_spec(spec)
+        sys.modules["timm.models"] = ModuleType("timm.models")
         sys.modules["timm.models"].group_parameters = None
     return importlib.import_module(package)
 
