@@ -56,7 +56,7 @@ def _state_dtypes(
     The result is empty if the optimizer's class cannot be tried out. Loading then says that state is missing.
     """
     state = trial_state(optimizer, group, shape, dtype) or {}
-    stand_in = torch.empty(shape, device="meta")
+    stand_in = torch.ones(shape, device="cpu")
     return {name: value.dtype for name, value in state.items() if has_shape_of(value, stand_in, name)}
 
 
