@@ -65,6 +65,10 @@ class DrivenStep(OptimizerStep):
     def reevaluates(self) -> bool:
         return self._inner.state.reevaluates
 
+    @property
+    def is_compact(self) -> bool:
+        return bool(self._inner.parameters.storages)
+
     def close_after_next(self, closes: bool | None) -> None:
         """Says whether the next micro-batch closes the window, so that DDP's reduction can overlap its backward pass.
 

@@ -51,11 +51,11 @@ class _Chunk:
         if self._kind != BF16:
             largest = Variable(Vector.filled(builder, I32(0), lanes))
             with self._loop(start, count, lanes) as (index, _):
-                largest.set(largest.get().call("smax", as_bits(self._decoded(index, lanes)) & formats.MAGNITUDE))
+                largest.set(largest.get().call("smax", as_bits(self._wide_values(index, lanes)) & formats.MAGNITUDE))
             scale = FORMATS["scale_of"](largest.get().largest())
             self._extra.store(builder.sdiv(start, I64(BLOCK)), Vector.filled(builder, scale.first(), 1))
         with self._loop(start, count, lanes) as (index, _):
-            values, noise = self._decoded(index, lanes), noise_at(builder, self._key, index, lanes)
+            values, noise = self._wide_values(index, lanes), noise_at(builder, self._key, index, lanes)
             if self._bits:
                 weight, low = FORMATS["store_master"](values, noise, self._bits)
                 self._stored.store(index, weight)
@@ -64,7 +64,7 @@ class _Chunk:
             else:
                 self._stored.store(index, FORMATS["store_state"](values, scale, noise, self._kind))
 
-    def _decoded(self, index: Any, lanes: int) -> Vector:
+    def _wide_values(self, index: Any, lanes: int) -> Vector:
         """The fp32 values, with plain NaNs."""
         values = self._wide.load(index, lanes)
         return where(values == values, values, float("nan"))

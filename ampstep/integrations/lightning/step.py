@@ -34,10 +34,6 @@ class LightningStep(DrivenStep):
     def waiting(self) -> list[Tensor]:
         return list(self._waiting)
 
-    @property
-    def is_compact(self) -> bool:
-        return bool(self._inner.parameters.storages)
-
     def start_masters(self) -> None:
         """Gives the masters of newly trainable weights their full-precision values. All ranks must call it."""
         if any(each.requires_grad for each in self._waiting):

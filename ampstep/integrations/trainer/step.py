@@ -14,10 +14,6 @@ from ampstep.weights.parameters import Slot
 class TrainerStep(DrivenStep):
     """A step with further methods, which are for Trainer and are not public."""
 
-    @property
-    def is_compact(self) -> bool:
-        return bool(self._inner.parameters.storages)
-
     def adopt_frozen(self, weights: set[Tensor]) -> None:
         """Keeps the masters of `weights` even if they are frozen. By itself a step takes only trainable ones."""
         inner = self._inner
