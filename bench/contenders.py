@@ -5,7 +5,8 @@ import importlib.util
 import torch
 from torch.nn.utils import clip_grad_norm_
 
-from ampstep import Compact, LossScale, OptimizerStep
+from ampstep import LossScale, OptimizerStep
+from ampstep.storage.compact import parse_compact
 
 ADAMW = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 MAX_NORM = 1.0
@@ -40,7 +41,7 @@ class Ampstep(Contender):
 
     def __init__(self, mode, engine, **options):
         if "/" in mode:
-            mode, options["storage"] = "bf16-master", Compact(*map(int, mode.split("/")))
+            mode, options["storage"] = "bf16-master", parse_compact(mode)
             self.weight_error = {32: 1e-6, 24: 2e-6, 16: BF16_STEP}[options["storage"].master_bits]
             self.moment_error = {32: 0.03, 16: 0.04, 8: 0.16}[options["storage"].state_bits]
             # The smallest gradient has the 8-bit code 16, whose neighbours are an eighth away, and is rounded twice.

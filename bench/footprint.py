@@ -5,6 +5,7 @@ import json
 import re
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -38,7 +39,6 @@ def used_bytes(device):
     return tuple(1024 * int(re.search(rf"{field}:\s+(\d+)", status)[1]) for field in ("VmRSS", "VmHWM"))
 
 
-@fast_muon()
 def memory(name, device, small):
     """Weights, gradients and optimizer state. The loss is a sum of the weights, which has no activations."""
 
@@ -66,4 +66,5 @@ def memory(name, device, small):
 
 if __name__ == "__main__":
     measure = {"first_update": first_update, "memory": memory}[sys.argv[1]]
-    print(json.dumps(measure(*sys.argv[2:4], *map(int, sys.argv[4:]))))
+    with fast_muon() if sys.argv[2].startswith("Muon") else nullcontext():
+        print(json.dumps(measure(*sys.argv[2:4], *map(int, sys.argv[4:]))))

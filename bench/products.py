@@ -5,7 +5,6 @@ from unittest import mock
 
 import torch
 from torch.nn import functional
-from torch.optim import _muon
 from torch.overrides import TorchFunctionMode
 
 _PRODUCTS = functional.linear, torch.addmm, torch.Tensor.matmul, functional.scaled_dot_product_attention
@@ -13,6 +12,8 @@ _PRODUCTS = functional.linear, torch.addmm, torch.Tensor.matmul, functional.scal
 
 def fast_muon():
     """A context in which torch's Muon, whose products are bf16 in every mode, uses `fast_bf16_products`."""
+    from torch.optim import _muon  # Older releases of torch lack it, and can still run the other benchmarks.
+
     original = _muon._zeropower_via_newtonschulz
 
     def orthogonalised(*arguments):
