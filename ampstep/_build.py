@@ -1,6 +1,5 @@
 """Turning the constructor's arguments into the objects that a step is made of, or refusing them."""
 
-import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -16,9 +15,10 @@ from ampstep.checkpoint.masters import MasterSection
 from ampstep.checkpoint.open_window import WindowSection
 from ampstep.checkpoint.optimizer_state import OptimizerSection
 from ampstep.checkpoint.progress import ProgressSection
+from ampstep.checkpoint.salt import SaltSection
 from ampstep.checkpoint.stateful import StatefulSection
 from ampstep.compat import apex, frameworks
-from ampstep.compat.frameworks import NO_FRAMEWORK, Framework
+from ampstep.compat.frameworks import Framework
 from ampstep.compat.optimizers import checked_optimizers, listed_optimizers
 from ampstep.diagnostics.diagnosis import Diagnoser
 from ampstep.diagnostics.watchdog import Watchdog
@@ -27,8 +27,8 @@ from ampstep.distributed.detect import Wrappers
 from ampstep.distributed.totals import TotalsTable
 from ampstep.engines.choice import ENGINES
 from ampstep.engines.compact_optimizers import checked_storages
-from ampstep.engines.compact_state import CompactState
 from ampstep.engines.selection import Engines
+from ampstep.engines.state_formats import StateFormats
 from ampstep.errors import UnsupportedError
 from ampstep.gradients import hogwild
 from ampstep.gradients.accumulator import Accumulator
@@ -38,7 +38,7 @@ from ampstep.gradients.compact_sums import CompactSums
 from ampstep.gradients.native import NativeBackend
 from ampstep.gradients.norms import NormMeter
 from ampstep.gradients.step_state import StepState
-from ampstep.hooks.attached import HookContext
+from ampstep.hooks.attached import HookContext, StepParts
 from ampstep.hooks.base import Hook
 from ampstep.hooks.calling import HookList
 from ampstep.policies.apex_scale import ApexScale
@@ -57,8 +57,8 @@ from ampstep.update.micro_batches import MicroBatches
 from ampstep.update.pipeline import Pipeline
 from ampstep.update.updater import Updater
 from ampstep.weights.apex import ApexWeights
-from ampstep.weights.model_weights import ModelWeights
 from ampstep.weights.parameters import ParameterSet
+from ampstep.weights.step_weights import StepWeights
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +68,7 @@ class Components:
     precision: Precision
     state: StepState
     parameters: ParameterSet
-    weights: ModelWeights
+    weights: StepWeights
     engines: Engines
     ranks: Ranks
     scale: Scale
@@ -80,7 +80,7 @@ class Components:
     diagnoser: Diagnoser
     has_other_precision: Callable[[], bool]
     """Whether `precision="auto"` would now resolve to another mode."""
-    framework: Framework = NO_FRAMEWORK
+    framework: Framework
 
 
 def build(
@@ -104,8 +104,10 @@ def build(
     cuda_sync: bool,
     engine: str,
     on_stray_grad: str,
-    storage: object = None,
+    storage: object,
+    is_copy: bool = False,
 ) -> Components:
+    """With `is_copy`, the arguments are an unpickled step's. Its mode stands, and its hooks are left as they are."""
     # Everything that can be refused comes first, so that a refusal changes nothing.
     given = listed_optimizers(optimizer)
     frameworks.refuse_unsupported(given, model)
@@ -143,7 +145,7 @@ def build(
         parameters = ParameterSet(optimizers, model, no_decay, pairs.copy, storages)
         if shared_model is not None:
             hogwild.check_pairs(parameters, pairs)
-        mode = _resolve(requested, parameters, expects_fp16=expects_fp16)
+        mode = requested if is_copy and requested else _resolve(requested, parameters, expects_fp16=expects_fp16)
         scale = make_scale(
             loss_scale, computes_in_fp16=mode.compute_dtype is torch.float16 or wrappers.computes_in_fp16
         )
@@ -151,27 +153,29 @@ def build(
     skips = SkipPolicy(on_nonfinite, max_consecutive_skips, scale, log)
     engines = Engines(engine, parameters, veto, log)
     strays = StrayGradients(parameters, on_stray_grad, log)
-    hook_list.check(parameters)
+    if not is_copy:
+        hook_list.check(parameters)
 
     # From here on the user's objects are touched.
     framework.warn_of_other_window(state.accumulation_steps, log)
-    framework.watch_checkpoints()
+    framework.guard_checkpoints()
     salt = Salt(parameters)
     compact_sums = CompactSums(engines, partial(_seed_for_sums, salt, skips), log) if storages else None
     accumulator = Accumulator(parameters, engines, wrappers.any, compact_sums)
+    weights = (ApexWeights if mode is Precision.APEX else StepWeights)(parameters, engines, mode, log)
     ranks = wrappers.take_over(
         parameters,
         NormMeter(engines.measure, clipper.norm_type, clipper.complex_as_pairs),
-        TotalsTable(parameters, scale, skips, engines),
+        TotalsTable(parameters, scale, skips, engines, weights),
         log,
         accumulator=accumulator if scale.in_gradients else None,
     )
-    owner = ApexWeights if mode is Precision.APEX else ModelWeights
-    weights = owner(parameters, engines, mode, log, ranks.before_weights_change)
-    compact = CompactState(parameters, log, salt)
+    weights.before_change = ranks.before_weights_change
+    weights.take_over()
+    compact = StateFormats(parameters, log, salt)
     compact.fit(parameters.slots)
     backend = _backend(mode, parameters, accumulator, pairs)
-    hook_list.attach(HookContext(parameters, weights, ranks, state, weakref.ref(step)))
+    hook_list.attach(HookContext(step, StepParts(parameters, weights, ranks, state)), is_copy)
 
     watchdog = Watchdog(parameters, log, is_scaled=scale.in_use, ranks=ranks.size)
     micro_batches = MicroBatches(state, parameters, backend, ranks, scale, hook_list, strays, watchdog)
@@ -185,12 +189,13 @@ def build(
             "reevaluate": reevaluates,
         }
         micro_batches.agreement = Agreement(
-            arguments, state, parameters, ranks, engines.choice, scale, skips, clipper, schedulers, hook_list
+            arguments, state, parameters, ranks, scale, skips, clipper, schedulers, hook_list
         )
     updater = Updater(parameters, engines, weights, compact, backend, decay, skips)
     sections = [
         ProgressSection(state, skips, scale),
-        MasterSection(parameters, weights, mode, engines, compact.salt),
+        MasterSection(parameters, weights, mode, engines),
+        SaltSection(salt, bool(storages)),
         OptimizerSection(parameters, weights, compact, log),
         WindowSection(parameters, micro_batches, ranks, mode, log),
     ]
@@ -215,7 +220,7 @@ def build(
 
 
 def _resolve(requested: Precision | None, parameters: ParameterSet, *, expects_fp16: bool) -> Precision:
-    ours = [(slot.name, slot.source) for slot in parameters.slots]
+    ours = [(slot.name, slot.in_model) for slot in parameters.slots]
     trainable = [(name, parameter) for name, parameter in ours if parameter.requires_grad]
     frozen = [(name, parameter) for name, parameter in ours + parameters.outsiders() if not parameter.requires_grad]
     return resolve_precision(requested, trainable, frozen, expects_fp16=expects_fp16)

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import partial, wraps
+from functools import cached_property, wraps
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar
 
 import torch
@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
+from ampstep import _pickles
 from ampstep._build import Components, build
-from ampstep._moved import upgrade
 from ampstep._validation import Loss, checked_loss, checked_weight, flag
 from ampstep.checkpoint.section import Draft
 from ampstep.compat.autocast import autocast
@@ -22,6 +22,7 @@ from ampstep.diagnostics.diagnosis import Diagnosis
 from ampstep.diagnostics.memory import MemoryReport
 from ampstep.distributed.base import BackwardPlan
 from ampstep.errors import AmpStepError, BackwardError, CheckpointError, UnsupportedError
+from ampstep.hooks.attached import StepParts
 from ampstep.hooks.base import Hook
 from ampstep.policies.adaptive_clip import AdaptiveClip
 from ampstep.policies.clipper import ClipFunction
@@ -133,30 +134,22 @@ class OptimizerStep:
         on_stray_grad: Literal["warn", "drop", "raise"] = "warn",
         storage: Compact | str | StorageFunction | None = None,
     ) -> None:
-        builder = partial(
-            build,
-            optimizer=optimizer,
-            model=model,
-            precision=precision,
-            loss_scale=loss_scale,
-            accumulation_steps=accumulation_steps,
-            max_grad_norm=max_grad_norm,
-            clip=clip,
-            weight_decay=weight_decay,
-            no_decay=no_decay,
-            scheduler=scheduler,
-            on_nonfinite=on_nonfinite,
-            max_consecutive_skips=max_consecutive_skips,
-            shared_model=shared_model,
-            reevaluate=None if reevaluate is None else flag("reevaluate", reevaluate),
-            cuda_sync=flag("cuda_sync", cuda_sync),
-            engine=engine,
-            on_stray_grad=on_stray_grad,
-            storage=storage,
-        )
-        self._inner = builder(self, hooks=hooks)
+        given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        given["reevaluate"] = None if reevaluate is None else flag("reevaluate", reevaluate)
+        self._arguments: dict[str, Any] = given | {"cuda_sync": flag("cuda_sync", cuda_sync)}
+        self._inner = build(self, **self._arguments)
+        self._arguments["hooks"] = self._inner.hooks.all
         # The model may be cast before the run begins. "auto" then means another mode, so the step is built again.
-        self._rebuild = builder if isinstance(precision, str) and precision == "auto" else None
+        self._follows_casts = isinstance(precision, str) and precision == "auto"
+
+    @cached_property
+    @outside_inference_mode
+    def _inner(self) -> Components:
+        """An unpickled step is built at its first use, since its model may refer to it, and be unpickled after it."""
+        inner, self._arguments = _pickles.rebuilt(self, vars(self)["_pickled"])
+        self._follows_casts = self._arguments["precision"] == "auto"
+        del vars(self)["_pickled"]
+        return inner
 
     @outside_inference_mode
     def step(
@@ -224,13 +217,13 @@ class OptimizerStep:
 
     @_protected
     def _micro_batch(self, plan: BackwardPlan, loss: Tensor, retain_graph: bool) -> StepResult:
-        inner, self._rebuild = self._inner, None
+        inner, self._follows_casts = self._inner, False
         closes = inner.micro_batches.add(self, plan, loss, retain_graph)
         return inner.pipeline.close(self) if closes else StepResult(loss_scale=inner.state.window.loss_scale)
 
     @_protected
     def _custom_micro_batch(self, plan: BackwardPlan, fn: Callable[[float], object]) -> StepResult:
-        inner, self._rebuild = self._inner, None
+        inner, self._follows_casts = self._inner, False
         closes = inner.micro_batches.add_custom(self, plan, fn)
         return inner.pipeline.close(self) if closes else StepResult(loss_scale=inner.state.window.loss_scale)
 
@@ -240,7 +233,7 @@ class OptimizerStep:
 
     @_protected
     def _reevaluate(self, batch: ClosureBatch | CustomBatch) -> StepResult:
-        self._rebuild = None
+        self._follows_casts = False
         return update_by_reevaluating(self, batch, self._inner.pipeline, self._inner.weights)
 
     @_protected
@@ -263,14 +256,8 @@ class OptimizerStep:
     def _current(self) -> Components:
         """The step's components. They are built again if the model has been cast and the run has not begun."""
         inner = self._inner
-        if (
-            self._rebuild is not None
-            and not inner.state.busy
-            and inner.weights.is_at_rest
-            and inner.has_other_precision()
-        ):
-            inner.weights.retire()
-            self._inner = self._rebuild(self, hooks=inner.hooks.all)
+        if self._follows_casts and not inner.state.busy and inner.weights.is_at_rest and inner.has_other_precision():
+            self._inner = build(self, **self._arguments)
             self._inner.state.accumulation_steps = inner.state.accumulation_steps
         return self._inner
 
@@ -326,7 +313,7 @@ class OptimizerStep:
         if not inner.state.busy:
             inner.parameters.refresh()
         inner.weights.hand_out_masters()
-        return iter([(slot.name, slot.shown) for slot in inner.parameters.slots])
+        return iter([(slot.name, slot.optimized) for slot in inner.parameters.slots])
 
     @contextmanager
     def fp32_weights(self) -> Iterator[None]:
@@ -368,7 +355,6 @@ class OptimizerStep:
         self._inner.state.check_not_busy("state_dict()", CheckpointError)
         self._current().parameters.refresh()
         self._inner.parameters.refuse_lazy("state_dict()", CheckpointError)
-        self._inner.framework.note_checkpoint()
         with self._inner.micro_batches.backend.own_arithmetic():
             return self._inner.checkpointer.save(draft)
 
@@ -388,8 +374,7 @@ class OptimizerStep:
         self._inner.parameters.refuse_meta("load_state_dict()", CheckpointError)
         with self._inner.micro_batches.backend.own_arithmetic():
             self._inner.checkpointer.load(state, strict, has_optimizer_state)
-        self._inner.framework.note_checkpoint()
-        self._rebuild = None
+        self._follows_casts = False
 
     @property
     def accumulation_steps(self) -> int | None:
@@ -459,21 +444,26 @@ class OptimizerStep:
         is_summed = self.accumulation_steps != 1 or (inner.ranks.size > 1 and not inner.parameters.any_sharded)
         return f"{self!r}\n{MemoryReport(inner.parameters, inner.pipeline.updater.formats_of_state, is_summed)}"
 
+    def __parts__(self) -> StepParts:
+        """What the ready-made hooks can see. The special name keeps this out of the public interface."""
+        return self._inner.hooks.parts
+
     def __getstate__(self) -> dict[str, Any]:
-        self._inner.weights.publish_edits()
-        return vars(self)
+        form = _pickles.pickled(self._inner, self._arguments, self._follows_casts)
+        own = {
+            name: each for name, each in vars(self).items() if name not in ("_inner", "_arguments", "_follows_casts")
+        }
+        return own | {"_pickled": form}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        upgrade(self._inner)
+        _pickles.unpickled(self, dict(state))
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # As Python exits, it sets the globals of modules to None, those of `logging` too. Any call may then fail, and
         # even `sys` or `Exception` may be gone, so the handler names no global.
         try:
-            if hasattr(self, "_inner"):
+            if "_inner" in vars(self):
                 self._inner.micro_batches.watchdog.after_drop(self.pending)
-                self._inner.weights.retire()
         except:  # noqa: E722
             if not is_finalizing():
                 raise

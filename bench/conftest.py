@@ -5,7 +5,7 @@ from bench import contenders
 from bench.selection import is_default
 
 # More rounds where a round is cheap.
-ROUNDS = {"gpt2": 5, "large": 7, "many": 25, "tiny": 201}
+ROUNDS = {"huge": 5, "gpt2": 5, "large": 7, "many": 25, "tiny": 201}
 
 
 def pytest_generate_tests(metafunc):

@@ -13,6 +13,8 @@ def is_default(test, given):
     engine, _, mode = name.partition(" ")
     is_fast = engine in ("numba", "triton")
     is_typical = mode in ("fp16", "bf16-master") and (is_fast or engine == "torch-fused")
+    if parameters == "huge":
+        return False
     if name.startswith("torchao") or "compile" in name or "DeepSpeed" in name:  # They take minutes to compile.
         return False
     if (mode or given.get("mode")) in ("32/32", "16/16"):  # Few runs would choose these.

@@ -13,7 +13,8 @@ def _transformer(width, layers, vocabulary):
 
 
 SETS = {
-    "gpt2": [*_transformer(768, 12, 50257), (768,), (768,)],  # 124M parameters, 148 tensors
+    "huge": _transformer(2048, 12, 50257),  # 709M parameters, 146 tensors. Only a GPU runs it.
+    "gpt2": [*_transformer(768, 12, 50257), (768,), (768,)],  # 124M, 148
     "large": _transformer(512, 6, 32000),  # 35.8M, 74
     "many": [(64, 64)] * 400,  # 1.6M, 400
     "tiny": [(64, 32), (64,), (32, 64), (32,), (24, 32), (24,)],  # 5k, 6

@@ -80,6 +80,12 @@ def snapshot(step, optimizer):
     return {"masters": weights(step), "weights": parameters, "optimizer": copy.deepcopy(optimizer.state_dict())}
 
 
+def without_masters(state):
+    """An optimizer's `state_dict()` as torch's own class would have it."""
+    states = {key: {k: v for k, v in each.items() if k != "master"} for key, each in state["state"].items()}
+    return {"state": {key: each for key, each in states.items() if each}, "param_groups": state["param_groups"]}
+
+
 def through_a_file(state, weights_only=True):
     file = io.BytesIO()
     torch.save(state, file)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ampstep import OptimizerStep
-from tests.support import assert_same, gradient, make_step, mlp, mlp_loss, parameter, weights
+from tests.support import assert_same, gradient, make_step, mlp, mlp_loss, parameter, weights, without_masters
 
 NAMES = sorted(
     name
@@ -67,7 +67,7 @@ def test_every_optimizer_in_every_mode_equals_its_fp32_self(name, mode):
     assert step.updates == 6 and not torch.equal(plain[0], starts[0])
     assert_same(weights(step), [p.detach() for p in plain])
     assert_same([p.detach() for p in ours], [p.detach().to(ours[0].dtype) for p in plain])
-    assert_same(optimizer.state_dict(), reference.state_dict())
+    assert_same(without_masters(optimizer.state_dict()), reference.state_dict())
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in ("SparseAdam", "Muon")])

@@ -155,7 +155,7 @@ class Trial:
                 name, expected = f"a tensor of shape {tuple(master.shape)}", self._reference.state[exact]
                 self._require_close(master, exact, f"{name} under {storage}", steps[index])
                 exact.copy_(master)
-                for key, value in states.get(index, {}).items():
+                for key, value in ((key, states[index][key]) for key in expected):
                     step = 0.0 if key == "step" else _STEPS[storage.state_bits]
                     self._require_close(value, expected[key], f"{key} of {name} under {storage}", step)
                     expected[key].copy_(value)

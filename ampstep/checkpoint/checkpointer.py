@@ -30,7 +30,8 @@ class Checkpointer:
         for section in (*self._sections, self._stateful):
             section.save(draft)
         draft.run["tied"] = tied_names(self._parameters.model)
-        return without_empty({"version": VERSION, "run": seal(draft.run, "run", self._log), **draft.state})
+        version = VERSION if "frozen" in draft.run else 3  # An earlier release can read all that version 3 holds.
+        return without_empty({"version": version, "run": seal(draft.run, "run", self._log), **draft.state})
 
     def load(self, state: Mapping[str, Any], strict: bool, has_optimizer_state: bool) -> None:
         saved = self._matched(state, strict, has_optimizer_state)
@@ -50,10 +51,12 @@ class Checkpointer:
                 )
                 raise
 
+    def section(self, kind: type[Section]) -> Section:
+        return next(each for each in self._sections if isinstance(each, kind))
+
     def load_only(self, kind: type[Section], state: Mapping[str, Any]) -> None:
         """Loads the section of that class, and leaves the rest of the step as it is."""
-        section = next(each for each in self._sections if isinstance(each, kind))
-        load = section.prepare_load(self._matched(state, strict=False, has_optimizer_state=False))
+        load = self.section(kind).prepare_load(self._matched(state, strict=False, has_optimizer_state=False))
         with Uninterrupted(), torch.no_grad():
             load()
 

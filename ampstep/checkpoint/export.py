@@ -18,8 +18,10 @@ from ampstep.errors import list_names
 from ampstep.storage.checksum import checksum_of
 from ampstep.storage.split import LOW_DTYPES, joined, nearest_weights
 from ampstep.tensors.precision import HALF_DTYPES
+from ampstep.tensors.shards import named_shard, shard_name
 from ampstep.tensors.transfers import sendable
 from ampstep.weights.names import bare_names, is_outside_model
+from ampstep.weights.optimizer_masters import EXTRAS, masters_in, state_keys
 from ampstep.weights.parameters import Slot
 from ampstep.weights.saved_master import is_rounding
 
@@ -39,16 +41,14 @@ def fp32_state_dict(model_state: Mapping[str, Any], step_state: Mapping[str, Any
     Args:
         model_state: `model.state_dict()`, or the contents of a weights file.
         step_state: The `step.state_dict()` that was saved with it, Trainer's `ampstep.pt`, or a Lightning checkpoint.
+            Or the `optimizer.state_dict()` that was saved with it.
 
     Raises:
         CheckpointError: The two were not saved together, a trained weight is missing, or the step had no model.
     """
     step_state = _checked_arguments(model_state, step_state)
-    run, masters = checked_run(step_state), dict(section(step_state, "masters"))
+    run, masters = _as_a_steps(step_state, model_state) if "param_groups" in step_state else _of_a_step(step_state)
     entries = {entry["name"]: entry for entry in run["parameters"] if entry["master_for"] is not None}
-    if entries and not run["named"]:
-        fix = "Build a step with the model, load both states, and save the model inside step.fp32_weights()."
-        raise mismatch("its step was given no model, so it has no names for its masters", fix)
     weights = {key: value for key, value in model_state.items() if _is_weight(value)}
     if not any(map(is_dtensor, weights.values())):
         has_shards = any(map(is_dtensor, masters.values()))
@@ -67,7 +67,7 @@ def fp32_state_dict(model_state: Mapping[str, Any], step_state: Mapping[str, Any
         found = [keys[each] for each in (name, *(tied or {}).get(name, ())) if each in keys]
         found = found or master.recognised_among(unclaimed)
         if not found:
-            if master.saved is not None and not is_outside_model(name):
+            if master.saved is not None and not is_outside_model(name) and "low_bits" not in entry:
                 missing.append(name)
             continue
         for key in found:
@@ -84,13 +84,40 @@ def fp32_state_dict(model_state: Mapping[str, Any], step_state: Mapping[str, Any
         fix = "Pass the whole state_dict() of the model that the step was given, with the keys that it was saved with."
         raise mismatch(f"it has masters for {list_names(missing)}, and model_state has no such weights", fix)
     # Before version 3, a weight that was edited just before the save is not its master's rounding. Most must still be.
-    if wrong and (step_state["version"] >= 3 or edited > elements / 2):
+    if wrong and (step_state.get("version", 3) >= 3 or edited > elements / 2):
         raise mismatch(f"model_state has other values for {list_names(wrong)} than it was saved with", _SAME_SAVE)
 
     result = copy.copy(model_state) if isinstance(model_state, dict) else dict(model_state)  # This keeps `_metadata`.
     result.update(exact)
     result.update({key: result[key].float() for key in weights if result[key].dtype in HALF_DTYPES})
     return result
+
+
+def _of_a_step(state: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, Any]]:
+    """The state's `run` and its masters, with those of frozen weights among the others."""
+    run, masters = checked_run(state), dict(section(state, "masters"))
+    if not run["named"] and any(entry["master_for"] is not None for entry in run["parameters"]):
+        fix = "Build a step with the model, load both states, and call ampstep.cast_model(model, torch.float32)."
+        raise mismatch("its step was given no model, so it has no names for its masters", fix)
+    frozen = {entry["name"]: entry for entry in run.get("frozen", ())}
+    masters |= {name: entry["low_bits"] for name, entry in frozen.items()}
+    return {**run, "parameters": [*run["parameters"], *frozen.values()]}, masters
+
+
+def _as_a_steps(state: Mapping[str, Any], model_state: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, Any]]:
+    """The same for an optimizer's state. A master without a name is found by its values."""
+    keys, given = state_keys(state), state.get(EXTRAS, {}).get("names") or [None] * len(state_keys(state))
+    names = [
+        name or (key if isinstance(key, str) else f"parameter {key}") for key, name in zip(keys, given, strict=False)
+    ]
+    masters = {names[place] if names else given[place]: values for place, values in masters_in(state).items()}
+    halves = {each.dtype for each in model_state.values() if _is_weight(each) and each.dtype in HALF_DTYPES}
+    if halves and not masters:
+        fix = "Save it from an optimizer that has a step. For a framework's folder, pass the contents of ampstep.pt."
+        raise mismatch("it is an optimizer's state without masters", fix)
+    dtype = str(torch.float16 if halves == {torch.float16} else torch.bfloat16)
+    entries = [{"name": name, "shape": list(each.shape), "master_for": dtype} for name, each in masters.items()]
+    return {"parameters": entries}, masters
 
 
 class _Master:
@@ -189,9 +216,9 @@ def _checksum(weight: Tensor, shard: str | None) -> int | None:
     if shard is None:
         part = _whole(weight)
     elif is_dtensor(weight):
-        part = local(weight) if shard == tensors.shard_name(_slot(weight)) else None
+        part = local(weight) if shard == shard_name(weight) else None
     else:
-        part = tensors.named_shard(weight, shard)
+        part = named_shard(weight, shard)
     return None if part is None else checksum_of(nearest_weights(part))
 
 

@@ -42,7 +42,7 @@ class WindowSection(Section):
         draft.run.update(
             pending=window.pending, world_size=ranks.size, sharded=parameters.any_sharded, ranks=ranks.state_dict()
         )
-        sealed = seal(_content(window, parameters.slots) if window.pending else None, "window", self._log)
+        sealed = seal(content_of(window, parameters.slots) if window.pending else None, "window", self._log)
         if ranks.size == 1:
             draft.state["window"] = sealed
             return
@@ -93,7 +93,7 @@ class WindowSection(Section):
         return content
 
 
-def _content(window: Window, slots: list[Slot]) -> dict[str, Any]:
+def content_of(window: Window, slots: list[Slot]) -> dict[str, Any]:
     sums = {slot: window.sums[slot] for slot in slots if slot in window.sums}
     compact = {
         slot.name: _compact(total, window.roundings[slot]) for slot, total in sums.items() if slot in window.roundings
@@ -116,7 +116,7 @@ def _compact(total: Tensor, roundings: int) -> dict[str, Any]:
 
 def _restore_compact(window: Window, slot: Slot, saved: Mapping[str, Any], name: str) -> None:
     """The sum stays compact if this step keeps it in that format and layout, and otherwise becomes fp32."""
-    source, values = local(slot.source), saved["values"].as_strided(saved["shape"], saved["strides"])
+    source, values = local(slot.in_model), saved["values"].as_strided(saved["shape"], saved["strides"])
     if values.shape != source.shape:
         raise mismatch(f"the open window's gradient of {name} has shape {tuple(values.shape)}")
     if saved["scales"] is None:
@@ -141,7 +141,7 @@ def _restored(saved: Mapping[str, Any], names: Mapping[Slot, str]) -> Window:
     compact = saved.get("compact_sums", {})
     if strangers := [name for name in (*saved["sums"], *compact, *saved["weightless"]) if name not in slots]:
         raise damaged(f"window has a gradient for {strangers[0]}, which is not in run.parameters")
-    device = local(next(iter(names)).source).device
+    device = local(next(iter(names)).in_model).device
     if saved["loss_sum"] is not None:
         window.loss_sum = saved["loss_sum"].to(widest_float(device)).to(device, copy=True)
     if saved["penalty_overflow"] is not None:
@@ -150,7 +150,7 @@ def _restored(saved: Mapping[str, Any], names: Mapping[Slot, str]) -> Window:
     for name, each in compact.items():
         _restore_compact(window, slots[name], each, name)
     for name, total in saved["sums"].items():
-        source = local(slots[name].source)
+        source = local(slots[name].in_model)
         if total.shape != source.shape:
             raise mismatch(f"the open window's gradient of {name} has shape {tuple(total.shape)}")
         dtype = source.dtype if total.dtype is source.dtype else at_least_fp32(source.dtype)

@@ -21,14 +21,15 @@ from ampstep.compat import torch_internals
 from ampstep.compat.dcp_template import as_template
 from ampstep.compat.optimizers import needs_closure, state_holders
 from ampstep.compat.torch_internals import local
-from ampstep.engines.compact_state import CompactState
+from ampstep.engines.state_formats import StateFormats
 from ampstep.engines.torchs_form import as_stored
 from ampstep.storage.moments import DTYPES, Moment
 from ampstep.tensors.precision import at_least_fp32
 from ampstep.tensors.tables import FP32
-from ampstep.weights.model_weights import ModelWeights
+from ampstep.weights.optimizer_masters import EXTRAS, masters_left_out
 from ampstep.weights.parameters import Group, ParameterSet, Slot
 from ampstep.weights.state_probe import StateProbe, has_shape_of
+from ampstep.weights.step_weights import StepWeights
 
 # These options say how an optimizer runs on this machine, not what it computes, so the loading run keeps its own.
 _LOCAL_OPTIONS = ("params", "param_names", "fused", "foreach", "capturable")
@@ -38,7 +39,7 @@ _PARAMETER_KEY, _STATE_KEY = "parameter", "optimizer_state"
 class OptimizerSection(Section):
     """Saves and loads `optimizer_state` and `run.optimizers`."""
 
-    def __init__(self, parameters: ParameterSet, weights: ModelWeights, compact: CompactState, log: Log) -> None:
+    def __init__(self, parameters: ParameterSet, weights: StepWeights, compact: StateFormats, log: Log) -> None:
         self._parameters, self._weights, self._compact, self._log = parameters, weights, compact, log
 
     def save(self, draft: Draft) -> None:
@@ -119,8 +120,9 @@ def _extras(optimizer: Optimizer) -> dict[str, Any]:
     has_none = type(optimizer).state_dict is Optimizer.state_dict and not torch_internals.takes_hooks(optimizer)
     if has_none or torch_internals.is_zero_redundancy(optimizer):
         return {}
-    with as_stored(optimizer):
-        return {key: value for key, value in optimizer.state_dict().items() if key not in ("state", "param_groups")}
+    with as_stored(optimizer), masters_left_out([optimizer]):
+        saved = optimizer.state_dict()
+    return {key: value for key, value in saved.items() if key not in ("state", "param_groups", EXTRAS)}
 
 
 def _entries(
@@ -141,7 +143,7 @@ def _key(name: str, level: int) -> str:
     return f"{name}@{level}" if level else name
 
 
-def _save_states(parameters: ParameterSet, compact: CompactState, draft: Draft, log: Log) -> dict[str, Any]:
+def _save_states(parameters: ParameterSet, compact: StateFormats, draft: Draft, log: Log) -> dict[str, Any]:
     probe, saved = StateProbe(), {}
     # No template can foresee the state of LBFGS or of a wrapper, so that goes inside the seal unless it is sharded.
     opaque = [
@@ -164,7 +166,7 @@ def _save_states(parameters: ParameterSet, compact: CompactState, draft: Draft, 
         }
         if scales:
             rest["scales"] = scales
-        if state or sealed or not slot.source.requires_grad:
+        if state or sealed or not slot.in_model.requires_grad:
             offered = {
                 key: value if key in copies and local(value).is_cpu else draft.on_cpu(value)
                 for key, value in shaped.items()
@@ -184,8 +186,8 @@ def _cuts(tensor: Any) -> list[int]:
 
 def _prepare_load(
     parameters: ParameterSet,
-    weights: ModelWeights,
-    compact: CompactState,
+    weights: StepWeights,
+    compact: StateFormats,
     run: Mapping[str, Any],
     states: Mapping[str, Any],
     names: Mapping[Slot, str],

@@ -1,6 +1,5 @@
 """Tensors of a parameter's shape. They stay outside the seals, where a distributed checkpoint can reshard them."""
 
-import re
 from typing import Any
 
 import torch
@@ -75,24 +74,3 @@ def shard_of(value: Tensor, slot: Slot) -> Tensor:
         like: Any = slot.parameter
         return local(distribute_tensor(sendable(value), like.device_mesh, like.placements)).to(value.dtype)
     return local(value)
-
-
-def shard_name(slot: Slot) -> str | None:
-    """Says which part of the weight this rank has. `None` is all of it."""
-    if not slot.sharded:
-        return None
-    weight: Any = slot.parameter
-    mesh = weight.device_mesh
-    cuts = zip(weight.placements, mesh.get_coordinate(), mesh.shape, strict=True)
-    return ", ".join(f"{cut!r} {index} of {size}" for cut, index, size in cuts if not cut.is_replicate()) or None
-
-
-def named_shard(whole: Tensor, name: str) -> Tensor | None:
-    """The part of `whole` that `shard_name` gave `name` to, or `None` if it was cut in another way than by `Shard`."""
-    for cut in name.split(", "):
-        if (match := re.fullmatch(r"Shard\(dim=(\d+)\) (\d+) of (\d+)", cut)) is None:
-            return None
-        dim, index, count = map(int, match.groups())
-        parts = whole.chunk(count, dim)
-        whole = parts[index] if index < len(parts) else whole.narrow(dim, 0, 0)
-    return whole

@@ -5,16 +5,15 @@ is imported here: one that is not loaded has made no wrappers.
 """
 
 import sys
-import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from ampstep._log import Log
 from ampstep.compat import torch_internals
-from ampstep.compat.framework_checkpoints import ACCELERATE_FIX, FABRIC_FIX, CheckpointWatch, watch_model_parallel
 from ampstep.errors import UnsupportedError
 
 _FABRIC_MODULES = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
@@ -104,8 +103,6 @@ def _has_own_scaler(wrapper: object, strategy: object) -> bool:
 class Framework:
     """Does what Accelerate's and Fabric's wrappers still expect, although the step bypasses them."""
 
-    _watches: Sequence[CheckpointWatch] = ()
-
     def __init__(self, optimizers: Sequence[Any] = (), model: object = None) -> None:
         self._optimizers = [each for each in optimizers if bare_optimizer(each) is not each]
         self._has_fabric = bare_model(model) is not model or any(map(_is_fabrics, self._optimizers))
@@ -119,21 +116,12 @@ class Framework:
                     f"updates after every {accumulation_steps} micro-batch(es). Pass accumulation_steps={theirs}.",
                 )
 
-    def watch_checkpoints(self) -> None:
-        """From now on, warns if the framework saves or loads the run without the step."""
-        self._watches = [
-            CheckpointWatch.of(bare_optimizer(each), FABRIC_FIX if _is_fabrics(each) else ACCELERATE_FIX)
-            for each in self._optimizers
-        ]
-        for watch in self._watches:
-            weakref.finalize(self, watch.check)
-        for each in filter(_is_fabrics, self._optimizers):
-            watch_model_parallel(each._strategy)
-
-    def note_checkpoint(self) -> None:
-        """The step itself is being saved or loaded."""
-        for watch in self._watches:
-            watch.note_step()
+    def guard_checkpoints(self) -> None:
+        """Fabric's `ModelParallelStrategy` would save only rank 0's part of a step, and skip it on loading."""
+        for strategy in (each._strategy for each in self._optimizers if _is_fabrics(each)):
+            if any(kind.__name__ == "ModelParallelStrategy" for kind in type(strategy).__mro__):
+                for name in {"save_checkpoint", "load_checkpoint"} - vars(strategy).keys():
+                    vars(strategy)[name] = partial(_without_steps, getattr(strategy, name))
 
     @contextmanager
     def allowing_backward(self) -> Iterator[None]:
@@ -149,8 +137,6 @@ class Framework:
                 module._in_fabric_backward = flag
 
     def after_update(self) -> None:
-        for watch in self._watches:
-            watch.check()
         for each in self._optimizers:
             torch_internals.mark_stepped(each)
             for callback in each._callbacks if _is_fabrics(each) else ():
@@ -158,4 +144,10 @@ class Framework:
                     hook(strategy=each._strategy, optimizer=each.optimizer)
 
 
-NO_FRAMEWORK = Framework()
+def _without_steps(method: Callable[..., Any], path: Any, state: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(state, Mapping) and any(_is(each, "OptimizerStep", "ampstep.step") for each in state.values()):
+        raise UnsupportedError(
+            "Under ModelParallelStrategy, Fabric would keep only rank 0's shards of the step. Give it the optimizer in "
+            "the step's place, or use torch.distributed.checkpoint's save and load on {'model': model, 'step': step}."
+        )
+    return method(path, state, *args, **kwargs)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ampstep.compat.weak_hook import WeakHook
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Multi-tensor operations.
@@ -126,13 +128,12 @@ def is_profiling() -> bool:
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
+    """Whether code other than this package has hooks on `optimizer.step()`."""
     module = sys.modules[Optimizer.__module__]
-    return bool(
-        getattr(optimizer, "_optimizer_step_pre_hooks", None)
-        or getattr(optimizer, "_optimizer_step_post_hooks", None)
-        or module._global_optimizer_pre_hooks
-        or module._global_optimizer_post_hooks
-    )
+    own = vars(optimizer)
+    hooks = *own.get("_optimizer_step_pre_hooks", {}).values(), *own.get("_optimizer_step_post_hooks", {}).values()
+    has_others = any(type(hook) is not WeakHook for hook in hooks)
+    return bool(has_others or module._global_optimizer_pre_hooks or module._global_optimizer_post_hooks)
 
 
 def takes_hooks(optimizer: Optimizer) -> bool:

@@ -17,7 +17,6 @@ OVERRIDDEN = (
     "_clip_grad_norm",
     "_get_grad_norm",
     "_save_optimizer_and_scheduler",
-    "_load_callback_state",
     "_load_optimizer_and_scheduler",
     "_load_best_model",
 )

@@ -101,7 +101,7 @@ class Diagnoser:
                 large = int((~(scaled <= _NEAR_OVERFLOW)).sum())
                 rows.append(ParameterDiagnosis(slot.name, float(true.norm()), small / nonzero, large / nonzero))
                 peak = max(peak, float(scaled.max()) if scaled.numel() else 0.0)
-            elif slot.source.requires_grad:
+            elif slot.in_model.requires_grad:
                 rows.append(ParameterDiagnosis(slot.name, None, 0.0, 0.0))
         return rows, peak
 

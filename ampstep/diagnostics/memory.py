@@ -16,8 +16,8 @@ from ampstep.storage.optimizers import narrowable
 from ampstep.storage.packs import blocks_in
 from ampstep.tensors.precision import HALF_DTYPES, at_least_fp32
 from ampstep.tensors.tables import BF16, FP32, NONE
-from ampstep.weights.master import WHOLE
 from ampstep.weights.parameters import ParameterSet, Slot
+from ampstep.weights.saved_master import WHOLE
 from ampstep.weights.state_probe import trial_state
 
 # A stand-in keeps shorter sides as they are, since some optimizers treat a thin matrix as a vector.
@@ -32,9 +32,9 @@ class MemoryReport:
         self._trial_state = cache(self._try_out)
 
     def __str__(self) -> str:
-        slots = [slot for slot in self._parameters.slots if not is_lazy(slot.source)]
-        trained = [slot for slot in slots if slot.source.requires_grad]
-        idle = [slot.source for slot in slots if not slot.source.requires_grad]
+        slots = [slot for slot in self._parameters.slots if not is_lazy(slot.in_model)]
+        trained = [slot for slot in slots if slot.in_model.requires_grad]
+        idle = [slot.in_model for slot in slots if not slot.in_model.requires_grad]
         idle += [parameter for _, parameter in self._parameters.outsiders() if not is_lazy(parameter)]
         states = list(map(self._state, slots))
         rows = {
@@ -57,13 +57,13 @@ class MemoryReport:
         if (kind := kind_of_sum(slot)) != NONE:
             return _bytes_in(kind, _size(slot))
         dtype = _weight_dtype(slot)
-        is_wide = self._is_summed or slot.buffer is not None or slot.parameter is not slot.source
+        is_wide = self._is_summed or slot.buffer is not None or slot.parameter is not slot.in_model
         return _size(slot) * (at_least_fp32(dtype) if is_wide else dtype).itemsize
 
     def _state(self, slot: Slot) -> int | None:
         optimizer = self._parameters.owners[slot.group]
         states = {id(state): state for each in state_holders(optimizer) if (state := each.state.get(slot.parameter))}
-        if states or not slot.source.requires_grad:
+        if states or not slot.in_model.requires_grad:
             return _bytes_of(value for state in states.values() for value in state.values())
         if type(optimizer) in RULE_OF or narrowable(optimizer) is not None:
             return self._foreseen_state(slot)
@@ -90,20 +90,20 @@ class MemoryReport:
 
 
 def _size(slot: Slot) -> int:
-    return local(slot.source).numel()
+    return local(slot.in_model).numel()
 
 
 def _weight_dtype(slot: Slot) -> torch.dtype:
-    return slot.source.dtype if slot.master is None else slot.master.dtype  # A master may be swapped in.
+    return slot.in_model.dtype if slot.master is None else slot.master.dtype  # A master may be swapped in.
 
 
 def _master(slot: Slot) -> int:
-    if slot.parameter is not slot.source:  # apex and `shared_model` give the optimizer tensors of their own.
+    if slot.parameter is not slot.in_model:  # apex and `shared_model` give the optimizer tensors of their own.
         return stored_bytes(slot.parameter)
     if slot.master is not None:
         bits = slot.master.bits
-    elif slot.source.requires_grad and slot.source.dtype in HALF_DTYPES:
-        bits = slot.storage.master_bits if slot.storage and slot.source.dtype is torch.bfloat16 else WHOLE
+    elif slot.in_model.requires_grad and slot.in_model.dtype in HALF_DTYPES:
+        bits = slot.storage.master_bits if slot.storage and slot.in_model.dtype is torch.bfloat16 else WHOLE
     else:
         return 0
     return _size(slot) * (4 if bits == WHOLE else (bits - 16) // 8)

@@ -20,9 +20,6 @@ class ModelChanges:
         self._members: list[object] = []
         self._frozen: list[Tensor] = []
 
-    def __reduce__(self) -> tuple[type, tuple[object]]:
-        return ModelChanges, (self._model,)
-
     def remember(self, frozen: list[Tensor]) -> None:
         """Records the model as it is now. Unfreezing one of `frozen` will count as a change too."""
         modules = () if self._model is None else self._model.modules()

@@ -22,11 +22,9 @@ _NOTHING = nullcontext()
 class Watchdog:
     """Looks for lost gradients and for parameters that will never train, at moments when that costs almost nothing."""
 
-    _has_checked_storage = False
-
     def __init__(self, parameters: ParameterSet, log: Log, *, is_scaled: bool, ranks: int) -> None:
         self._parameters, self._log, self._is_scaled, self._ranks = parameters, log, is_scaled, ranks
-        self._is_first_backward = True
+        self._is_first_backward, self._has_checked_storage = True, False
         self._changes = ModelChanges(parameters.model)
         self._generation = parameters.generation
         self._reported: set[str] = set()
@@ -84,7 +82,7 @@ class Watchdog:
             self._report_idle_storage()
         if not used and "replaced" not in self._log:
             slots = self._parameters.slots
-            names_of_all = [slot.name for slot in slots if slot.source.requires_grad] or [slot.name for slot in slots]
+            names_of_all = [slot.name for slot in slots if slot.in_model.requires_grad] or [slot.name for slot in slots]
             self._log.warn_once(
                 "no gradient",
                 f"A whole window gave no gradient to any of {list_names(names_of_all)}, so its update changed nothing. "
@@ -94,8 +92,8 @@ class Watchdog:
 
     def _report_idle_storage(self) -> None:
         """Warns of a `Compact` that asks for smaller masters where no weight is bf16, since only those are split."""
-        asked = {slot: slot.storage for slot in self._parameters.slots if slot.storage and slot.source.requires_grad}
-        if not asked or any(slot.source.dtype is torch.bfloat16 for slot in asked):
+        asked = {slot: slot.storage for slot in self._parameters.slots if slot.storage and slot.in_model.requires_grad}
+        if not asked or any(slot.in_model.dtype is torch.bfloat16 for slot in asked):
             return
         saves_nothing = all(each.state_bits == each.grad_bits == 32 for each in asked.values())
         if saves_nothing or any(each.master_bits < 32 for each in asked.values()):
@@ -103,7 +101,7 @@ class Watchdog:
             self._log.warn_once(
                 "idle storage",
                 f"storage={storage} saves nothing{'' if saves_nothing else ' on the weights'}: they are "
-                f"{slot.source.dtype}, and master_bits applies only to bfloat16. Cast the model first, with "
+                f"{slot.in_model.dtype}, and master_bits applies only to bfloat16. Cast the model first, with "
                 "ampstep.cast_model(model, torch.bfloat16), or load it with dtype=torch.bfloat16.",
             )
 

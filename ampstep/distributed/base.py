@@ -141,6 +141,9 @@ class Ranks(ABC):
     def before_weights_change(self) -> None:
         pass
 
+    def align_masters(self) -> None:
+        """Gives all replicas of each weight the same low bits. It is a collective."""
+
     def after_window(self) -> None:
         pass
 

@@ -44,21 +44,23 @@ class BucketPlan:
         order: dict[Tensor, int] = {} if model is None else {p: index for index, p in enumerate(model.parameters())}
         sparse = _always_sparse(model)
         self.slots = list(slots)
-        self.sparse = [slot for slot in slots if slot.source in sparse]
+        self.sparse = [slot for slot in slots if slot.in_model in sparse]
         self.buckets: list[Bucket] = []
         filling: dict[tuple[torch.dtype, torch.device], Bucket] = {}
-        for slot in sorted(slots, key=lambda slot: -order.get(slot.source, len(order))):
-            if slot.source in sparse:
+        for slot in sorted(slots, key=lambda slot: -order.get(slot.in_model, len(order))):
+            if slot.in_model in sparse:
                 continue
-            kind = at_least_fp32(slot.source.dtype), slot.source.device
+            kind = at_least_fp32(slot.in_model.dtype), slot.in_model.device
             bucket = filling.get(kind)
             limit = min(bucket_bytes, _FIRST_BUCKET_BYTES) if len(self.buckets) == 1 else bucket_bytes
-            if bucket is None or (bucket.size + slot.source.numel()) * kind[0].itemsize > limit:
+            if bucket is None or (bucket.size + slot.in_model.numel()) * kind[0].itemsize > limit:
                 bucket = filling[kind] = Bucket(*kind)
                 self.buckets.append(bucket)
             bucket.slots.append(slot)
-            bucket.views.append((slot.source.shape, torch.empty_like(slot.source, device="meta").stride(), bucket.size))
-            bucket.size += -(-slot.source.numel() // _ALIGNMENT) * _ALIGNMENT
+            bucket.views.append(
+                (slot.in_model.shape, torch.empty_like(slot.in_model, device="meta").stride(), bucket.size)
+            )
+            bucket.size += -(-slot.in_model.numel() // _ALIGNMENT) * _ALIGNMENT
 
 
 def _always_sparse(model: torch.nn.Module | None) -> set[Tensor]:
@@ -124,7 +126,7 @@ class Reduction:
         while self.started < len(buckets):
             summed_tail = self.start_next(sums, tail if self.started == len(buckets) - 1 else None)
         if tail is not None and not buckets:
-            summed_tail = moved(tail, self._plan.slots[0].source.device) if self._plan.slots else tail
+            summed_tail = moved(tail, self._plan.slots[0].in_model.device) if self._plan.slots else tail
             dist.all_reduce(summed_tail, group=self._group)
         for slot in self._plan.sparse:
             self._reduced[slot] = self._reduce_rows(slot, sums.pop(slot, None))
@@ -149,7 +151,7 @@ class Reduction:
 
     def _reduce_rows(self, slot: Slot, total: Tensor | None) -> Tensor:
         """Sums a sparse gradient in two dense all-reduces, of rows and then of values, since NCCL has no sparse one."""
-        weight = slot.source
+        weight = slot.in_model
         dtype = at_least_fp32(weight.dtype)
         touched = torch.zeros(len(weight), dtype=torch.uint8, device=weight.device)
         if total is not None:

@@ -112,7 +112,7 @@ class DataParallel(MultiRank):
         may_overlap: bool,
         compact: CompactSums | None,
     ) -> None:
-        group, device = wrappers[0].process_group, parameters.slots[0].source.device
+        group, device = wrappers[0].process_group, parameters.slots[0].in_model.device
         super().__init__(parameters, meter, table, log, group=group, device=device)
         self._wrappers, self._bucket_bytes = wrappers, wrappers[0].bucket_bytes_cap
         # DDP may have queued its broadcast of the weights on a side stream, which nothing else is going to wait for.
@@ -164,7 +164,7 @@ class DataParallel(MultiRank):
     def during_backward(
         self, window: Window, plan: BackwardPlan, closes: bool, one_pass: bool
     ) -> Iterator[EarlyBuckets | None]:
-        self._trainable.update(slot for slot in self._parameters.slots if slot.source.requires_grad)
+        self._trainable.update(slot for slot in self._parameters.slots if slot.in_model.requires_grad)
         try:
             with contextlib.ExitStack() as stack:
                 if plan.runs and plan.weight == 0:
@@ -203,8 +203,8 @@ class DataParallel(MultiRank):
     def _current_plan(self, window: Window) -> BucketPlan:
         # A parameter that was frozen in mid-window may have a sum on some rank.
         wanted = self._trainable | window.sums.keys()
-        slots = [slot for slot in self.slots if slot in wanted or slot.source.requires_grad]
-        sources = [slot.source for slot in slots]
+        slots = [slot for slot in self.slots if slot in wanted or slot.in_model.requires_grad]
+        sources = [slot.in_model for slot in slots]
         if self._plan is None or self._plan[1].slots != slots or not self._plan[0].holds_for(sources):
             self._plan = LayoutGuard(sources), BucketPlan(slots, self._parameters, self._bucket_bytes)
         return self._plan[1]

@@ -73,7 +73,7 @@ class Wrappers:
             )
         if any(ddp.process_group is not self._ddp[0].process_group for ddp in self._ddp):
             raise UnsupportedError("model has DDP modules on different process groups. Give each its own step.")
-        ours = {slot.source for slot in parameters.slots}
+        ours = {slot.in_model for slot in parameters.slots}
         for ddp in self._ddp:
             check_ddp(ddp)
             for name, parameter in ddp.module.named_parameters():

@@ -62,7 +62,7 @@ def check_averaging(modules: Sequence[nn.Module], parameters: ParameterSet) -> N
     if max(sizes, default=1) > 1:
         averaged = distributed_internals.fsdp_parameters(modules)
         for slot in parameters.slots:
-            if slot.sharded and slot.source.requires_grad and slot.source not in averaged:
+            if slot.sharded and slot.in_model.requires_grad and slot.in_model not in averaged:
                 raise UnsupportedError(
                     f"{slot.name} is a DTensor that FSDP does not manage, so nothing averages its gradient over the "
                     "data-parallel ranks. Apply fully_shard to its module too."
@@ -100,7 +100,7 @@ class Sharded(MultiRank):
         if parameters.any_sharded:
             group, self.device_type = mesh_group(parameters)
         else:  # Only parameters that FSDP leaves alone are trained.
-            group, self.device_type = dist.group.WORLD, parameters.slots[0].source.device.type
+            group, self.device_type = dist.group.WORLD, parameters.slots[0].in_model.device.type
         device = torch.device(self.device_type)
         super().__init__(parameters, meter, table, log, group=group, device=device)
         self._modules, self._accumulator, self._deferred = modules, accumulator, DeferredSums(modules)
@@ -140,7 +140,7 @@ class Sharded(MultiRank):
 
     @contextmanager
     def during_backward(self, window: Window, plan: BackwardPlan, closes: bool, one_pass: bool) -> Iterator[None]:
-        self._plain.update(slot for slot in self._parameters.slots if not slot.sharded and slot.source.requires_grad)
+        self._plain.update(slot for slot in self._parameters.slots if not slot.sharded and slot.in_model.requires_grad)
         counted = self._deferred.parameters()
         with ExitStack() as stack:
             if plan.runs:
@@ -163,7 +163,7 @@ class Sharded(MultiRank):
     def _count_as_used(self, window: Window, parameters: set[Tensor]) -> None:
         """Counts `parameters` as used: their deferred sums have weight, even if the pass that reduced them had none."""
         if parameters:
-            window.weightless = {slot for slot in window.weightless if slot.source not in parameters}
+            window.weightless = {slot for slot in window.weightless if slot.in_model not in parameters}
 
     def settle(self, window: Window) -> None:
         if not self._deferred:
@@ -217,7 +217,7 @@ class Sharded(MultiRank):
     def _average_plain(self, window: Window) -> None:
         """Averages the gradients that FSDP has not reduced: those of plain parameters, such as its `ignored_params`."""
         wanted = self._plain | window.sums.keys()
-        slots = [s for s in self.slots if not s.sharded and (s in wanted or s.source.requires_grad)]
+        slots = [s for s in self.slots if not s.sharded and (s in wanted or s.in_model.requires_grad)]
         if slots:
             plan, size = BucketPlan(slots, self._parameters, DEFAULT_BUCKET_BYTES), self.size
             means, _ = Reduction(plan, self._group, lambda: 1 / size).finish(window.sums)

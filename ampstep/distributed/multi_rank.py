@@ -5,14 +5,14 @@ import zlib
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cached_property, partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ampstep._log import Log
-from ampstep.distributed import host
+from ampstep.distributed import host, replicas
 from ampstep.distributed.base import Ranks
 from ampstep.distributed.comparison import is_same_everywhere
 from ampstep.distributed.reference import SharedReference
@@ -22,7 +22,8 @@ from ampstep.errors import UnsupportedError, list_names
 from ampstep.gradients.closed_window import Gradients
 from ampstep.gradients.norms import Bounds, NormMeter, ScaledNorms, as_tensor
 from ampstep.gradients.window import Totals, Window
-from ampstep.tensors.transfers import Measured, upload
+from ampstep.tensors.transfers import Measured, sendable, upload
+from ampstep.weights import low_bits
 from ampstep.weights.parameters import ParameterSet, Slot
 
 
@@ -51,9 +52,6 @@ class MultiRank(Ranks):
         self._last_used: set[Slot] = set()
         """The slots that some rank gave a gradient in the last window. The next window is expected to use the same."""
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("A step on several ranks cannot be copied or pickled. Save its state_dict() instead.")
-
     @property
     def slots(self) -> list[Slot]:
         # Sums over tensors depend on their order in the last bits, and flags are matched by their place.
@@ -71,21 +69,21 @@ class MultiRank(Ranks):
     def outsiders(self) -> list[Slot]:
         if self._outsiders_of != self._parameters.generation:
             wrapped = self._inside()
-            self._outsiders = [slot for slot in self.slots if not slot.sharded and slot.source not in wrapped]
+            self._outsiders = [slot for slot in self.slots if not slot.sharded and slot.in_model not in wrapped]
             self._outsiders_of = self._parameters.generation
         return self._outsiders
 
     def check_outsiders(self) -> None:
-        if new := [slot for slot in self.outsiders() if slot.source.requires_grad and slot not in self._compared]:
+        if new := [slot for slot in self.outsiders() if slot.in_model.requires_grad and slot not in self._compared]:
             self._compare_outsiders(new)
             self._compared.update(new)
 
     def _compare_outsiders(self, slots: list[Slot]) -> None:
         """Refuses `slots` if their values differ between ranks, since the step is going to average their gradients."""
-        shapes, values = [(tuple(slot.source.shape), slot.source.dtype) for slot in slots], 0
+        shapes, values = [(tuple(slot.in_model.shape), slot.in_model.dtype) for slot in slots], 0
         for slot in slots:
             values = zlib.crc32(
-                slot.source.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data, values
+                slot.in_model.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data, values
             )
         same_shapes, same_values = (is_same_everywhere(str(each), self.largest) for each in (shapes, values))
         names = list_names([slot.name for slot in slots])
@@ -101,6 +99,23 @@ class MultiRank(Ranks):
             f"The optimizer has {names} outside the wrapped model. Their gradients are averaged over the ranks "
             "like all others. If each rank is to have its own, give them a step of their own.",
         )
+
+    def align_masters(self) -> None:
+        """DDP sends rank 0's weights to all ranks, but only their 16 bits. With other low bits replicas would part."""
+        stored = {
+            s: each
+            for s in self.slots
+            if s.in_model.requires_grad and s.master and (each := s.master.stored) is not None
+        }
+        sums = replicas.checksums({slot: [each] for slot, each in stored.items()})
+        if not is_same_everywhere(str([sums[slot] for slot in stored if not slot.sharded]), self.largest):
+            for each in (each for slot, each in stored.items() if not slot.sharded):
+                sent = sendable(each).to(self._device).contiguous()
+                dist.broadcast(sent, dist.get_global_rank(self._group, 0), self._group)
+                each.data.copy_(sent)
+        if replicas.shards_differ({slot: sums[slot] for slot in stored if slot.sharded}, self.size, self.largest):
+            for slot in (slot for slot in stored if slot.sharded):
+                low_bits.drop_low_bits(slot.parameter)
 
     def _as_last_time(self, slots: Sequence[Slot], gradients: Gradients) -> tuple[list[Bounds], Gradients]:
         """Expects the last window's slots to be used again.

@@ -6,11 +6,12 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ampstep.compat.torch_internals import local
 from ampstep.distributed.comparison import digest
 from ampstep.engines.choice import Largest
+from ampstep.tensors.layout import is_plain
 from ampstep.tensors.transfers import read
 from ampstep.weights.parameters import Slot
 
@@ -39,15 +40,11 @@ def shard_of(slot: Slot) -> Shard:
 
 def checksums(tensors: Mapping[Slot, Sequence[Tensor]]) -> dict[Slot, str]:
     """A checksum of a sample of each slot's tensors, in one read. It tells other seeds and checkpoints apart."""
-    samples = {slot: [_sample(local(each)) for each in own if _is_plain(local(each))] for slot, own in tensors.items()}
+    samples = {slot: [_sample(local(each)) for each in own if is_plain(local(each))] for slot, own in tensors.items()}
     parts = [part for own in samples.values() for part in own]
     values = iter(read(*parts) if parts else ())
     digests = {slot: digest(str(list(islice(values, sum(map(len, own)))))) for slot, own in samples.items()}
     return {slot: "the checksum {:06x}{:06x}".format(*numbers) for slot, numbers in digests.items()}
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
 
 
 def _sample(tensor: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ The device condenses the table into a summary, so the host's work does not grow 
 """
 
 import math
+import weakref
 from collections.abc import Sequence
 from numbers import Real
 from typing import NamedTuple
@@ -20,10 +21,11 @@ from ampstep.policies.skipping import SkipPolicy
 from ampstep.tensors.devices import widest_float
 from ampstep.tensors.transfers import moved, upload_into
 from ampstep.weights.parameters import ParameterSet
+from ampstep.weights.step_weights import StepWeights
 
 # These are the table's columns. The host knows all but the last two.
 REFERENCE, WEIGHT, LIGHTEST, HEAVIEST, UNEVEN, SCALE, UPDATES, RATES, DRIFT, DRIFT_COUNT = range(10)
-OVERFLOWED, ENGINE_FAILED, CODE_AROUND_STEP, SHARE, LOSS, PENALTY, COLUMNS = range(10, 17)
+OVERFLOWED, NEW_LOW_BITS, CODE_AROUND_STEP, SHARE, LOSS, PENALTY, COLUMNS = range(10, 17)
 # A summary has the total share, loss and weight, then each column's highest number, then each one's lowest.
 _TOTALS = 3
 SUMMARY_LENGTH = _TOTALS + 2 * COLUMNS
@@ -51,7 +53,10 @@ class Weights(NamedTuple):
 class TotalsTable:
     """Writes this rank's row, and makes sense of the table once it has been reduced."""
 
-    def __init__(self, parameters: ParameterSet, scale: Scale, skips: SkipPolicy, engines: Engines) -> None:
+    def __init__(
+        self, parameters: ParameterSet, scale: Scale, skips: SkipPolicy, engines: Engines, weights: StepWeights
+    ) -> None:
+        self._weights = weakref.proxy(weights)  # They refer to the ranks, and a cycle would outlast the step.
         self._parameters, self._scale, self._skips, self._engines = parameters, scale, skips, engines
 
     def write(self, window: Window, rank: int, size: int, device: torch.device) -> Tensor:
@@ -59,7 +64,7 @@ class TotalsTable:
         is_uneven = window.lightest != window.heaviest or window.share != window.pending
         weights = window.reference, window.weight, window.lightest, window.heaviest, is_uneven
         progress = window.scale, self._skips.updates, self._rates(), *self._scale.drift()
-        news = window.overflowed, self._engines.choice.failure is not None, bool(self._engines.code_around_step())
+        news = window.overflowed, self._weights.has_new_low_bits(), bool(self._engines.code_around_step())
         table = torch.zeros(size, COLUMNS, dtype=widest_float(device), device=device)
         row = table[rank]
         upload_into(row[:LOSS], torch.tensor([*weights, *progress, *news, window.share], dtype=row.dtype, device="cpu"))
@@ -89,7 +94,7 @@ class TotalsTable:
         row = [ANY_NUMBER] * COLUMNS
         for column, own in ((SCALE, window.scale), (UPDATES, self._skips.updates), (RATES, self._rates())):
             row[column] = own, own
-        row[OVERFLOWED] = row[ENGINE_FAILED] = row[CODE_AROUND_STEP] = 0, 0
+        row[OVERFLOWED] = row[NEW_LOW_BITS] = row[CODE_AROUND_STEP] = 0, 0
         return [(torch.finfo(torch.float32).tiny, math.inf), FINITE, ANY_NUMBER, *row, *row]
 
     def read(self, summary: Sequence[float]) -> tuple[Totals, Weights]:
@@ -103,6 +108,6 @@ class TotalsTable:
                 )
         self._scale.align(lowest[DRIFT], lowest[DRIFT_COUNT])
         alike = all(lowest[column] == highest[column] for column in (REFERENCE, WEIGHT, LIGHTEST, HEAVIEST))
-        flags = (bool(highest[column]) for column in (OVERFLOWED, PENALTY, ENGINE_FAILED, CODE_AROUND_STEP))
+        flags = (bool(highest[column]) for column in (OVERFLOWED, PENALTY, NEW_LOW_BITS, CODE_AROUND_STEP))
         totals = Totals(share, weight, loss / share if share else math.nan, *flags)
         return totals, Weights(alike, alike and not highest[UNEVEN])

@@ -36,10 +36,9 @@ class EngineChoice:
         if requested == "auto":
             self._wanted = one_of(ENGINE_VARIABLE, os.environ.get(ENGINE_VARIABLE) or "auto", ENGINES)
             self._why_wanted = f"{ENGINE_VARIABLE}={self._wanted} is set"
-        self.failure: str | None = None
-        """Why a kernel has failed its trial on this rank, until all ranks have left that engine."""
-        self.is_shared = False
-        """Whether the ranks have found that all have the package's own kernels."""
+        self.is_agreed = False
+        """Whether the ranks have compared their engines. From then on none may change its own."""
+        self._has_failed = False
         self._load()
 
     def _load(self) -> None:
@@ -88,27 +87,26 @@ class EngineChoice:
             )
         return self.fused
 
-    def note_failure(self, failure: TrialFailed) -> None:
-        """Records a failed trial. The engine stays until `fall_back` or `compare`, as all ranks must use the same."""
+    def leave(self, failure: TrialFailed) -> None:
+        """Leaves the engine whose kernel has failed its trial."""
         if self._requested != "auto":
             raise UnsupportedError(
                 f"engine={self._requested!r} cannot serve: {failure}. Use engine='auto'."
             ) from failure
-        self.failure = self.failure or str(failure)
+        if self.is_agreed:
+            raise UnsupportedError(
+                f"The ranks have agreed on their engine, and now {failure}. Nothing was updated. Start again with the "
+                f"environment variable {ENGINE_VARIABLE}=torch-fused on every rank."
+            ) from failure
+        self._has_failed = True
+        self._step_down("torch-fused", str(failure))
 
-    def fall_back(self) -> None:
-        """Leaves an engine that has failed on this rank."""
-        if self.failure is not None:
-            self._step_down("torch-fused", self.failure)
-
-    def compare(self, largest: Largest | None) -> bool:
+    def agree(self, largest: Largest) -> bool:
         """Brings all ranks to the slowest of their engines. Returns whether any of them has had to change."""
-        self.fall_back()
-        has_failed, self.failure = self.failure is not None, None
-        if largest is None:
-            return has_failed
         named = 0 if self._requested == "auto" else self._level
-        any_failed, fastest, minus_slowest, fastest_named = largest([has_failed, self._level, -self._level, named])
+        any_failed, fastest, minus_slowest, fastest_named = largest(
+            [self._has_failed, self._level, -self._level, named]
+        )
         if fastest_named > -minus_slowest:
             names = [*_FALLBACKS, _OWN_KERNELS.get(self.device.type)]
             raise UnsupportedError(
@@ -116,7 +114,7 @@ class EngineChoice:
                 f"{names[int(-minus_slowest)]}. Engines differ in their last bits, so the replicas would part. Use "
                 "engine='auto' on every rank."
             )
-        self.is_shared = -minus_slowest == len(_FALLBACKS)
+        self.is_agreed = True
         if -minus_slowest < self._level:
             name = _FALLBACKS[int(-minus_slowest)]
             cause = (

@@ -44,7 +44,7 @@ def warn_of_default_storage(parameters: ParameterSet, log: Log) -> None:
     storage, reasons = next(iter(parameters.storages.values()), None), []
     for optimizer in parameters.optimizers if storage is not None else ():
         slots = [] if optimizer in parameters.storages else parameters.slots_of([optimizer])
-        if any(is_lazy(slot.source) or storage_of(storage, slot.name, slot.source) for slot in slots):
+        if any(is_lazy(slot.in_model) or storage_of(storage, slot.name, slot.in_model) for slot in slots):
             reasons.append(str(_why_not_compact(optimizer)))
     if reasons:
         log.warn_once(

@@ -24,7 +24,7 @@ from ampstep.tensors.layout import LayoutGuard
 from ampstep.tensors.merging import Merge
 from ampstep.tensors.tables import KINDS
 from ampstep.tensors.transfers import Measured
-from ampstep.weights.parameters import ParameterSet, Slot
+from ampstep.weights.parameters import ParameterSet, Slot, sharing_memory
 
 
 @dataclass(eq=False, slots=True)
@@ -57,10 +57,6 @@ class FusedEngine(ABC):
     def __init__(self) -> None:
         self._shapes: dict[object, Shapes] = {}
         self._plans: dict[Optimizer, Plan] = {}
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        # A copy of the tables would point into the original's tensors.
-        return type(self), ()
 
     @abstractmethod
     def why_unsupported_hardware(self, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -135,12 +131,8 @@ class FusedEngine(ABC):
             if why := self.why_unsupported_tensor(slot.name, local(slot.parameter), local(slots[0].parameter).device):
                 return why
         # Updates of one piece of memory must come one after the other, in the optimizers' order.
-        wanted = set(slots)
-        trained = [slot for slot in parameters.slots if slot in wanted or slot.source.requires_grad]
-        for indices in layout.overlapping([local(slot.parameter) for slot in trained]):
-            if any(trained[index] in wanted for index in indices):
-                return f"{trained[indices[0]].name} and {trained[indices[1]].name} share memory"
-        return None
+        shared = sharing_memory(parameters, slots)
+        return f"{shared[0][0].name} and {shared[0][1].name} share memory" if shared else None
 
     def _shapes_of(self, purpose: object, tensors: Sequence[Tensor]) -> Shapes | None:
         known = self._shapes.get(purpose)
@@ -214,7 +206,7 @@ class FusedEngine(ABC):
         formulas, variants = formulas_of(update), set()
         gradients.described = None
         for index, slot in enumerate(gradients.slots):
-            target, gradient, formula = local(slot.target), gradients.tensors[index], formulas[slot.group]
+            target, gradient, formula = local(slot.parameter), gradients.tensors[index], formulas[slot.group]
             if gradient.layout is not torch.strided:
                 return f"the gradient of {slot.name} is sparse"
             if (gradient.shape, gradient.device) != (target.shape, target.device):

@@ -37,7 +37,7 @@ def complete(parameters: ParameterSet, slots: Sequence[Slot], formulas: Mapping[
             created[slot] = _new_state(parameters, slot, formula, zeros)
             continue
         for key in formula.state:
-            moment, like = Moment.find(state, key), local(slot.target)
+            moment, like = Moment.find(state, key), local(slot.parameter)
             if moment is not None and not same_order(moment.values, like):
                 moment.converted(like, moment.kind).put(state, key, slot)
     multi_tensor.zero_(zeros)
@@ -53,7 +53,7 @@ def complete(parameters: ParameterSet, slots: Sequence[Slot], formulas: Mapping[
 
 def _new_state(parameters: ParameterSet, slot: Slot, formula: Formula, zeros: list[Tensor]) -> dict[str, Tensor]:
     """A parameter's first state. The tensors that the caller has yet to fill with 0 are appended to `zeros`."""
-    group, like = parameters.groups[slot.group], local(slot.target)
+    group, like = parameters.groups[slot.group], local(slot.parameter)
     state, initial = {}, formula.rule.initial_state(parameters.owners[slot.group])
     if formula.rule.counts_steps:
         on_device = group.get("fused") or group.get("capturable")
@@ -73,7 +73,7 @@ def _new_state(parameters: ParameterSet, slot: Slot, formula: Formula, zeros: li
 def why_unsupported(state: dict[str, Any], slot: Slot, formula: Formula) -> str | None:
     if is_missing(state, slot, formula):
         return None
-    target = local(slot.target)
+    target = local(slot.parameter)
     for key in formula.state:
         moment = Moment.find(state, key)
         wanted = formula.kind_of(key, state_bits_of(slot)), target.shape, target.device

@@ -101,7 +101,7 @@ class Plan:
             _fill_addresses(column, slot, parameters.state_of(slot), variant)
         needs_noise = any(variant.needs_noise for variant in self.variants)
         self._positions = np.array([slot.position for slot in self.slots], dtype=np.int64) if needs_noise else None
-        self._mastered = [slot for slot in self.slots if slot.target is not slot.parameter]
+        self._mastered = [slot for slot in self.slots if slot.master is not None and not slot.split_bits]
         self._split = [slot for slot in self.slots if slot.split_bits]
         self._places, self._with_low = list(map(_place, self._split)), [s for s in self._split if s.split_bits > 16]
         self._runs = [
@@ -159,7 +159,7 @@ class Plan:
 
 def _fill_addresses(column: Table, slot: Slot, state: dict[str, Any], variant: Variant) -> None:
     rule = variant.formula.rule
-    column[TARGET] = _address(_low(slot) if variant.master_bits else slot.target)
+    column[TARGET] = _address(_low(slot) if variant.master_bits else slot.optimized)
     column[WEIGHT] = 0 if variant.weight_kind == NONE else _address(slot.parameter)
     column[STEP] = _address(state["step"]) if rule.counts_steps else 0
     for place, (key, kind) in enumerate(zip(rule.state, variant.state_kinds, strict=False)):

@@ -3,8 +3,6 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,13 +11,10 @@ from torch.optim import Optimizer
 from ampstep._log import Log, add_note
 from ampstep.compat import torch_internals
 from ampstep.engines.base import ENGINE_VARIABLE, TrialFailed, Update
-from ampstep.engines.choice import EngineChoice, Largest
+from ampstep.engines.choice import EngineChoice
 from ampstep.engines.compact_optimizers import warn_of_default_storage
 from ampstep.engines.fused import FusedEngine
-from ampstep.engines.plan import formulas_of
 from ampstep.engines.rules import RULE_OF
-from ampstep.engines.torch import batched
-from ampstep.engines.torch import compact as torch_compact
 from ampstep.engines.torch import engine as torch_engine
 from ampstep.errors import UnsupportedError
 from ampstep.gradients.closed_window import Gradients
@@ -27,7 +22,7 @@ from ampstep.gradients.norms import as_tensor
 from ampstep.storage import conversions, sums
 from ampstep.tensors.merging import Merge
 from ampstep.tensors.transfers import Measured
-from ampstep.weights.parameters import ParameterSet, Slot, sparse_weights
+from ampstep.weights.parameters import ParameterSet, Slot, sharing_memory, sparse_weights
 
 # torch and Triton begin the message of an error from the device with these words.
 _CUDA_ERROR = re.compile(r"CUDA error|Triton Error")
@@ -44,24 +39,12 @@ class Engines:
 
     def __init__(self, requested: str, parameters: ParameterSet, veto: str | None, log: Log) -> None:
         self._requested, self._parameters, self._veto, self._log = requested, parameters, veto, log
-        self._compared_kinds: set[object] = set()
-        """The kinds of update whose kernels all ranks have tried."""
+        self.choice = EngineChoice(requested, parameters, log)
         self._reasons: dict[Optimizer, str | None] = {}
         """For each optimizer, why its last update fell to the torch engine, or its first is going to."""
         for optimizer in parameters.optimizers:
             self._record(optimizer, self._why_own_step(optimizer) or self._foresee(optimizer))
         warn_of_default_storage(parameters, log)
-
-    @cached_property
-    def choice(self) -> EngineChoice:
-        return EngineChoice(self._requested, self._parameters, self._log)
-
-    def __getstate__(self) -> dict[str, Any]:
-        # A copy chooses its engine again, since it may be opened on a machine that lacks this engine's package.
-        return {name: value for name, value in vars(self).items() if name != "choice"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_log": Log(), "_compared_kinds": set()} | state)  # An earlier release's pickle lacks these.
 
     @property
     def fused(self) -> FusedEngine | None:
@@ -91,7 +74,8 @@ class Engines:
             try:
                 return self._measure_on(fused, gradients, peaks)
             except TrialFailed as failure:
-                self.choice.note_failure(failure)
+                self.choice.leave(failure)
+                gradients.described = None
         return torch_engine.measure(gradients, peaks)
 
     @staticmethod
@@ -124,17 +108,15 @@ class Engines:
         if not self._runs_fused(lambda fused: fused.add(addition, batch)):
             sums.add(addition)
 
-    def convert(self, conversion: conversions.Conversion, batch: object = None) -> None:
+    def convert(self, conversion: conversions.Conversion, batch: object, small: conversions.SmallBatch | None) -> None:
         if not self._runs_fused(lambda fused: fused.convert(conversion, batch)):
-            conversions.convert(conversion)
+            conversions.convert(conversion, small)
 
     def _runs_fused(self, work: Callable[[FusedEngine], bool]) -> bool:
-        """Gives the fused engine work that has the same bits on all engines, so one rank may fall back by itself."""
-        choice = self.choice
         try:
-            return choice.fused is not None and not choice.failure and work(choice.fused)
+            return self.fused is not None and work(self.fused)
         except TrialFailed as failure:
-            choice.note_failure(failure)
+            self.choice.leave(failure)
             return False
 
     def explain(self, error: BaseException) -> None:
@@ -148,11 +130,11 @@ class Engines:
             )
 
     def assign(
-        self, update: Update, refresh_masters: Callable[[Sequence[Slot]], bool], largest: Largest | None
+        self, update: Update, refresh_masters: Callable[[Sequence[Slot]], bool]
     ) -> tuple[list[Update], Update | None]:
         """Splits `update` into parts that the fused engine is ready for, and the rest. It changes no weight.
 
-        `refresh_masters` returns whether it has replaced one. `largest` is `None` on one process.
+        `refresh_masters` returns whether it has replaced one.
         """
         parts, pending, vetoed = self._split(update)
         if not (pending or vetoed):
@@ -160,78 +142,40 @@ class Engines:
         # A master may serve several parameters, so a new one can spoil another optimizer's plan.
         if refresh_masters(update.only([*vetoed, *(part.optimizers[0] for part in pending)]).gradients.slots):
             pending = parts
-        fused = self.fused
         try:
             for part in pending:
-                assert fused is not None
-                self._record(part.optimizers[0], fused.prepare(part))
+                assert self.fused is not None
+                self._record(part.optimizers[0], self.fused.prepare(part))
         except TrialFailed as failure:
-            self.choice.note_failure(failure)
-            self.choice.fall_back()
-        if largest is None:
-            self.choice.compare(None)
-        elif fused is not None and fused.has_trial and self.choice.is_shared:
-            self._compare_trials(
-                [*pending, *(update.only([each]) for each in vetoed if type(each) in RULE_OF)], largest
-            )
-        if self.fused is not fused:
+            self.choice.leave(failure)
             update.gradients.described = None
-            return self.assign(update, refresh_masters, largest)
+            return self.assign(update, refresh_masters)
         left = [optimizer for optimizer in update.optimizers if self._reasons[optimizer] or optimizer in vetoed]
         return [part for part in parts if part.optimizers[0] not in left], update.only(left) if left else None
 
-    def follow_trials(self, largest: Largest | None, some_rank_failed: bool) -> bool:
-        """After an update's read, leaves an engine that has failed a trial. Returns whether any rank has left one."""
-        choice = self.choice
-        if largest is None:
-            return choice.failure is not None and choice.compare(None)
-        # The kernel that measures has its trial after the first window's reports were sent, so the ranks ask again.
-        is_first = "measure" not in self._compared_kinds
-        self._compared_kinds.add("measure")
-        is_on_trial = is_first and choice.is_shared and choice.fused is not None and choice.fused.has_trial
-        return (some_rank_failed or is_on_trial) and choice.compare(largest)
-
-    def _compare_trials(self, parts: Sequence[Update], largest: Largest) -> None:
-        """Before a new kernel writes on any rank, all hear whether it has passed on the others.
-
-        That is a collective, so what counts as new must be the same on all ranks. It goes by the rules and the weights'
-        dtypes, and not by what this rank has compiled or leaves to `optimizer.step()`.
-        """
-        kinds: set[object] = set()
-        for part in parts:
-            formulas = formulas_of(part)
-            kinds.update((formulas[slot.group], slot.parameter.dtype) for slot in part.gradients.slots)
-        if not kinds <= self._compared_kinds:
-            self._compared_kinds |= kinds
-            self.choice.compare(largest)
-
-    def compact_parts(self, rest: Update) -> tuple[list[Update], Update | None]:
-        """Splits the rest that `assign` returned into parts for `torch.compact`, and what needs `optimizer.step()`."""
-        compact = [each for each in rest.optimizers if self._is_compact(each) and not self._why_not_rule(each)]
-        if not compact:
+    def batched_parts(self, rest: Update) -> tuple[list[Update], Update | None]:
+        """Splits the rest that `assign` returned into parts that can run in batches, and what needs one `step()`."""
+        compact = [each for each in rest.optimizers if self._is_compact(each)]
+        # A hook on `step()` expects one call for each update, and may look at all gradients.
+        if not compact or self.code_around_step() or self.some_rank_has_code_around_step:
             return [], rest
+        parameters, slots = self._parameters, rest.gradients.slots
+        shared = {slot for members in sharing_memory(parameters, slots) for slot in members}
+        # Only an optimizer that has a rule is known to bear a further call for the weights that share memory.
+        sharers = {parameters.owners[slot.group] for slot in shared}
+        compact = [each for each in compact if type(each) in RULE_OF or each not in sharers]
         parts = []
         for optimizer in compact:
-            part = rest.only([optimizer])
-            parts.append(replace(part, gradients=part.gradients.select(torch_compact.covered(part))))
-        taken = {slot for part in parts for slot in part.gradients.slots}
-        left = rest.gradients.select([slot not in taken for slot in rest.gradients.slots])
-        owners = {self._parameters.owners[slot.group] for slot in left.slots}
-        optimizers = [each for each in rest.optimizers if each in owners or each not in compact]
-        return parts, replace(rest, optimizers=optimizers, gradients=left) if optimizers else None
-
-    def batched_parts(self, rest: Update) -> tuple[list[Update], Update | None]:
-        """Splits the rest that `compact_parts` returned into parts for `torch.batched`, and what needs one `step()`."""
-        others = [each for each in rest.optimizers if type(each) not in RULE_OF and self._is_compact(each)]
-        # A hook on `step()` expects one call for each update, and may look at all gradients.
-        if not others or self.code_around_step() or self.some_rank_has_code_around_step:
-            return [], rest
-        parts = [rest.only([each]) for each in others]
-        parts = [part for part in parts if not batched.shares_memory(self._parameters, part.gradients.slots)]
-        left = [each for each in rest.optimizers if not any(each is part.optimizers[0] for part in parts)]
-        remainder = rest.only(left) if left else None
-        # Each part gets a list of its own, since it empties that.
-        return [replace(p, gradients=replace(p.gradients, tensors=list(p.gradients.tensors))) for p in parts], remainder
+            gradients = rest.gradients.select(
+                [parameters.owners[s.group] is optimizer and s not in shared for s in slots]
+            )
+            # Each part frees its gradients by emptying its list, so the parts must not share one.
+            gradients = replace(gradients, tensors=list(gradients.tensors))
+            parts.append(replace(rest, optimizers=[optimizer], gradients=gradients))
+        if not (left := [each for each in rest.optimizers if each not in compact or each in sharers]):
+            return parts, None
+        is_left = [parameters.owners[slot.group] not in compact or slot in shared for slot in slots]
+        return parts, replace(rest, optimizers=left, gradients=rest.gradients.select(is_left))
 
     def _is_compact(self, optimizer: Optimizer) -> bool:
         """Whether `storage=` makes any of this optimizer's masters, state or gradients compact."""
@@ -320,10 +264,10 @@ class Engines:
         assert self.fused is not None
         parameters = self._parameters
         trainable = [
-            slot for slot in parameters.slots_of([optimizer]) if slot.source.requires_grad and not slot.is_placeholder
+            slot for slot in parameters.slots_of([optimizer]) if slot.in_model.requires_grad and not slot.is_placeholder
         ]
         sparse = sparse_weights(parameters.model)
         for slot in trainable:
-            if slot.source in sparse:
+            if slot.in_model in sparse:
                 return f"the gradient of {slot.name} is sparse"
         return self.fused.why_unsupported_weights(trainable, parameters)

@@ -10,16 +10,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ampstep.compat import torch_internals
-from ampstep.gradients.batches import LARGE, Batches
 from ampstep.gradients.closed_window import any_sparse, copy_borrowed, find_borrowed, unshare, values_of, widened
 from ampstep.gradients.compact_sums import CompactSums, kind_of_sum
 from ampstep.gradients.window import Window
 from ampstep.storage.sums import decoded
 from ampstep.tensors import multi_tensor
+from ampstep.tensors.batches import LARGE
 from ampstep.tensors.merging import Merge, Merger
 from ampstep.tensors.precision import HALF_DTYPES, at_least_fp32, dtypes_of
 from ampstep.tensors.streams import record_use
-from ampstep.weights.parameters import ParameterSet, Slot
+from ampstep.weights.parameters import ParameterSet, Slot, in_shares
 
 _grad = attrgetter("grad")
 
@@ -32,7 +32,7 @@ class NarrowGradients:
         self.are_all_16_bit = all(source.dtype in HALF_DTYPES for source in parameters.sources)
         # Sharded parameters are left out, because FSDP makes their gradients on a stream of its own.
         plain = (slot for slot in parameters.slots if not (slot.sharded or slot.is_placeholder))
-        self.large = [slot for slot in plain if slot.source.dtype in HALF_DTYPES and slot.source.numel() >= LARGE]
+        self.large = [slot for slot in plain if slot.in_model.dtype in HALF_DTYPES and slot.in_model.numel() >= LARGE]
         self.any_compact = any(map(kind_of_sum, parameters.slots))
         self.compact = [slot for slot in parameters.slots if kind_of_sum(slot) and not slot.sharded]
 
@@ -40,15 +40,13 @@ class NarrowGradients:
 class Accumulator:
     """Moves gradients from `.grad` into a window's sums."""
 
-    _narrow: NarrowGradients | None = None
-    compact: CompactSums | None = None
-    """It is set if the step has a `storage`."""
-    _has_buffers, _knows_wrapper = True, False
-
     def __init__(
         self, parameters: ParameterSet, engines: Merger, knows_wrapper: bool = False, compact: CompactSums | None = None
     ) -> None:
         self.compact = compact
+        """It is set if the step has a `storage`."""
+        self._narrow: NarrowGradients | None = None
+        self._has_buffers = False
         self._parameters, self._engines, self._knows_wrapper = parameters, engines, knows_wrapper
 
     def lend_sums(self, window: Window) -> None:
@@ -61,7 +59,7 @@ class Accumulator:
         if not sums or self._parameters.any_sharded or self._facts().are_all_16_bit:
             return
         for slot in self._parameters.slots:
-            source, total = slot.source, sums.get(slot)
+            source, total = slot.in_model, sums.get(slot)
             if total is None or total.dtype is not source.dtype or slot in window.roundings:
                 continue
             try:
@@ -88,7 +86,7 @@ class Accumulator:
             large = self._facts().compact
         if large and not self._knows_wrapper and dist.is_available() and dist.is_initialized():
             return []  # The model may be in a DDP that the step was not given, which needs the gradients on `.grad`.
-        return [slot for slot in large if slot.source.requires_grad]
+        return [slot for slot in large if slot.in_model.requires_grad]
 
     def _facts(self) -> NarrowGradients:
         if self._narrow is None or self._narrow.layouts != self._parameters.layouts:
@@ -110,7 +108,7 @@ class Accumulator:
         sums, reached, for_compact = window.sums, [], {}
         totals, additions = [], []
         for slot in slots:
-            source = slot.source
+            source = slot.in_model
             if (grad := source.grad) is None:
                 continue
             source.grad = None
@@ -161,9 +159,9 @@ class Accumulator:
 
     def collect_piece(self, window: Window, slot: Slot) -> None:
         """Adds one slot's `.grad` to its sum, on the current stream. User code may keep it, so it is never edited."""
-        grad, slot.source.grad = slot.source.grad, None
+        grad, slot.in_model.grad = slot.in_model.grad, None
         assert grad is not None
-        grad = (_local_shard(grad, slot.source) if slot.sharded else grad).detach()
+        grad = (_local_shard(grad, slot.in_model) if slot.sharded else grad).detach()
         if self.compact is not None and self._stays_compact(window, slot, grad):
             self.compact.add(window, {slot: grad.detach()}, slot)
             return
@@ -231,9 +229,8 @@ class Accumulator:
                 (narrow if _is_narrow(total) else others).append(slot)
         # Large gradients are widened in batches, so that the 16-bit ones are freed as the fp32 ones are made.
         large = [slot for slot in narrow if sums[slot].numel() >= LARGE]
-        batches = Batches(large)
-        for slot in large:
-            self._widen(window, batches.add(slot), -1 - slot.position)
+        for batch in in_shares(large):
+            self._widen(window, batch, -1 - batch[0].position)
         self._widen(window, [slot for slot in narrow if slot not in window.editable] if large else narrow)
         if others:
             tensors = [sums[slot] for slot in others]

@@ -19,7 +19,7 @@ class ApexBackend(Backend):
     def check(self) -> None:
         known = apex.prepared_parameters(self._parameters.optimizers)
         for slot in self._parameters.slots:
-            if slot.source.requires_grad and id(slot.source) not in known:
+            if slot.in_model.requires_grad and id(slot.in_model) not in known:
                 raise UnsupportedError(
                     f"{slot.name} was unfrozen after apex made its masters, so apex would leave its gradient scaled. "
                     "Keep it out of the optimizer while it is frozen, and add it with add_param_group."
@@ -49,7 +49,7 @@ class ApexBackend(Backend):
         window.overflowed |= bool(patched)
         for slot in self._parameters.slots:
             # After an overflow the masters' gradients are garbage, but the model's still show where it happened.
-            grad = (slot.source if patched else slot.parameter).grad
+            grad = (slot.in_model if patched else slot.parameter).grad
             if grad is not None:
                 total = window.sums.get(slot)
                 grad = grad.detach().to(at_least_fp32(grad.dtype), copy=total is None)

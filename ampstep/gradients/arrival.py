@@ -12,9 +12,9 @@ from torch.utils.hooks import RemovableHandle
 
 from ampstep.compat import torch_internals
 from ampstep.gradients.accumulator import Accumulator
-from ampstep.gradients.batches import Batches
 from ampstep.gradients.closed_window import find_borrowed, owned, take_grad
 from ampstep.gradients.window import Window
+from ampstep.tensors.batches import SHARES
 from ampstep.tensors.precision import HALF_DTYPES
 from ampstep.tensors.streams import CallersStreams, wait_after_failed_backward
 from ampstep.weights.parameters import ParameterSet, Slot
@@ -70,8 +70,8 @@ class Arrival:
             self._is_listening = False
             self._remove_hooks()
         for slot in self._parameters.slots:
-            if not slot.sharded and slot.source.grad is not None:
-                (slot.source.grad,) = owned([take_grad(slot.source)])
+            if not slot.sharded and slot.in_model.grad is not None:
+                (slot.in_model.grad,) = owned([take_grad(slot.in_model)])
         self.reached += self._accumulator.collect(self._window, self._parameters.slots)
         return result
 
@@ -85,18 +85,19 @@ class Arrival:
             return
         self._buckets = buckets
         self._unsent = deque(
-            (slots, {slot for slot in slots if slot.source.requires_grad})
+            (slots, {slot for slot in slots if slot.in_model.requires_grad})
             for slots in (buckets.slots if buckets else ())
         )
         """For each bucket that has not been sent: its slots, and those whose gradients are still missing."""
         self._missing_from = {slot: missing for _, missing in self._unsent for slot in missing}
-        by_device = {device: Batches(large) for device in {slot.source.device for slot in large}}
-        self._batches_of = {slot: by_device[slot.source.device] for slot in large}
+        # The order of arrival is not known, so a batch is summed when the gradients that wait on a device fill it.
+        self._large, self._limit = set(large), sum(slot.in_model.numel() for slot in large) // SHARES
+        self._waiting: dict[torch.device, tuple[list[Slot], int]] = {}
         self._lock, self._batch_number = threading.Lock(), 0
-        watched = self._missing_from.keys() | self._batches_of.keys()
-        self._streams = CallersStreams(slot.source.device for slot in watched)
+        watched = self._missing_from.keys() | self._large
+        self._streams = CallersStreams(slot.in_model.device for slot in watched)
         for slot in watched:
-            self._handles.append(slot.source.register_post_accumulate_grad_hook(partial(self._arrived, slot)))
+            self._handles.append(slot.in_model.register_post_accumulate_grad_hook(partial(self._arrived, slot)))
 
     def _arrived(self, slot: Slot, source: Tensor) -> None:
         """Sends the buckets that are now complete, and sums the batch that this gradient fills, if any."""
@@ -109,7 +110,12 @@ class Arrival:
                 with self._lock, torch.no_grad(), self._streams.entered(source.device):
                     self.reached += self._accumulator.collect(self._window, self._unsent.popleft()[0])
                     self._buckets.send_next(self._window.sums)
-        if slot in self._batches_of and (batch := self._batches_of[slot].add(slot)):
+        if slot in self._large:
+            batch, size = self._waiting.pop(source.device, ([], 0))
+            batch.append(slot)
+            if (size := size + source.numel()) < self._limit:
+                self._waiting[source.device] = batch, size
+                return
             with self._lock, torch.no_grad(), self._streams.entered(source.device):
                 self._batch_number += 1
                 self.reached += self._accumulator.collect_in_fp32(self._window, batch, self._batch_number)
@@ -117,7 +123,7 @@ class Arrival:
     def _watch_many_passes(self) -> None:
         """Sums 16-bit gradients pass by pass, since autograd would add those of several passes in 16 bits."""
         for slot in self._parameters.slots:
-            source = slot.source
+            source = slot.in_model
             if not source.requires_grad or slot.is_placeholder:
                 continue
             if (getattr(source, "grad_dtype", None) or source.dtype) in HALF_DTYPES:
@@ -129,7 +135,7 @@ class Arrival:
                 self._handles.append(source.register_hook(partial(self._copy_if_borrowed, source)))
 
     def _take_piece(self, slot: Slot, _: object) -> None:
-        if self._is_listening and slot.source.grad is not None:
+        if self._is_listening and slot.in_model.grad is not None:
             self._accumulator.collect_piece(self._window, slot)
             self.reached.append(slot)
 

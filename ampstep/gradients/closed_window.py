@@ -13,7 +13,7 @@ from ampstep.compat import torch_internals
 from ampstep.storage.sums import decoded
 from ampstep.tensors import multi_tensor
 from ampstep.tensors.devices import has_addresses
-from ampstep.tensors.layout import buffer_of
+from ampstep.tensors.layout import buffer_of, is_plain
 from ampstep.tensors.precision import HALF_DTYPES, dtypes_of
 from ampstep.weights.parameters import Slot
 
@@ -80,8 +80,8 @@ class Gradients:
     @staticmethod
     def detach(slots: Sequence[Slot]) -> "Gradients":
         """Takes back the true gradients that user code has seen, and may have edited, replaced, added or removed."""
-        used = [slot for slot in slots if slot.shown.grad is not None]
-        tensors = [measurable(torch_internals.local(take_grad(slot.shown))) for slot in used]
+        used = [slot for slot in slots if slot.optimized.grad is not None]
+        tensors = [measurable(torch_internals.local(take_grad(slot.optimized))) for slot in used]
         return Gradients(used, owned(tensors, [slot.buffer for slot in used if slot.buffer is not None]))
 
 
@@ -95,7 +95,7 @@ def take_grad(holder: Tensor) -> Tensor:
 def owned(tensors: list[Tensor], also_ours: Sequence[Tensor] = ()) -> list[Tensor]:
     """Returns `tensors` with copies in place of those that user code holds too, and so could see or make edits."""
     copy_borrowed(tensors, also_ours)
-    return [each if _is_plain(each) else each.clone() for each in tensors]
+    return [each if is_plain(each) else each.clone() for each in tensors]
 
 
 def copy_borrowed(tensors: list[Tensor], also_ours: Sequence[Tensor] = ()) -> None:
@@ -109,17 +109,13 @@ def copy_borrowed(tensors: list[Tensor], also_ours: Sequence[Tensor] = ()) -> No
 
 def find_borrowed(tensors: Sequence[Tensor], also_ours: Sequence[Tensor] = ()) -> list[int]:
     """The indices of the dense tensors whose memory someone else holds too."""
-    found = {index: torch_internals.memory_users(each) for index, each in enumerate(tensors) if _is_plain(each)}
+    found = {index: torch_internals.memory_users(each) for index, each in enumerate(tensors) if is_plain(each)}
     if found and torch_internals.compiles_cuda_graphs(tensors[-1].device):
         return list(found)
     if not (suspects := [index for index, (_, users) in found.items() if users > 1]):
         return []
     ours = Counter(memory for memory, _ in (*found.values(), *map(torch_internals.memory_users, also_ours)))
     return [index for index in suspects if found[index][1] > ours[found[index][0]]]
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and tensor.layout is torch.strided
 
 
 def any_sparse(tensors: Sequence[Tensor]) -> bool:

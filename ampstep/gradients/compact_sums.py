@@ -4,20 +4,20 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ampstep._log import Log
 from ampstep.compat.torch_internals import local
-from ampstep.gradients.batches import LARGE, Batches
 from ampstep.gradients.closed_window import find_borrowed
 from ampstep.gradients.window import Window
 from ampstep.storage.keys import keys_for_sums
 from ampstep.storage.split import in_order_of
 from ampstep.storage.sums import KIND_WITH, Addition, SumVariant, empty_sum, is_coded
-from ampstep.tensors.layout import is_dense, same_order
+from ampstep.tensors.batches import LARGE
+from ampstep.tensors.layout import has_formats, is_dense, same_order
 from ampstep.tensors.merging import Merge, Merger
 from ampstep.tensors.tables import BF16, KINDS, NONE
-from ampstep.weights.parameters import Slot
+from ampstep.weights.parameters import Slot, in_shares
 
 LONGEST_8_BIT_WINDOW = 64
 """Each addition rounds the sum again. docs/compact.md has the noise that this adds to windows of several lengths."""
@@ -30,14 +30,10 @@ class Adder(Merger, Protocol):
 
 def kind_of_sum(slot: Slot) -> int:
     """The compact format that the slot's sum is to have, or NONE if it is to be fp32."""
-    if slot.storage is None or slot.storage.grad_bits == 32 or slot.is_placeholder or slot.source.numel() < LARGE:
+    if slot.storage is None or slot.storage.grad_bits == 32 or slot.is_placeholder or slot.in_model.numel() < LARGE:
         return NONE
-    weight = local(slot.source)
-    return KIND_WITH[slot.storage.grad_bits] if _is_plain(weight) and is_dense(weight) else NONE
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and tensor.dtype in KINDS
+    weight = local(slot.in_model)
+    return KIND_WITH[slot.storage.grad_bits] if has_formats(weight) and is_dense(weight) else NONE
 
 
 class CompactSums:
@@ -48,7 +44,7 @@ class CompactSums:
 
     def takes(self, window: Window, slot: Slot, gradient: Tensor) -> bool:
         """Whether `gradient` goes into a compact sum. A sum that has begun in fp32 stays so until its window closes."""
-        if window.is_exact or not _is_plain(gradient) or gradient.is_neg():
+        if window.is_exact or not has_formats(gradient):
             return False
         if (total := window.sums.get(slot)) is None:
             return kind_of_sum(slot) != NONE
@@ -59,17 +55,15 @@ class CompactSums:
         if batch is not None:
             self._add(window, gradients, list(gradients), batch)
             return
-        batches = Batches(list(gradients))
-        for slot in list(gradients):
-            self._add(window, gradients, batches.add(slot), slot)
-        self._add(window, gradients, list(gradients), None)
+        for slots in in_shares(list(gradients)):
+            self._add(window, gradients, slots, slots[0])
 
     def _add(self, window: Window, gradients: dict[Slot, Tensor], slots: list[Slot], batch: object) -> None:
         alike: dict[tuple[SumVariant, torch.device], list[Slot]] = {}
         for slot in slots:
             total, gradient = window.sums.get(slot), gradients[slot]
             if is_first := total is None:
-                kind, weight = kind_of_sum(slot), local(slot.source)
+                kind, weight = kind_of_sum(slot), local(slot.in_model)
                 window.editable.add(slot)
                 window.roundings.setdefault(slot, 0)
                 if _can_be_the_sum(gradient, weight, kind):

@@ -8,6 +8,7 @@ from torch import Tensor
 from ampstep.gradients.closed_window import values_of
 from ampstep.storage.sums import decoded, decoded_pieces, is_coded
 from ampstep.tensors import multi_tensor
+from ampstep.tensors.batches import batches
 from ampstep.tensors.devices import has_fp64
 from ampstep.tensors.layout import flattened
 from ampstep.tensors.transfers import joined, moved, upload
@@ -31,10 +32,12 @@ def power_sums(tensors: Sequence[Tensor], power: float) -> Tensor:
     if power in (1, 2):  # CUDA has a multi-tensor kernel for these two orders.
         norms = torch.stack(list(multi_tensor.norms(tensors, power, torch.float64)))
         return norms if power == 1 else norms.square_()
-    sums: list[Tensor] = []
-    for pack in _packs(tensors):
-        sums += _packed_sums(pack, power) if len(pack) > 1 else [power_sum(pack[0], power)[0]]
-    return torch.stack(sums)
+    sums: dict[int, Tensor] = {}
+    for batch in batches(map(Tensor.numel, tensors), _GPU_BLOCK):
+        pack = [tensors[piece.tensor] for piece in batch]
+        found = _packed_sums(pack, power) if len(pack) > 1 else power_sum(pack[0], power)
+        sums.update(zip((piece.tensor for piece in batch), found, strict=True))
+    return torch.stack([sums[index] for index in range(len(tensors))])
 
 
 def _with_codes(tensors: Sequence[Tensor], power: float) -> Tensor:
@@ -72,18 +75,6 @@ def _without_fp64(tensors: Sequence[Tensor], power: float) -> Tensor:
     units, sums = torch.stack(numbers).cpu().double().view(-1, 2).unbind(1)
     owners = torch.tensor([index for index, _ in blocks], device="cpu")
     return sums.new_zeros(len(tensors)).index_add_(0, owners, units**power * sums)
-
-
-def _packs(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
-    packs: list[list[Tensor]] = []
-    room = -1
-    for tensor in tensors:
-        if tensor.numel() > room:
-            packs.append([])
-            room = _GPU_BLOCK
-        packs[-1].append(tensor)
-        room -= tensor.numel()
-    return packs
 
 
 def _packed_sums(tensors: list[Tensor], power: float) -> Sequence[Tensor]:

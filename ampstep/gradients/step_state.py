@@ -29,10 +29,6 @@ class StepState:
     def next_closes(self) -> bool:
         return self.accumulation_steps is not None and self.window.pending + 1 >= self.accumulation_steps
 
-    def __getstate__(self) -> dict[str, object]:
-        # A copy that is made during a call would never see that call end, so it starts idle, with an empty window.
-        return vars(self) | {"busy": False, "window": Window()} if self.busy else vars(self)
-
     def check_not_busy(self, action: str, error: type[AmpStepError] = AmpStepError) -> None:
         if self.busy:
             raise error(

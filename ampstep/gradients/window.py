@@ -25,8 +25,8 @@ class Totals:
     overflowed: bool = False
     """Whether apex reported an overflow."""
     penalty_overflowed: bool = False
-    engine_failed: bool = False
-    """Whether a kernel has failed its trial on some rank, so that all ranks must leave that engine."""
+    has_new_low_bits: bool = False
+    """Whether some rank has low bits from a cast or a load, which its replicas may lack."""
     has_code_around_step: bool = False
     """Whether some rank must call `optimizer.step()`, as for a hook on it. All ranks must then do the same."""
 
@@ -67,9 +67,6 @@ class Window:
         """Whether the loss scale made a result of `step.grad` overflow, and so is to blame for a non-finite loss."""
         self.overflowed = False
         """Whether apex has reported an overflow in any micro-batch of this window."""
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update({"roundings": {}} | state)  # An earlier release's pickle has none.
 
     def open(self, loss_scale: float, in_gradients: bool) -> None:
         self.loss_scale, self.scale = loss_scale, loss_scale if in_gradients else 1.0
@@ -113,7 +110,7 @@ class Window:
 
     def follow_parameters(self, device: torch.device) -> None:
         """Moves each sum to its parameter's device after the model has moved, and the other numbers to `device`."""
-        self.sums = {slot: moved_sum(total, local(slot.source).device) for slot, total in self.sums.items()}
+        self.sums = {slot: moved_sum(total, local(slot.in_model).device) for slot, total in self.sums.items()}
         if self.loss_sum is not None:
             self.loss_sum = moved(self.loss_sum, device)
         if self.penalty_overflow is not None:

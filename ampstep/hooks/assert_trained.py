@@ -62,17 +62,20 @@ class AssertTrained(Hook, Attachable):
 
     def _weights(self, names: Container[str]) -> Iterator[tuple[str, Tensor]]:
         """The named weights at their masters' precision, since an update may change only the low bits."""
-        self._context.weights.reconcile()
+        self._context.parts.weights.reconcile()
         return (
-            (slot.name, local(slot.exact_values())) for slot in self._context.parameters.slots if slot.name in names
+            (slot.name, local(slot.exact_values()))
+            for slot in self._context.parts.parameters.slots
+            if slot.name in names
         )
 
     def after_update(self, step: OptimizerStep, result: StepResult) -> None:
         before, self._before = self._before, {}
-        trainable = [slot.name for slot in self._context.parameters.slots if slot.source.requires_grad]
+        trainable = [slot.name for slot in self._context.parts.parameters.slots if slot.in_model.requires_grad]
         self._idle = {name: self._idle.get(name, 0) + 1 for name in trainable if name not in before}
         changed = any(not torch.equal(weight, before[name]) for name, weight in self._weights(before))
-        if not self._context.ranks.on_any(changed) and step.updates > self._warmup:
+        ranks = self._context.parts.ranks
+        if not (changed if ranks is None else ranks.on_any(changed)) and step.updates > self._warmup:
             cause = "Check the learning rate." if before else "The loss depends on none of them."
             raise TrainingCheckError(
                 f"Update {step.updates} changed no weight of {list_names(list(before) or trainable)}. {cause}"

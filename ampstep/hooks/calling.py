@@ -33,9 +33,10 @@ class HookList:
         for hook in self._attachable:
             hook.__check__(parameters)
 
-    def attach(self, context: HookContext) -> None:
-        self._weights = context.weights
-        for hook in self._attachable:
+    def attach(self, context: HookContext, are_copies: bool) -> None:
+        """Copies of hooks have a context already, and keep their state as it is."""
+        self.parts = context.parts
+        for hook in () if are_copies else self._attachable:
             hook.__attach__(context)
 
     def call_moved(self) -> None:
@@ -56,10 +57,10 @@ class HookList:
             for after_update in self.after_update:
                 if not getattr(after_update, "edits_no_weights", False):
                     untouched = ()
-                self._weights.just_updated = untouched
+                self.parts.weights.just_updated = untouched
                 after_update(step, result)
         finally:
-            self._weights.just_updated = ()
+            self.parts.weights.just_updated = ()
 
     def take_over_backward(self, step: object, loss: Tensor, backward: Callable[[Tensor, bool], None] | None) -> bool:
         """Calls each `on_backward`, and returns whether the backward pass is done, as it is if `backward` is `None`."""
@@ -78,7 +79,7 @@ class HookList:
         try:
             for on_backward in self.on_backward:
                 calls = 0
-                with self._weights.perturbed():
+                with self.parts.weights.perturbed():
                     claims = bool(on_backward(step, loss, taken))
                 name = getattr(on_backward, "__qualname__", "on_backward")
                 if claims and taken:
@@ -93,9 +94,6 @@ class HookList:
         finally:
             self.backward = None
         return taken
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"backward": None}
 
     def _overriding(self, name: str) -> list[Callable[..., Any]]:
         methods = [getattr(hook, name) for hook in self.all]

@@ -42,7 +42,7 @@ class EMA(Hook, Attachable):
         buffers: Also average the model's floating-point buffers, and copy its others.
     """
 
-    # These defaults serve an EMA that an earlier release has pickled without them.
+    # These defaults also serve an EMA that an earlier release has pickled without them.
     _context: HookContext | None = None
     _every, _device, _averages_buffers = 1, None, False
     _built_with: Decay | None = None
@@ -76,13 +76,13 @@ class EMA(Hook, Attachable):
             raise ValueError("EMA(buffers=True) needs the model. Pass it to the step.")
 
     def __attach__(self, context: HookContext) -> None:
-        self._averages, self._context = self._fitted(self._averages, context.parameters.slots), context
+        self._averages, self._context = self._fitted(self._averages, context.parts.parameters.slots), context
 
     def __moved__(self) -> None:
         if self._device is not None:
             return
         for slot in self._started():
-            if local(average := self._averages[slot.name]).device != local(slot.target).device:
+            if local(average := self._averages[slot.name]).device != local(slot.parameter).device:
                 self._averages[slot.name] = self._copy(average, slot)
         for name, buffer in self._model_buffers().items():
             if name in self._buffers:
@@ -96,20 +96,20 @@ class EMA(Hook, Attachable):
             return
         decay = _checked(self._decay(step.updates)) if callable(self._decay) else self._decay
         with Uninterrupted(), torch.no_grad():
-            context.weights.reconcile()
+            context.parts.weights.reconcile()
             pairs, split = [], []
             for slot in self._slots():
                 average = self._averages.get(slot.name)
-                if average is None or average.shape != slot.target.shape:
+                if average is None or average.shape != slot.parameter.shape:
                     self._averages[slot.name] = self._copy(slot.exact_values(), slot)
                     continue
-                is_misplaced = local(average).device != (self._device or local(slot.target).device)
+                is_misplaced = local(average).device != (self._device or local(slot.parameter).device)
                 if is_misplaced or (slot.split_bits and not same_order(local(average), local(slot.parameter))):
                     average = self._averages[slot.name] = self._copy(average, slot)
                 if slot.split_bits:
                     split.append(slot)
                 else:
-                    pairs.append((local(average), local(slot.target)))
+                    pairs.append((local(average), local(slot.optimized)))
             _move_towards(pairs, 1 - decay)
             self._follow_split_masters(split, 1 - decay)
             self._follow_buffers(1 - decay)
@@ -136,8 +136,11 @@ class EMA(Hook, Attachable):
     def applied(self) -> Iterator[None]:
         """Gives the model the averages inside the block, to evaluate or save. Weights and buffers come back exactly."""
         context, slots = self._step_context(), self._started()
-        context.state.check_not_busy("ema.applied()")
-        with preserved(context.parameters.model), context.weights.averaged({s: self._averages[s.name] for s in slots}):
+        context.parts.state.check_not_busy("ema.applied()")
+        with (
+            preserved(context.parts.parameters.model),
+            context.parts.weights.averaged({s: self._averages[s.name] for s in slots}),
+        ):
             for name, buffer in self._model_buffers().items():
                 average = self._buffers.get(name)
                 if (
@@ -163,7 +166,9 @@ class EMA(Hook, Attachable):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restores what `state_dict` returned. A `decay` that was assigned is restored, unless the argument differs."""
         averages = {name: state["parameters"][name] for name in state["started"]}
-        self._averages = averages if self._context is None else self._fitted(averages, self._context.parameters.slots)
+        self._averages = (
+            averages if self._context is None else self._fitted(averages, self._context.parts.parameters.slots)
+        )
         self._buffers = {name: average.clone() for name, average in state.get("buffers", {}).items()}
         if "decay" in state and state["built_with"] == self._built_with_number():
             self._decay = state["decay"]
@@ -177,16 +182,16 @@ class EMA(Hook, Attachable):
         return self._context
 
     def _slots(self) -> list[Slot]:
-        slots = [slot for slot in self._step_context().parameters.slots if not slot.is_placeholder]
-        return [slot for slot in slots if slot.source.requires_grad or slot.name in self._averages]
+        slots = [slot for slot in self._step_context().parts.parameters.slots if not slot.is_placeholder]
+        return [slot for slot in slots if slot.in_model.requires_grad or slot.name in self._averages]
 
     def _started(self) -> list[Slot]:
         """The slots that have an average. A parameter that was resized has none, and starts anew at the next update."""
         known = self._averages
-        return [slot for slot in self._slots() if slot.name in known and known[slot.name].shape == slot.source.shape]
+        return [slot for slot in self._slots() if slot.name in known and known[slot.name].shape == slot.in_model.shape]
 
     def _model_buffers(self) -> dict[str, Tensor]:
-        return named_buffers(self._step_context().parameters.model) if self._averages_buffers else {}
+        return named_buffers(self._step_context().parts.parameters.model) if self._averages_buffers else {}
 
     def _fitted(self, averages: dict[str, Tensor], slots: list[Slot]) -> dict[str, Tensor]:
         by_name = _slots_for(averages, slots)
@@ -194,7 +199,7 @@ class EMA(Hook, Attachable):
 
     @outside_inference_mode
     def _copy(self, values: Tensor, slot: Slot) -> Tensor:
-        copy = slot.empty(at_least_fp32(slot.target.dtype), self._device)
+        copy = slot.empty(at_least_fp32(slot.exact_dtype), self._device)
         local(copy).copy_(local(values).detach())
         return copy
 

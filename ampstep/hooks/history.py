@@ -49,7 +49,7 @@ class History(Hook, Attachable):
         self._lr: float | None = None
 
     def __attach__(self, context: HookContext) -> None:
-        self._parameters = context.parameters
+        self._context = context
 
     @property
     def points(self) -> tuple[HistoryPoint, ...]:
@@ -61,7 +61,7 @@ class History(Hook, Attachable):
         self._lr = self._current_lr()
 
     def _current_lr(self) -> float:
-        lr = self._parameters.groups[0].get("lr")
+        lr = self._context.parts.parameters.groups[0].get("lr")
         return math.nan if lr is None else float(lr)
 
     @edits_no_weights

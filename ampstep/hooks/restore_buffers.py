@@ -35,6 +35,8 @@ class RestoreBuffers(Hook, Attachable):
         model: Whose buffers to keep. By default the step's model.
     """
 
+    _context: HookContext | None = None
+
     def __init__(self, model: nn.Module | None = None) -> None:
         if model is not None and not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}.")
@@ -53,10 +55,10 @@ class RestoreBuffers(Hook, Attachable):
         return torch_internals.persistent_buffers(model)
 
     def __attach__(self, context: HookContext) -> None:
-        self._places = self._find(context.parameters)
+        self._places = self._find(context.parts.parameters)
         modules = dict.fromkeys(module for module, _ in self._places)
         self._hooks = [Registration(each.register_load_state_dict_post_hook, self._module_loaded) for each in modules]
-        self._state = context.state
+        self._context = context
         self.snapshot()
 
     def __moved__(self) -> None:
@@ -69,7 +71,7 @@ class RestoreBuffers(Hook, Attachable):
 
     def _module_loaded(self, loaded: nn.Module, incompatible_keys: object) -> None:
         # In mid-window the loaded buffers include that window's batches, and the step's checkpoint has the copy.
-        if not self._state.window.pending:
+        if self._context is None or not self._context.parts.state.window.pending:
             for index, (module, name) in enumerate(self._places):
                 if module is loaded:
                     self._kept[index] = _copy(getattr(module, name))

@@ -19,6 +19,7 @@ from ampstep.result import StepResult
 from ampstep.step import OptimizerStep
 from ampstep.storage.compact import parse_storage
 from ampstep.tensors.transfers import sendable
+from ampstep.weights.optimizer_masters import masters_left_out
 
 
 def checked_options(options: object, owned: Mapping[str, str]) -> dict[str, Any]:
@@ -69,6 +70,10 @@ class DrivenStep(OptimizerStep):
     def is_compact(self) -> bool:
         return bool(self._inner.parameters.storages)
 
+    @property
+    def has_masters(self) -> bool:
+        return self._inner.parameters.any_master()
+
     def close_after_next(self, closes: bool | None) -> None:
         """Says whether the next micro-batch closes the window, so that DDP's reduction can overlap its backward pass.
 
@@ -108,7 +113,8 @@ class DrivenStep(OptimizerStep):
 
             assert isinstance(inner.ranks, DataParallel)
             inner.ranks.let_go()
-            inner.parameters.model, self._rebuild = wrapper.module, None
+            inner.parameters.model = self._arguments["model"] = wrapper.module
+            self._follows_casts = False
             inner.micro_batches.watchdog.watch_model()
 
     @property
@@ -121,9 +127,10 @@ class DrivenStep(OptimizerStep):
 
         `optimizer.state_dict()` gives compact moments in bf16, which is exact and which the stock classes load. Those
         that are 8-bit and on the CPU are widened into a temporary file in `folder`, which must exist, or with `None`
-        into memory. `state_beside_optimizer()` does not copy what is on the CPU already.
+        into memory. It leaves the masters to `state_beside_optimizer()`, which does not copy what is on the CPU.
         """
         with ExitStack() as stack:
+            stack.enter_context(masters_left_out(self._inner.parameters.optimizers))
             for optimizer in self._inner.parameters.optimizers:
                 stack.enter_context(as_bf16(optimizer, folder))
             stack.callback(setattr, self, "_is_saving", self._is_saving)

@@ -1,6 +1,5 @@
 """`transformers.Trainer` with the step inside. docs/trainer.md tells what changes."""
 
-import gc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
@@ -9,18 +8,20 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 from transformers import Trainer
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from ampstep._log import logger
 from ampstep.compat import frameworks, torch_internals, trainer_internals
-from ampstep.errors import CheckpointError, list_names
+from ampstep.errors import CheckpointError
 from ampstep.integrations.driven_step import checked_options
+from ampstep.integrations.files import read_step_file, unmap, write_step_file
 from ampstep.integrations.patching import intercepted
-from ampstep.integrations.step_file import STEP_FILE
-from ampstep.integrations.trainer import files
-from ampstep.integrations.trainer.between_runs import FreshHooks, KeptMasters, living_masters
+from ampstep.integrations.trainer.fresh_hooks import FreshHooks
 from ampstep.integrations.trainer.run import Run
 from ampstep.step import OptimizerStep
 from ampstep.tensors.precision import HALF_DTYPES
+from ampstep.weights import low_bits
+from ampstep.weights.optimizer_masters import has_had_a_step, masters_left_out
 
 __all__ = ["AmpStepMixin", "AmpStepTrainer"]
 
@@ -49,8 +50,6 @@ class AmpStepMixin(_Base):
         self._ampstep_fresh_hooks: FreshHooks | None = None
         self._ampstep_has_loaded_model = False
         super().__init__(*args, **kwargs)
-        # In `trainer = AmpStepTrainer(model, ...)` an earlier trainer of that name is alive now, but not by `train()`.
-        self._ampstep_kept: KeptMasters | None = KeptMasters.of_other_steps(self._ampstep_model)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -71,7 +70,7 @@ class AmpStepMixin(_Base):
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
         """A new model, as in each trial of a hyperparameter search, inherits nothing from the last one."""
-        self._ampstep_run = self._ampstep_kept = None
+        self._ampstep_run = None
         if self._ampstep_fresh_hooks is not None:
             self._ampstep_fresh_hooks.restore()
         return super().call_model_init(*args, **kwargs)
@@ -112,7 +111,7 @@ class AmpStepMixin(_Base):
     # Trainer's private methods, which `trainer_internals.OVERRIDDEN` lists.
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        with _keeping_16_bit_parameters(self._ampstep_model):
+        with _replacing_weights(self._ampstep_model):
             super()._load_from_checkpoint(*args, **kwargs)
         self._ampstep_has_loaded_model = True
 
@@ -120,15 +119,12 @@ class AmpStepMixin(_Base):
         """One attempt at training, which gets a step of its own."""
         if self._ampstep_run is not None and self.args.auto_find_batch_size:
             self._ampstep_run.step.let_go_of_ddp()  # Trainer is about to wrap the model again.
-        try:
-            with ExitStack() as self._ampstep_exit:
-                return super()._inner_training_loop(batch_size, *args, **kwargs)
-        finally:
-            self._ampstep_kept = KeptMasters(self._ampstep_model)
+        with ExitStack() as self._ampstep_exit:
+            return super()._inner_training_loop(batch_size, *args, **kwargs)
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
-            if getattr(self.optimizer, "state", None) and living_masters(self._ampstep_model):
+            if getattr(self.optimizer, "state", None) and has_had_a_step(frameworks.bare_optimizer(self.optimizer)):
                 # To place an earlier trainer's optimizer, Accelerate would save and load it, which rounds its state.
                 stack.enter_context(intercepted(self.accelerator, "prepare_optimizer", _without_placing))
             prepared = super()._prepare_for_training(*args, **kwargs)  # type: ignore[no-untyped-call]
@@ -147,19 +143,13 @@ class AmpStepMixin(_Base):
         if (run := self._ampstep_run) is None:
             super()._save_optimizer_and_scheduler(output_dir)
             return
-        mark = files.marks_in(self.state)[files.MARK] = f"{run.name}-{self.state.global_step}"
         with run.step.saving_in(output_dir):
             with _bare_optimizer_under_fsdp(self, saves=True):
                 super()._save_optimizer_and_scheduler(output_dir)
             if self.args.should_save or run.step.saves_collectively:
                 state = run.step.state_beside_optimizer()
                 if self.args.should_save and (self.args.process_index == 0 or not run.step.saves_collectively):
-                    torch.save(state | {files.MARK: mark}, Path(output_dir, STEP_FILE))
-
-    def _load_callback_state(self) -> None:
-        """Takes the mark out of the state that was loaded, or Trainer would warn of an unknown callback."""
-        files.marks_in(self.state).pop(files.MARK, None)
-        super()._load_callback_state()
+                    write_step_file(state, output_dir)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None:
@@ -168,32 +158,30 @@ class AmpStepMixin(_Base):
         step = self._ampstep_begin().step  # The step must exist first, or torch would round the state to 16 bits.
         load = super()._load_optimizer_and_scheduler
         is_stock = trainer_internals.is_trainers_own(load)  # A subclass may have its own way to load.
-        if step.is_compact and is_stock and not self.is_fsdp_enabled and files.has_optimizer_files(checkpoint):
-            files.load_compact_optimizer(self.optimizer, self.lr_scheduler, checkpoint)
+        paths = [Path(checkpoint, name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)]
+        if step.is_compact and is_stock and not self.is_fsdp_enabled and all(map(Path.is_file, paths)):
+            _load_mapped(self.optimizer, self.lr_scheduler, *paths)
         else:
             with _bare_optimizer_under_fsdp(self, saves=False):
                 load(checkpoint)
         if last is not None and not self._ampstep_has_loaded_model:
             # `auto_find_batch_size` tries again with the weights that the last attempt has left, so their masters stay.
             step.set_counts(*last)
-        elif (state := files.read_step_state(checkpoint)) is not None:
+        elif (state := read_step_file(checkpoint)) is not None:
             step.load_beside_optimizer(state)
-        else:
-            step.drop_low_bits()
-            if last is not None and self._ampstep_fresh_hooks is not None:
-                self._ampstep_fresh_hooks.restore()
+        elif last is not None and self._ampstep_fresh_hooks is not None:
+            self._ampstep_fresh_hooks.restore()
         self._ampstep_has_loaded_model = False
 
     def _load_best_model(self) -> None:
         """Gives the model the best checkpoint's masters too. The optimizer and the hooks stay as training left them."""
-        with _keeping_16_bit_parameters(self._ampstep_model):
+        with _replacing_weights(self._ampstep_model):
             super()._load_best_model()
-        if self._ampstep_run is None or not (step := self._ampstep_run.step).slots_with_masters():
+        if self._ampstep_run is None or not (step := self._ampstep_run.step).has_masters:
             return
-        step.drop_low_bits()
         folder, why = str(self.state.best_model_checkpoint), "It was saved by save_only_model=True or another Trainer."
         try:
-            if not self.args.save_only_model and (state := files.read_step_state(folder)) is not None:
+            if not self.args.save_only_model and (state := read_step_file(folder)) is not None:
                 step.load_masters(state)
                 return
         except CheckpointError as error:  # The run is complete, and must not be lost over this.
@@ -207,15 +195,9 @@ class AmpStepMixin(_Base):
             return last
         if self._ampstep_fresh_hooks is None:
             self._ampstep_fresh_hooks = FreshHooks(self._ampstep_options, copies_states=self.model_init is not None)
-        inherited = {master.weight for master in living_masters(self._ampstep_model)}
         run = self._ampstep_run = Run(self, self._ampstep_options, self._ampstep_exit)
-        run.step.adopt_frozen(inherited)
         if last is not None:
             run.step.take_scale_from(last.step)
-        self._ampstep_kept = last = None
-        if inherited:
-            gc.collect()  # While the last step lives, each update would have to look after the masters for both.
-            _warn_of_lost_masters(self._ampstep_model, inherited - run.step.slots_with_masters().keys())
         return run
 
 
@@ -236,7 +218,8 @@ def _bare_optimizer_under_fsdp(trainer: Any, *, saves: bool) -> Iterator[None]:
     wrapper, trainer.optimizer = trainer.optimizer, frameworks.bare_optimizer(trainer.optimizer)
     had_state = bool(trainer.optimizer.state)
     try:
-        yield
+        with masters_left_out([trainer.optimizer]):
+            yield
     finally:
         if saves and not had_state:  # Otherwise Adam would count that call as its first update.
             trainer.optimizer.state.clear()
@@ -244,8 +227,14 @@ def _bare_optimizer_under_fsdp(trainer: Any, *, saves: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _keeping_16_bit_parameters(model: nn.Module) -> Iterator[None]:
-    """Around a load, in which PEFT replaces a 16-bit adapter by a new fp32 one that no optimizer has."""
+def _replacing_weights(model: nn.Module) -> Iterator[None]:
+    """Around a load, after which the trained weights are to have none of the last run's low bits.
+
+    PEFT would also replace a 16-bit adapter by a new fp32 one that no optimizer has.
+    """
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            low_bits.drop_low_bits(parameter)
     before = [
         (module, name, parameter, parameter.dtype)
         for module in model.modules()
@@ -263,9 +252,8 @@ def _without_placing(prepare: Callable[..., Any], optimizer: Any, device_placeme
     return prepare(optimizer, device_placement=False)
 
 
-def _warn_of_lost_masters(model: nn.Module, weights: set[Tensor]) -> None:
-    if names := [name for name, each in model.named_parameters() if each in weights and each.dtype in HALF_DTYPES]:
-        logger.warning(
-            f"These weights were trained before, but the optimizer no longer has them, so they lose their masters' low "
-            f"bits: {list_names(names)}. To keep those, leave the weights in the optimizer and only freeze them."
-        )
+def _load_mapped(optimizer: Any, scheduler: Any, optimizer_file: Path, scheduler_file: Path) -> None:
+    """Maps the optimizer's file. Trainer would read all of it at once, and on several GPUs onto the device."""
+    optimizer.load_state_dict(torch.load(optimizer_file, map_location="cpu", weights_only=True, mmap=True))
+    unmap([optimizer.state, optimizer.param_groups])
+    scheduler.load_state_dict(torch.load(scheduler_file, weights_only=True))

@@ -21,7 +21,7 @@ class ApexScale(Scale):
         super().__init__()
         self._at_opening: dict[str, Any] | None = None
         # O0 is the one level with neither fp16 weights nor a scale.
-        self.in_use = self.value != 1 or any(slot.source.dtype in HALF_DTYPES for slot in parameters.slots)
+        self.in_use = self.value != 1 or any(slot.in_model.dtype in HALF_DTYPES for slot in parameters.slots)
 
     @property
     def value(self) -> float:

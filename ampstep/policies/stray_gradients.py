@@ -35,7 +35,7 @@ class StrayGradients:
         names = []
         if self._action != "drop":
             # Gradients of all zeros are not reported, because `zero_grad(set_to_none=False)` leaves those.
-            strays = [(slot.name, grad) for slot in parameters.slots if (grad := slot.source.grad) is not None]
+            strays = [(slot.name, grad) for slot in parameters.slots if (grad := slot.in_model.grad) is not None]
             names = [name for name, grad in strays if values_of(local(grad)).any()]
         parameters.clear_model_grads()
         if not names:

@@ -13,8 +13,7 @@ from ampstep.compat.torch_internals import local
 from ampstep.storage import formats
 from ampstep.storage.packs import Pack, packs_of
 from ampstep.storage.split import alike
-from ampstep.tensors.layout import is_dense
-from ampstep.tensors.tables import KINDS
+from ampstep.tensors.layout import has_formats, is_dense
 
 if TYPE_CHECKING:
     from ampstep.weights.parameters import Slot
@@ -41,7 +40,7 @@ def _packed(slots: Sequence[Slot]) -> Iterator[tuple[Pack, Tensor]]:
         yield from ((pack, masters.load(pack)) for pack in packs_of(masters.weights))
     others: dict[object, list[Tensor]] = {}
     for weight in (local(slot.parameter).detach() for slot in slots if not slot.split_bits):
-        if type(weight) is Tensor and weight.layout is torch.strided and weight.dtype in KINDS:
+        if has_formats(weight):
             dense = weight if is_dense(weight) else weight.contiguous()
             others.setdefault((weight.device, weight.dtype), []).append(dense)
     for weights in others.values():

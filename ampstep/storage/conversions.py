@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ampstep.storage import formats
 from ampstep.storage.moments import Moment, Moments
 from ampstep.storage.packs import packs_of
 from ampstep.storage.split import SplitMasters
+from ampstep.tensors import multi_tensor
 from ampstep.tensors.layout import pointers
 from ampstep.tensors.tables import BF16, Table
 
@@ -57,15 +59,41 @@ class Conversion(NamedTuple):
         return np.array([pointers(self.stored), pointers(self.extras) or zeros, pointers(self.wide), keys], np.int64)
 
 
-def convert(conversion: Conversion) -> None:
+class SmallBatch(NamedTuple):
+    """What speeds up the plain conversions of a batch whose size is bounded."""
+
+    capacity: int
+    """The bound, so that the batch is one pack."""
+    noises: dict[object, Tensor]
+    """The rounding noise, which a parameter's master and moments share and which is slow to make."""
+
+
+class Workspace:
+    """Gives the fp32 memory for compact tensors, and converts them. This one takes new memory and plain operations."""
+
+    def like(self, tensor: Tensor) -> Tensor:
+        return torch.empty_like(tensor, dtype=torch.float32)
+
+    def convert(self, conversion: Conversion) -> None:
+        convert(conversion)
+
+
+def convert(conversion: Conversion, small: SmallBatch | None = None) -> None:
     variant, stored, extras, wide, keys = conversion
+    if not (variant.narrows or extras):
+        multi_tensor.copy_(wide, stored)
+        return
     compact: SplitMasters | Moments
     if variant.master_bits:
         compact = SplitMasters(stored, extras)
     else:
         compact = Moments(list(map(Moment, stored, extras) if extras else map(Moment, stored)))
-    for pack in packs_of(wide):
-        if variant.narrows:
-            compact.store(pack, formats.with_plain_nans(pack.read(wide)), pack.noise(keys))
-        else:
+    for pack in packs_of(wide, least=0 if small is None else small.capacity):
+        if keys is None:
             pack.write(wide, compact.load(pack))
+            continue
+        name = *pack.pieces, keys.tobytes(), wide[0].device
+        known = {} if small is None else small.noises
+        if name not in known and variant.master_bits != 32:
+            known[name] = pack.noise(keys)
+        compact.store(pack, formats.with_plain_nans(pack.read(wide)), known.get(name))

@@ -23,6 +23,8 @@ BLOCK = 128
 NEAREST = 0x80000
 """The noise that rounds to nearest."""
 
+NOISE_STRIDE = -0x61C8864F
+"""What each element adds to the key of its noise."""
 MAGNITUDE, SIGN = 0x7FFFFFFF, -0x80000000
 WHOLE, WHOLE_BITS = 12582912.0, 0x4B400000
 """Adding this number rounds to a whole one, which then stands in the low bits. That converts to and from integers."""
@@ -58,7 +60,7 @@ def sqrt(value: Number) -> Number:
 
 def random_bits(key: Number, element: Number) -> Number:
     """The noise for an element. It is uniform, and new at each update, because `key` is."""
-    mixed = key + element * -0x61C8864F
+    mixed = key + element * NOISE_STRIDE
     mixed = (mixed ^ ((mixed >> 16) & 0xFFFF)) * 0x7FEB352D
     return (mixed >> 12) & 0xFFFFF
 
@@ -172,7 +174,7 @@ def store_sum(value: Number, unit: Number, noise: Number) -> Number:
 
 def with_plain_nans(values: torch.Tensor) -> torch.Tensor:
     """Gives each NaN the bits that arithmetic would. A NaN from outside an update could be stored as a number."""
-    return torch.where(values == values, values, torch.nan)
+    return values.nan_to_num(nan=torch.nan, posinf=torch.inf, neginf=-torch.inf)
 
 
 def bound(jit: Callable[[Any], Any], names: Mapping[str, Any]) -> dict[str, Any]:

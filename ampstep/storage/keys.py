@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ampstep.storage.formats import NOISE_STRIDE
 from ampstep.tensors.tables import Table
 
 
@@ -14,6 +15,11 @@ def keys_for(seed: int, positions: Sequence[int] | Table) -> Table:
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
     return mixed.view(np.int64) >> 32
+
+
+def shifted(keys: Table, first_elements: Sequence[int]) -> Table:
+    """Keys with which stretches of tensors get the noise that their elements have in the whole."""
+    return (keys + np.array(first_elements, np.int64) * NOISE_STRIDE).astype(np.int32).astype(np.int64)
 
 
 def keys_for_sums(seed: int, positions: Sequence[int], roundings: Sequence[int]) -> Table:

@@ -15,8 +15,8 @@ from ampstep.errors import AmpStepError
 from ampstep.storage import formats
 from ampstep.storage.packs import Pack, blocks_in, packs_of
 from ampstep.storage.split import in_order_of
-from ampstep.tensors.layout import is_dense, same_order
-from ampstep.tensors.tables import BF16, FP16, FP32, SIGNED8, UNSIGNED8, Table
+from ampstep.tensors.layout import is_dense, is_plain, same_order
+from ampstep.tensors.tables import BF16, FP16, FP32, SIGNED8, UNSIGNED8
 
 if TYPE_CHECKING:
     from ampstep.weights.parameters import Slot
@@ -52,8 +52,7 @@ class Moment(NamedTuple):
             codes, scales = map(state.get, names_of(key, SIGNED8))
             return Moment(codes, scales) if isinstance(codes, Tensor) and isinstance(scales, Tensor) else None
         values = local(state[key])
-        is_plain = type(values) in (Tensor, torch.nn.Parameter) and values.layout is torch.strided
-        return Moment(values) if is_plain and _KINDS.get(values.dtype, SIGNED8) < SIGNED8 else None
+        return Moment(values) if is_plain(values) and _KINDS.get(values.dtype, SIGNED8) < SIGNED8 else None
 
     @property
     def kind(self) -> int:
@@ -91,10 +90,8 @@ class Moment(NamedTuple):
             state.pop(name, None)
         state.update(new)
 
-    def converted(
-        self, like: Tensor, kind: int, device: torch.device | None = None, key: Table | None = None
-    ) -> Moment:
-        """A copy in the format `kind`, laid out like `like`. Without a `key` for the noise, it rounds to nearest."""
+    def converted(self, like: Tensor, kind: int, device: torch.device | None = None) -> Moment:
+        """A copy in the format `kind`, laid out like `like`. It rounds to nearest."""
         new, source = Moment.empty(like, kind, device), self
         if self.scales is not None and not same_order(self.values, new.values):
             source = self.converted(self.values, BF16)  # bf16 holds every code's value exactly.
@@ -107,7 +104,7 @@ class Moment(NamedTuple):
                 if kind == FP32:
                     Moments([new]).store(pack, reader.load(pack), None)
                 else:
-                    Moments([new]).store(pack, formats.with_plain_nans(reader.load(pack)), pack.noise(key))
+                    Moments([new]).store(pack, formats.with_plain_nans(reader.load(pack)), pack.noise(None))
         return new
 
 
@@ -143,10 +140,9 @@ class CodedState(dict[str, Any]):
 
 def show_values(optimizer: Optimizer, slot: Slot) -> None:
     """Makes the slot's state a `CodedState`, if it has codes."""
-    if state_bits_of(slot) == 8:
-        state = optimizer.state.get(slot.parameter)
-        if type(state) is dict and any(str(key).endswith("_codes") for key in state):
-            optimizer.state[slot.parameter] = CodedState(state, slot)
+    state = optimizer.state.get(slot.parameter)
+    if type(state) is dict and any(str(key).endswith("_codes") for key in state):
+        optimizer.state[slot.parameter] = CodedState(state, slot)
 
 
 class Moments:

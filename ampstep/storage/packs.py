@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,20 +10,13 @@ from torch import Tensor
 from ampstep.storage import formats
 from ampstep.storage.formats import BLOCK
 from ampstep.tensors import multi_tensor
+from ampstep.tensors.batches import Piece, batches
 from ampstep.tensors.layout import stretch_of
 from ampstep.tensors.tables import Table, chunks_of
 from ampstep.tensors.transfers import joined, upload
 
 # A pack has at most this many elements. About ten such temporaries are alive at once, and on a CPU they stay cached.
 CAPACITY = {"cpu": 2**17, "other": 2**22}
-
-
-class Piece(NamedTuple):
-    """A stretch of one tensor of a list, in the order of memory. It starts where a block does."""
-
-    tensor: int
-    start: int
-    size: int
 
 
 def blocks_in(size: int) -> int:
@@ -81,12 +73,6 @@ class Pack:
         pairs = zip(self.pieces, self._rows, strict=True)
         return [stretch_of(scales[piece.tensor], piece.start // BLOCK, rows) for piece, rows in pairs]
 
-    def spread(self, table: Tensor) -> Tensor:
-        """Turns a table with a row for each tensor of the list into rows that broadcast against the matrix."""
-        if len(self.pieces) == 1:
-            return table[self.pieces[0].tensor : self.pieces[0].tensor + 1]
-        return table.index_select(0, self._upload(self._each_row[0]))
-
     def noise(self, keys: Table | None) -> Tensor:
         """The rounding noise of each element, from a key per tensor. Without keys, the noise rounds to nearest."""
         if keys is None:
@@ -120,18 +106,10 @@ class Pack:
         return upload(table.astype(np.int32), torch.int32, self._device)
 
 
-def packs_of(like: Sequence[Tensor], device: torch.device | None = None) -> Iterator[Pack]:
+def packs_of(like: Sequence[Tensor], device: torch.device | None = None, least: int = 0) -> Iterator[Pack]:
     """Packs that cover tensors of these sizes. They are worked on where those are, or on `device`."""
     device = device or like[0].device
-    capacity = free = CAPACITY.get(device.type, CAPACITY["other"])
-    pieces: list[Piece] = []
-    for index, size in enumerate(map(Tensor.numel, like)):
-        for start in range(0, size, capacity):
-            piece = Piece(index, start, min(capacity, size - start))
-            if piece.size > free:
-                yield Pack(pieces, device)
-                pieces, free = [], capacity
-            pieces.append(piece)
-            free -= blocks_in(piece.size) * BLOCK
-    if pieces:
-        yield Pack(pieces, device)
+    capacity = max(least, CAPACITY.get(device.type, CAPACITY["other"]))
+    for batch in batches(map(Tensor.numel, like), capacity, cuts=True, multiple=BLOCK):
+        if pieces := [piece for piece in batch if piece.size]:
+            yield Pack(pieces, device)

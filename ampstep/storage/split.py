@@ -12,7 +12,6 @@ from ampstep.compat.torch_internals import local
 from ampstep.storage import formats
 from ampstep.storage.packs import Pack, packs_of
 from ampstep.tensors.layout import is_dense, same_order
-from ampstep.tensors.tables import Table
 
 if TYPE_CHECKING:
     from ampstep.weights.parameters import Slot
@@ -46,22 +45,15 @@ class SplitMasters:
         if self.lows:
             pack.write_bits(self.lows, low)
 
-    def store_whole(self, masters: Sequence[Tensor], keys: Table | None = None) -> None:
-        """Splits fp32 tensors of any layout and device. Without `keys` for the noise, it rounds to nearest."""
+    def store_whole(self, masters: Sequence[Tensor]) -> None:
+        """Splits fp32 tensors of any layout and device, and rounds to nearest."""
         masters = [in_order_of(weight, each.detach()) for weight, each in zip(self.weights, masters, strict=True)]
         for pack in packs_of(self.weights):
             values = formats.with_plain_nans(pack.read(masters))
-            if keys is None and self.bits == 16:
+            if self.bits == 16:
                 pack.write(self.weights, values.bfloat16())
             else:
-                self.store(pack, values, pack.noise(keys))
-
-    def joined(self) -> list[Tensor]:
-        """A whole fp32 copy of each master."""
-        masters = [torch.empty_like(weight, dtype=torch.float32) for weight in self.weights]
-        for pack in packs_of(self.weights):
-            pack.write(masters, self.load(pack))
-        return masters
+                self.store(pack, values, pack.noise(None))
 
 
 def alike(slots: Sequence[Slot]) -> Iterator[tuple[list[Slot], SplitMasters]]:
@@ -75,7 +67,11 @@ def alike(slots: Sequence[Slot]) -> Iterator[tuple[list[Slot], SplitMasters]]:
 def joined(weight: Tensor, low: Tensor) -> Tensor:
     """The whole master of one weight, for tensors of any layout and device."""
     weight = weight if is_dense(weight) else weight.contiguous()
-    return SplitMasters([weight], [in_order_of(weight, low.to(weight.device))]).joined()[0]
+    split = SplitMasters([weight], [in_order_of(weight, low.to(weight.device))])
+    master = torch.empty_like(weight, dtype=torch.float32)
+    for pack in packs_of([weight]):
+        pack.write([master], split.load(pack))
+    return master
 
 
 def nearest_weights(values: Tensor) -> Tensor:
@@ -85,6 +81,14 @@ def nearest_weights(values: Tensor) -> Tensor:
     weights, _ = formats.store_master(formats.with_plain_nans(values.float()), None, 32)
     rounded: Tensor = weights.short().view(torch.bfloat16)
     return rounded
+
+
+def store_remainder(weight: Tensor, low: Tensor, values: Tensor) -> None:
+    """Sets `low` to what `values` have beyond `weight`, their rounding. A tie may lose its last bit."""
+    values, shift = in_order_of(weight, values), 32 - BITS_WITH[low.dtype]
+    for pack in packs_of([weight]):
+        remainder = formats.as_bits(pack.read([values])) - (pack.read_bits([weight]) << 16) + (1 << shift >> 1)
+        pack.write_bits([low], remainder.clamp_(-(2**15), 2**15 - 1) >> shift)
 
 
 def copy_low_bits(target: Tensor, source: Tensor) -> None:

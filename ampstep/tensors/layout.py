@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ampstep.compat import torch_internals
 from ampstep.tensors.devices import has_addresses
+from ampstep.tensors.tables import KINDS
 
 
 def pointers(tensors: Sequence[Tensor]) -> list[int]:
@@ -41,8 +42,15 @@ class KnownShapes:
         pairs = zip(self._shapes.items(), self._tensors, strict=True)
         return {index: old for (index, old), tensor in pairs if tensor.shape != old}
 
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_guard": None}
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor is neither sparse nor of a subclass, so that its memory holds its values."""
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+
+
+def has_formats(tensor: Tensor) -> bool:
+    """Whether the kernels and the compact formats can read the tensor's elements from its memory."""
+    return is_plain(tensor) and tensor.dtype in KINDS and not tensor.is_neg()
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -13,7 +13,6 @@ from ampstep.compat.optimizers import is_torchs
 from ampstep.distributed import replicas
 from ampstep.distributed.base import Ranks
 from ampstep.distributed.comparison import Topic, compare
-from ampstep.engines.choice import EngineChoice
 from ampstep.errors import UnsupportedError
 from ampstep.gradients.step_state import StepState
 from ampstep.hooks.assert_trained import AssertTrained
@@ -45,7 +44,6 @@ class Agreement:
     state: StepState
     parameters: ParameterSet
     ranks: Ranks
-    engine: EngineChoice
     scale: Scale
     skips: SkipPolicy
     clipper: Clipper
@@ -64,9 +62,9 @@ class Agreement:
         assert largest is not None
         # Parameters outside the wrapped model have a check and an advice of their own.
         outsiders = set(ranks.outsiders())
-        trained = [s for s in ranks.slots if s.source.requires_grad and not s.is_placeholder and s not in outsiders]
+        trained = [s for s in ranks.slots if s.in_model.requires_grad and not s.is_placeholder and s not in outsiders]
         values = {
-            "the values": replicas.checksums({slot: [slot.source] for slot in trained}),
+            "the values": replicas.checksums({slot: [slot.in_model] for slot in trained}),
             "the optimizer's state": replicas.checksums({slot: self._state_of(slot) for slot in trained}),
         }
         unsharded = {f"{what} of {s.name}": sums[s] for what, sums in values.items() for s in trained if not s.sharded}
@@ -85,8 +83,6 @@ class Agreement:
                     f"The ranks disagree on {what} of parameters whose shards they replicate. Nothing was changed. "
                     f"{_SAME_VALUES}"
                 )
-        self.engine.for_update()  # The model may have moved to its device since the step was built.
-        self.engine.compare(largest)
 
     def _step_topics(self) -> list[Topic]:
         progress = {
@@ -133,7 +129,7 @@ class Agreement:
         for slot in self.ranks.slots:
             first = firsts.setdefault(slot.group, slot)
             found[f"the optimizer of {slot.name}"] = type(parameters.owners[slot.group]).__name__
-            found[f"requires_grad of {slot.name}"] = slot.source.requires_grad
+            found[f"requires_grad of {slot.name}"] = slot.in_model.requires_grad
             found[f"storage for {slot.name}"] = slot.storage
             found[f"no_decay for {slot.name}"] = not slot.decays
             found[f"the parameter group of {slot.name}"] = f"that of {first.name}"
@@ -152,7 +148,7 @@ class Agreement:
 def _layouts(slots: list[Slot]) -> dict[str, object]:
     found: dict[str, object] = {}
     for place, slot in enumerate(slots):
-        source = slot.source
+        source = slot.in_model
         found[f"the shape of {slot.name}"] = tuple(source.shape)
         found[f"the dtype of {slot.name}"] = source.dtype
         found[f"the type of device of {slot.name}"] = torch_internals.local(source).device.type

@@ -14,8 +14,8 @@ from ampstep.compat.torch_internals import local, version
 from ampstep.distributed.base import Ranks
 from ampstep.engines.torch import engine as torch_engine
 from ampstep.update.decision import Decision
-from ampstep.weights.model_weights import ModelWeights
 from ampstep.weights.parameters import ParameterSet
+from ampstep.weights.step_weights import StepWeights
 
 
 def checked_reevaluation(optimizers: list[Optimizer], asked: bool | None, *, clips: bool, shared: bool) -> bool:
@@ -48,7 +48,7 @@ class _Snapshot:
 
     def __init__(self, parameters: ParameterSet) -> None:
         self._slots = [slot for slot in parameters.slots if slot.parameter.requires_grad and not slot.is_placeholder]
-        self._weights = [slot.target.detach().clone() for slot in self._slots]
+        self._weights = [slot.optimized.detach().clone() for slot in self._slots]
         self._groups: list[tuple[Any, Any]] = [(group, dict(group)) for group in parameters.groups]
         # LBFGS keeps hundreds of vectors in lists, and never writes into one.
         self._states: list[tuple[Any, Any]] = [
@@ -82,7 +82,7 @@ def _copied(value: Any, share_lists: bool) -> Any:
 class Reevaluation:
     """Makes one update. `evaluate()` computes the loss and the decision at the model's current weights."""
 
-    def __init__(self, first: Decision, evaluate: Callable[[], Decision], weights: ModelWeights, ranks: Ranks) -> None:
+    def __init__(self, first: Decision, evaluate: Callable[[], Decision], weights: StepWeights, ranks: Ranks) -> None:
         self._first, self._evaluate, self._weights, self._ranks = first, evaluate, weights, ranks
         self._unasked: list[int] | None = None
         """The versions of the first evaluation's gradients, until the optimizer first calls the closure."""

@@ -13,11 +13,11 @@ def gradients_on_model(parameters: ParameterSet, slots: Sequence[Slot]) -> Itera
     shown = {
         slot: grad
         for slot in slots
-        if slot.source is not slot.shown and slot.source.device == slot.shown.device
-        if (grad := slot.shown.grad) is not None
+        if slot.in_model is not slot.optimized and slot.in_model.device == slot.optimized.device
+        if (grad := slot.optimized.grad) is not None
     }
     for slot, grad in shown.items():
-        parameters.set_grad(slot.source, grad)
+        parameters.set_grad(slot.in_model, grad)
     try:
         yield
     except RuntimeError as error:
@@ -25,8 +25,8 @@ def gradients_on_model(parameters: ParameterSet, slots: Sequence[Slot]) -> Itera
             add_note(error, "A 16-bit weight's .grad is fp32 here. Edit it in place, or assign to its master's.")
         raise
     for slot, grad in shown.items():
-        if (now := slot.source.grad) is not grad:
-            slot.shown.grad = None
+        if (now := slot.in_model.grad) is not grad:
+            slot.optimized.grad = None
             if now is not None:
-                parameters.set_grad(slot.shown, now.to(slot.exact_dtype))
-        slot.source.grad = None
+                parameters.set_grad(slot.optimized, now.to(slot.exact_dtype))
+        slot.in_model.grad = None

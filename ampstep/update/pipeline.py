@@ -9,7 +9,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from ampstep._log import add_note, annotate
-from ampstep.compat.frameworks import NO_FRAMEWORK, Framework
+from ampstep.compat.frameworks import Framework
 from ampstep.compat.profiling import phase
 from ampstep.compat.signals import Uninterrupted
 from ampstep.distributed.base import Ranks
@@ -42,13 +42,13 @@ class Pipeline:
     updater: Updater
     schedulers: Schedulers
     cuda_sync: bool
-    framework: Framework = NO_FRAMEWORK
+    framework: Framework
 
     def close(self, step: object) -> StepResult:
         # Signal handlers wait until the last hook has run, so that a checkpoint which one of them saves is exact.
         with Uninterrupted():
             self.updater.check()
-            decision = self.decide(step)
+            decision = self.measure_and_decide(step)
             if decision.update is not None:
                 with phase("update"):
                     apply_update = self.updater.prepare(decision.update, self.ranks.largest)
@@ -57,12 +57,16 @@ class Pipeline:
             with phase("after_update"):
                 return self.conclude(step, decision)
 
-    def decide(self, step: object, logs: bool = True) -> Decision:
+    def measure_and_decide(self, step: object, logs: bool = True) -> Decision:
+        """A device that can decide by itself has applied an ordinary update by the time that this returns."""
         with self.micro_batches.backend.own_arithmetic():
-            return self._decide(step, logs)
+            window = self.micro_batches.complete()
+            measurement, is_applied = self._measure_or_apply(window)
+            return self._decide(step, window, measurement, is_applied, logs)
 
-    def _decide(self, step: object, logs: bool) -> Decision:
-        window, ranks, hooks, updater = self.micro_batches.complete(), self.ranks, self.hooks, self.updater
+    def _measure_or_apply(self, window: Window) -> tuple[Measurement, bool]:
+        """Reduces, measures and reads. Also returns whether the device has applied the update meanwhile."""
+        ranks, updater = self.ranks, self.updater
 
         # Neither reducing nor measuring waits for the device.
         with phase("reduce"):
@@ -75,10 +79,11 @@ class Pipeline:
         with phase("read" if queue is None else "update"):
             values, applied = (read(*numbers), False) if queue is None else self._writing(queue)
         measurement = ranks.interpret(window, gradients, values)
-        if updater.align_engines(ranks.largest, measurement.totals):
-            # Engines differ in the last bits of a norm, and replicas that clip by different norms would part.
-            measurement.gradients.described = None
-            measurement.norms = ranks.norms(measurement.gradients)
+        updater.align_ranks(ranks, measurement)
+        return measurement, applied
+
+    def _decide(self, step: object, window: Window, measurement: Measurement, applied: bool, logs: bool) -> Decision:
+        ranks, hooks, updater = self.ranks, self.hooks, self.updater
         if reason := self.skips.reason_to_skip(measurement):
             return Decision.to_skip(window, measurement, reason)
 
@@ -96,7 +101,7 @@ class Pipeline:
             # The gradients are measured as the function gets them, so that their norms stay equal if it edits nothing.
             updater.make_true(measurement.gradients)
             unclipped = ranks.norms(measurement.gradients)
-            if not self._let_user_edit(measurement, lambda: function([slot.shown for slot in slots])):
+            if not self._let_user_edit(measurement, lambda: function([slot.optimized for slot in slots])):
                 return Decision.to_skip(window, measurement, "nonfinite_grad")
             clipped = measurement.norms.each != unclipped.each
 

@@ -15,7 +15,7 @@ from ampstep.update.closures import Reevaluation
 from ampstep.update.decision import Decision
 from ampstep.update.micro_batches import MicroBatches
 from ampstep.update.pipeline import Pipeline
-from ampstep.weights.model_weights import ModelWeights
+from ampstep.weights.step_weights import StepWeights
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,14 +56,14 @@ def checked_closure(loss: Loss | Callable[[], Loss]) -> Callable[[], Loss]:
 
 
 def update_by_reevaluating(
-    step: object, batch: ClosureBatch | CustomBatch, pipeline: Pipeline, weights: ModelWeights
+    step: object, batch: ClosureBatch | CustomBatch, pipeline: Pipeline, weights: StepWeights
 ) -> StepResult:
     """Evaluates `batch` once. Unless that ends in a skip, the optimizer runs and may ask for more evaluations."""
 
     def evaluate(logs: bool = False) -> Decision:
         pipeline.micro_batches.start_again()
         batch.add_to(pipeline.micro_batches, step)
-        return pipeline.decide(step, logs)
+        return pipeline.measure_and_decide(step, logs)
 
     pipeline.updater.check()
     decision = evaluate(logs=True)

@@ -4,24 +4,22 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from ampstep.distributed.base import Ranks
 from ampstep.engines.base import HUGE_NORM, TINY_FACTOR, Update
 from ampstep.engines.choice import Largest
-from ampstep.engines.compact_state import CompactState
 from ampstep.engines.selection import Engines
-from ampstep.engines.torch import batched
-from ampstep.engines.torch import compact as torch_compact
-from ampstep.engines.torch import engine as torch_engine
+from ampstep.engines.state_formats import StateFormats
+from ampstep.engines.torch.batched import OwnSteps
 from ampstep.gradients.backend import Backend
 from ampstep.gradients.closed_window import Gradients
-from ampstep.gradients.norms import Forecast, NormLimit
-from ampstep.gradients.window import Totals
+from ampstep.gradients.norms import Forecast, Measurement, NormLimit
 from ampstep.policies.clipper import NO_CLIPPING, Clipping
 from ampstep.policies.decay import Decay
 from ampstep.policies.skipping import SkipPolicy
 from ampstep.tensors.streams import wait_for_all_streams
 from ampstep.update.model_grads import gradients_on_model
-from ampstep.weights.model_weights import ModelWeights
 from ampstep.weights.parameters import ParameterSet, Slot
+from ampstep.weights.step_weights import StepWeights
 
 
 class Updater:
@@ -31,14 +29,15 @@ class Updater:
         self,
         parameters: ParameterSet,
         engines: Engines,
-        weights: ModelWeights,
-        compact: CompactState,
+        weights: StepWeights,
+        compact: StateFormats,
         backend: Backend,
         decay: Decay,
         skips: SkipPolicy,
     ) -> None:
         self._parameters, self._engines, self._weights = parameters, engines, weights
         self._compact, self._backend, self._decay, self._skips = compact, backend, decay, skips
+        self._own_steps = OwnSteps(engines, weights, compact.kinds)
 
     @property
     def decides_on_device(self) -> bool:
@@ -55,10 +54,26 @@ class Updater:
         """Refuses what the user has changed in the groups since the last update, if it cannot be right."""
         self._decay.check(self._parameters.groups)
 
-    def align_engines(self, largest: Largest | None, totals: Totals) -> bool:
-        """Follows what any rank has reported in this window. Returns whether some rank has changed its engine."""
-        self._engines.some_rank_has_code_around_step = totals.has_code_around_step
-        return self._engines.follow_trials(largest, totals.engine_failed)
+    def align_ranks(self, ranks: Ranks, measurement: Measurement) -> None:
+        """Follows what any rank has reported in this window. The first time, the ranks also compare their engines."""
+        engines, totals = self._engines, measurement.totals
+        engines.some_rank_has_code_around_step = totals.has_code_around_step
+        if ranks.largest is None:
+            return
+        if totals.has_new_low_bits:
+            self._weights.begin_update()
+            self._weights.refresh([slot for slot in self._parameters.slots if slot.in_model.requires_grad])
+            ranks.align_masters()
+        if engines.choice.is_agreed:
+            return
+        if engines.fused is not None and engines.fused.has_trial:
+            # The kernels of the update have their trial now, so that all ranks can still leave the engine together.
+            gradients = Gradients(measurement.gradients.slots, list(measurement.gradients.tensors))
+            engines.assign(self.update_for(gradients, NO_CLIPPING), self._refresh)
+        if engines.choice.agree(ranks.largest):
+            # Engines differ in the last bits of a norm, and replicas that clip by different norms would part.
+            measurement.gradients.described = None
+            measurement.norms = ranks.norms(measurement.gradients)
 
     def let_user_edit(self, gradients: Gradients, edit: Callable[[], object], order: Sequence[Slot]) -> Gradients:
         """Calls `edit` with the true gradients on `.grad` of what the optimizer updates, and takes them back."""
@@ -67,7 +82,7 @@ class Updater:
         self._weights.hand_out_masters()
         self._parameters.clear_grads()
         self.make_true(gradients)
-        self._parameters.set_grads(gradients.slots, [slot.shown for slot in gradients.slots], gradients.tensors)
+        self._parameters.set_grads(gradients.slots, [slot.optimized for slot in gradients.slots], gradients.tensors)
         gradients.tensors.clear()
         with gradients_on_model(self._parameters, gradients.slots):
             edit()
@@ -108,15 +123,14 @@ class Updater:
             self._refresh(update.gradients.slots)
             salt.settle(update.gradients.slots, largest)
             update.seed = self._seed
-        parts, rest = self._engines.assign(update, self._refresh, largest)
-        compact, rest = ([], None) if rest is None else self._engines.compact_parts(rest)
+        parts, rest = self._engines.assign(update, self._refresh)
         in_batches, rest = ([], None) if rest is None else self._engines.batched_parts(rest)
         is_split = rest is not None and 0 < len(rest.gradients.slots) < len(update.gradients.slots)
         if is_split or any(part.gradients.slots for part in in_batches):
             update.gradients.tensors.clear()  # Each compact gradient is then freed as it is widened.
         if rest is not None:
             rest.gradients.make_editable()
-        return partial(self._apply, parts, compact, in_batches, rest)
+        return partial(self._apply, parts, in_batches, rest)
 
     def _refresh(self, slots: Sequence[Slot]) -> bool:
         self._parameters.refuse_resized(slots)
@@ -125,39 +139,21 @@ class Updater:
         self._compact.fit(slots)
         return is_new
 
-    def _apply(self, parts: list[Update], compact: list[Update], in_batches: list[Update], rest: Update | None) -> None:
+    def _apply(self, parts: list[Update], in_batches: list[Update], rest: Update | None) -> None:
         # The rest comes last, since it edits its gradients, and those may share memory with the other parts'.
         if (engine := self._engines.fused) is not None:
             for part in parts:
                 engine.apply(part)
                 engine.finish(part)
-        for part in compact:
-            torch_compact.apply(part)
         for part in in_batches:
-            whole = [slot for slot in part.gradients.slots if not slot.split_bits]
-            with self._weights.masters_swapped_in(whole):
-                batched.apply(part, self._engines, self._compact.kinds)
+            self._own_steps.apply_in_batches(part)
         if rest is not None:
-            with self._compact.in_fp32(rest.gradients.slots, rest.seed):
-                self._run_optimizers(rest)
-
-    def _run_optimizers(self, update: Update) -> None:
-        parameters, used = self._parameters, update.gradients.slots
-        slots = parameters.slots_of(update.optimizers)
-        if len(used) < len(slots):
-            # What another backward pass left on an idle parameter must not reach the optimizer.
-            parameters.clear_grads()
-            self._weights.refresh([slot for slot in set(slots).difference(used) if slot.master is not None])
-        try:
-            if parameters.any_master():
-                with self._weights.masters_swapped_in(slots, used, update.seed):
-                    torch_engine.apply(update)
-            else:
-                torch_engine.apply(update)
-        finally:
-            for slot in used:
-                slot.parameter.grad = None
-            parameters.restore_grad_dtypes()
+            self._compact.warn_of_widening(used := rest.gradients.slots)
+            if len(used) < len(slots := self._parameters.slots_of(rest.optimizers)):
+                # What another backward pass left on an idle parameter must not reach the optimizer.
+                self._parameters.clear_grads()
+                self._weights.refresh([slot for slot in set(slots).difference(used) if slot.master is not None])
+            self._own_steps.apply_at_once(rest)
 
     def prepare_on_device(self, forecast: Forecast, limit: NormLimit) -> Callable[[], tuple[list[float], bool]] | None:
         """Returns an action with which the device decides and applies the update, or `None` if it needs the host.
@@ -167,7 +163,7 @@ class Updater:
         engine, gradients = self._engines.fused, forecast.gradients
         if engine is None or gradients.unscale < TINY_FACTOR or not engine.can_decide(forecast, limit):
             return None
-        if self._weights.is_resuming or self._compact.salt.is_due:
+        if self._weights.has_news or self._compact.salt.is_due:
             return None
         self._weights.catch_up()  # It may replace masters, so it comes before the plans are checked.
         if not (parts := self._engines.ready_parts(self.update_for(gradients, NO_CLIPPING))):

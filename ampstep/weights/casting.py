@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
+from ampstep._validation import flag
 from ampstep.compat.torch_internals import is_dtensor
 from ampstep.errors import UnsupportedError
 from ampstep.tensors.layout import Place, place_of, span_of
 from ampstep.tensors.precision import HALF_DTYPES
+from ampstep.weights import layers, low_bits
 from ampstep.weights.autocast_forward import CastForward, InAutocast, InFp32, unwrap
 
 # This matches torch's normalisation layers and most hand-written ones: LayerNorm, BatchNorm2d, LlamaRMSNorm.
@@ -21,7 +23,11 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 def cast_model(
-    model: ModuleT, dtype: torch.dtype, *, keep_fp32: Callable[[str, nn.Module], bool] | None = None
+    model: ModuleT,
+    dtype: torch.dtype,
+    *,
+    keep_fp32: Callable[[str, nn.Module], bool] | None = None,
+    keep_low_bits: bool = True,
 ) -> ModuleT:
     """Casts a model's parameters in place to `torch.float16` or `torch.bfloat16`, for the master modes, and returns it.
 
@@ -30,7 +36,10 @@ def cast_model(
     model enters it by itself.
 
     Parameters keep their identity, so tied weights and an existing optimizer stay valid. Call it before wrapping the
-    model in DDP or FSDP; under FSDP2, shard each module that stays fp32 by itself. `torch.float32` casts a model back.
+    model in DDP or FSDP; under FSDP2, shard each module that stays fp32 by itself.
+
+    What the cast rounds away waits on the host, and the masters start from it. So `torch.float32` casts a model back,
+    and gives each weight its master's value. With `keep_low_bits=False`, the weights' own bits are all that is kept.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"cast_model needs a torch.nn.Module, got {type(model).__name__}.")
@@ -38,6 +47,7 @@ def cast_model(
         raise ValueError(f"cast_model's dtype must be torch.float16, torch.bfloat16 or torch.float32, got {dtype!r}.")
     if keep_fp32 is not None and not callable(keep_fp32):
         raise TypeError(f"keep_fp32 must be a function of (name, module), got {keep_fp32!r}.")
+    keep_low_bits = flag("keep_low_bits", keep_low_bits)
     kept = {module for module in model.modules() if _is_norm(module) or _has_spectral_norm(module)}
     for name, module in model.named_modules() if keep_fp32 else ():
         if keep_fp32 and keep_fp32(name, module):
@@ -49,7 +59,9 @@ def cast_model(
         # Assigning to a DTensor's `.data` would change the dtype that it shows, but not its shard.
         if is_dtensor(each) and each in targets and each.dtype != targets[each]:
             raise UnsupportedError(f"{name} is sharded already, and cannot be cast. Call cast_model before sharding.")
-    _cast_parameters(targets)
+    layers.watch(model)
+    _cast_parameters(targets, keep_low_bits)
+    layers.watch(model)
     for module in model.modules():
         _widen_buffers(module, torch.float32 if module in kept else dtype)
         unwrap(module)
@@ -70,14 +82,21 @@ def _has_spectral_norm(module: nn.Module) -> bool:
     return any(name.removesuffix("orig") + "u" in buffers for name, _ in module.named_parameters(recurse=False))
 
 
-def _cast_parameters(targets: dict[nn.Parameter, torch.dtype]) -> None:
+def _cast_parameters(targets: dict[nn.Parameter, torch.dtype], keep_low_bits: bool) -> None:
     # Parameters that are one piece of memory stay so. The places are taken first, since casting frees memory.
     places = [place_of(each) if span_of(each) else None for each in targets]
     cast: dict[tuple[Place, torch.dtype], Tensor] = {}
     for (parameter, target), place in zip(targets.items(), places, strict=True):
         parameter.grad = None
-        data = parameter.data.to(target)
+        is_changed = parameter.dtype is not target
+        values = low_bits.exact_values(parameter) if is_changed and keep_low_bits and place else parameter.data
+        # A master that is on the device already must not become the weight itself: its step may still write to it.
+        data = values.to(parameter.device, target, copy=values.dtype is not parameter.dtype)
         parameter.data = data if place is None else cast.setdefault((place, target), data)
+        if is_changed or not keep_low_bits:
+            low_bits.drop_low_bits(parameter)
+        if is_changed and keep_low_bits and place:
+            low_bits.note_rounding(parameter, values)
 
 
 def _widen_buffers(module: nn.Module, dtype: torch.dtype) -> None:

@@ -14,11 +14,13 @@ from ampstep.compat import torch_internals
 from ampstep.compat.optimizers import state_holders
 from ampstep.errors import AmpStepError, list_names
 from ampstep.storage.compact import Compact, Storage, storage_of
+from ampstep.storage.keys import keys_for, shifted
 from ampstep.storage.split import joined
-from ampstep.tensors.layout import KnownShapes
-from ampstep.weights.master import Master
+from ampstep.tensors.batches import SHARES, batches
+from ampstep.tensors.layout import KnownShapes, overlapping
+from ampstep.tensors.tables import Table
+from ampstep.weights.masters import Master
 from ampstep.weights.names import model_names
-from ampstep.weights.saved_master import SavedMaster
 
 Group = dict[str, Any]
 
@@ -26,14 +28,14 @@ _members_of, _master = itemgetter("params"), attrgetter("master")
 _is_cpu, _is_cuda = attrgetter("is_cpu"), attrgetter("is_cuda")
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Slot:
     """One parameter of an optimizer, and what the step keeps for it."""
 
     name: str
     parameter: Tensor
     """The optimizer's tensor, and the key of its state."""
-    source: Tensor
+    in_model: Tensor
     """The model's tensor, which autograd reaches. It differs from `parameter` only with shared_model and apex."""
     sharded: bool
     decays: bool = True
@@ -42,25 +44,14 @@ class Slot:
     group: int = 0
     """Index into `ParameterSet.groups`."""
     master: Master | None = field(default=None, repr=False)
-    _saved: SavedMaster | None = field(default=None, repr=False)
     buffer: Tensor | None = field(default=None, repr=False)
     """Where 16-bit gradients are summed in fp32. It outlasts a window, since fresh memory costs page faults."""
     position: int = 0
     """Index into `ParameterSet.in_model_order`."""
     storage: Compact | None = None
     """The storage that the user has asked for, if the slot's optimizer can be compact."""
-
-    @property
-    def saved(self) -> SavedMaster | None:
-        """A checkpoint's master that waits for the model. The slot keeps it only if this run has no master there."""
-        return self._saved if self.master is None else self.master.saved
-
-    @saved.setter
-    def saved(self, saved: SavedMaster | None) -> None:
-        if self.master is None:
-            self._saved = saved
-        else:
-            self.master.saved = saved
+    first_element: int = 0
+    """If the slot stands for a stretch of a parameter, where that begins."""
 
     @property
     def split_bits(self) -> int:
@@ -80,22 +71,21 @@ class Slot:
         return self.parameter.is_meta or is_lazy(self.parameter)
 
     @property
-    def target(self) -> Tensor:
-        """The tensor that an update writes: the whole master if there is one, and otherwise the parameter."""
-        return self.parameter if self.master is None or self.master.values is None else self.master.values
+    def optimized(self) -> Tensor:
+        """The master if there is one, and otherwise the parameter. Hooks get it, and find the true gradient on it.
 
-    @property
-    def shown(self) -> Tensor:
-        """The tensor that hooks get, and on which they find the true gradient."""
-        master = self.master
-        if master is None:
+        A split master is no tensor, so a second tensor on its weight's memory stands for it.
+        """
+        if (master := self.master) is None:
             return self.parameter
-        return master.alias if master.alias is not None and self.split_bits else self.target
+        if master.values is not None:
+            return master.values
+        return master.alias if master.alias is not None and self.split_bits else self.parameter
 
     def exact_values(self) -> Tensor:
         """The weight at its full precision. For a split master that is a copy."""
         if self.master is None or not self.split_bits:
-            return self.target
+            return self.optimized
         weight, low = torch_internals.local(self.parameter).detach(), self.master.low
         return self.distributed(weight.float() if low is None or low.shape != weight.shape else joined(weight, low))
 
@@ -113,6 +103,26 @@ class Slot:
 
 def masters_of(slots: Iterable[Slot]) -> list[Master]:
     return list(filter(None, map(_master, slots)))
+
+
+def in_shares(slots: Sequence[Slot], least: int = 1) -> list[list[Slot]]:
+    """Batches whose number does not grow with that of `slots`. They go by whole sizes, so all ranks find the same."""
+    sizes = [slot.parameter.numel() for slot in slots]
+    found = batches(sizes, max(-(-sum(sizes) // SHARES), least), overfills=True)
+    return [[slots[piece.tensor] for piece in batch] for batch in found]
+
+
+def keys_of(seed: int, slots: Sequence[Slot]) -> Table:
+    """The key of each slot's rounding noise in the update that has this seed."""
+    return shifted(keys_for(seed, [slot.position for slot in slots]), [slot.first_element for slot in slots])
+
+
+def sharing_memory(parameters: "ParameterSet", slots: Sequence[Slot]) -> list[list[Slot]]:
+    """The sets of trained weights that overlap in memory and have one of `slots`."""
+    wanted = set(slots)
+    trained = [slot for slot in parameters.slots if slot in wanted or slot.in_model.requires_grad]
+    sets = overlapping([torch_internals.local(slot.parameter) for slot in trained])
+    return [members for each in sets if not wanted.isdisjoint(members := [trained[index] for index in each])]
 
 
 def sparse_weights(model: nn.Module | None) -> set[Tensor]:
@@ -203,8 +213,8 @@ class ParameterSet:
         self.in_model_order = _in_model_order(self.slots, self.model)
         for position, slot in enumerate(self.in_model_order):
             slot.position = position
-        self.sources = [slot.source for slot in self.slots]
-        self.tensors = self.sources + [slot.parameter for slot in self.slots if slot.parameter is not slot.source]
+        self.sources = [slot.in_model for slot in self.slots]
+        self.tensors = self.sources + [slot.parameter for slot in self.slots if slot.parameter is not slot.in_model]
         self.groups = groups
         first = 0
         for optimizer in self.optimizers:
@@ -218,7 +228,7 @@ class ParameterSet:
     def _storage_for(self, slot: Slot, optimizer: Optimizer) -> Compact | None:
         """A function is not asked about a lazy module's parameter until that has a shape."""
         storage = self.storages.get(optimizer)
-        return None if callable(storage) and is_lazy(slot.source) else storage_of(storage, slot.name, slot.source)
+        return None if callable(storage) and is_lazy(slot.in_model) else storage_of(storage, slot.name, slot.in_model)
 
     def refuse_resized(self, with_gradients: Container[Slot]) -> None:
         """Refuses a new shape while a sum or state has the old one. Fused kernels would write out of bounds."""
@@ -253,8 +263,8 @@ class ParameterSet:
         if self._no_decay is None:
             return
         for slot in slots:
-            if not is_lazy(slot.source) and (facts := (slot.source.shape, slot.source.dtype)) != slot.decided_for:
-                slot.decays, slot.decided_for = not self._no_decay(slot.name, slot.source), facts
+            if not is_lazy(slot.in_model) and (facts := (slot.in_model.shape, slot.in_model.dtype)) != slot.decided_for:
+                slot.decays, slot.decided_for = not self._no_decay(slot.name, slot.in_model), facts
 
     def refuse_lazy(self, action: str, error: type[AmpStepError]) -> None:
         if lazy := [slot.name for slot in self._placeholders if is_lazy(slot.parameter)]:
@@ -271,7 +281,7 @@ class ParameterSet:
                 slot.storage = self._storage_for(slot, self.owners[slot.group])
             self._placeholders = [slot for slot in self._placeholders if slot.is_placeholder]
             self._remember_shapes()
-        meta = [slot.name for slot in self._placeholders if slot.parameter.is_meta and slot.source.requires_grad]
+        meta = [slot.name for slot in self._placeholders if slot.parameter.is_meta and slot.in_model.requires_grad]
         # A part of the model that is never used may stay there.
         if meta and len(meta) == sum(source.requires_grad for source in self.sources):
             raise error(
@@ -308,9 +318,15 @@ class ParameterSet:
         ours = {slot.name for slot in self.slots}
         return [(name, parameter) for parameter, name in model_names(self.model).items() if name not in ours]
 
+    def with_outsiders(self) -> list[Slot]:
+        """The slots, and a new one for each of the `outsiders`."""
+        return self.slots + [
+            Slot(name, each, each, torch_internals.is_dtensor(each)) for name, each in self.outsiders()
+        ]
+
     def find(self, parameter: Tensor) -> Slot:
         for slot in self.slots:
-            if parameter is slot.source or parameter is slot.parameter or parameter is slot.shown:
+            if parameter is slot.in_model or parameter is slot.parameter or parameter is slot.optimized:
                 return slot
         raise ValueError("That tensor is not a parameter of this step's optimizers.")
 
@@ -321,7 +337,7 @@ class ParameterSet:
     def clear_grads(self) -> None:
         """Clears `.grad` on the model, on the masters and on a shared model."""
         for slot in self.slots:
-            slot.source.grad = slot.parameter.grad = slot.shown.grad = None
+            slot.in_model.grad = slot.parameter.grad = slot.optimized.grad = None
         self.restore_grad_dtypes()
 
     def set_grads(self, slots: Sequence[Slot], holders: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:

@@ -8,7 +8,7 @@ import torch
 from ampstep.compat.torch_internals import local
 from ampstep.tensors.layout import overlapping, span_of
 from ampstep.tensors.precision import HALF_DTYPES
-from ampstep.weights.master import Master
+from ampstep.weights.masters import Master
 
 
 def fit_masters(masters: Sequence[Master]) -> None:

@@ -1,6 +1,9 @@
 """A checkpoint's master, and the test of whether the model has the weight that was saved with it."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -8,7 +11,12 @@ from torch import Tensor
 from ampstep.compat.torch_internals import local
 from ampstep.storage import split
 from ampstep.storage.checksum import checksum_of
-from ampstep.weights.master import WHOLE, Master, with_edits
+
+if TYPE_CHECKING:
+    from ampstep.weights.masters import Master
+
+WHOLE = 0
+"""The `bits` of a master that is an fp32 tensor of its own."""
 
 
 @dataclass(eq=False)
@@ -29,9 +37,9 @@ class SavedMaster:
     """The checksum of the parameter, just after these values were written to it."""
 
     @staticmethod
-    def of(master: Master) -> "SavedMaster":
+    def of(master: Master) -> SavedMaster:
         """What a checkpoint is to have for a master whose edits are up to date. It may share the master's memory."""
-        waiting, weight = master.saved, local(master.weight).detach()
+        waiting, weight = master.kept.saved, local(master.weight).detach()
         is_waiting = waiting is not None and not waiting.was_found
         if waiting is not None and is_waiting and (waiting.is_recognisable or waiting.bits == WHOLE):
             return waiting  # The model has not been loaded yet, so the master that was loaded is passed on.
@@ -50,7 +58,7 @@ class SavedMaster:
     def bits(self) -> int:
         return 16 if self.values is None else split.BITS_WITH.get(self.values.dtype, WHOLE)
 
-    def restore(self, parameter: Tensor, master: Master | None) -> "SavedMaster | None":
+    def restore(self, parameter: Tensor, master: Master | None) -> SavedMaster | None:
         """Restores the master if the parameter has the saved weight. Returns `self` if it must be tried again later."""
         # The comparisons run on the host, so that a run which fits its device can also resume.
         weight = local(parameter).detach().cpu()
@@ -58,7 +66,7 @@ class SavedMaster:
             return self  # Nothing has changed since the last call.
         if self.values is not None and self.values.shape != weight.shape:
             return None  # The parameter has been resized.
-        is_found = self._is_saved_weight(weight)
+        is_found = self.recognises(weight)
         if not is_found and self.was_found:
             return None  # The weight has been edited since it was restored, and the edit wins.
         if not is_found and self.is_recognisable:
@@ -66,12 +74,15 @@ class SavedMaster:
         if self.values is None:
             return None  # A master of 16 bits has nothing to restore.
         was_split = self.bits != WHOLE or self.checksum is not None
+        is_same_dtype = is_found and master is not None and master.dtype is self.dtype
+        is_same_form = is_same_dtype and master is not None and master.is_split == was_split
+        before = checksum_of(weight) if is_same_dtype and not is_same_form else None
         self._write(parameter, master, weight, is_found)
-        if is_found and master is not None and (master.dtype, master.is_split) == (self.dtype, was_split):
+        if is_same_form or before == (after := checksum_of(local(parameter))):
             return None
         # A weight can match by chance, as LayerNorm's do at 1.0. After a change of dtype or storage, loading the model
         # would then overwrite what has just been written, so it must be possible to write that again.
-        self.was_found, self.last_seen = is_found, checksum_of(local(parameter))
+        self.was_found, self.last_seen = is_found, after
         return self
 
     def _write(self, parameter: Tensor, master: Master | None, weight: Tensor, is_found: bool) -> None:
@@ -94,7 +105,9 @@ class SavedMaster:
         if was_split and self.bits == WHOLE and self.values is not None and self.last_seen == checksum_of(weight):
             weight.copy_(split.nearest_weights(self.values))
 
-    def _is_saved_weight(self, weight: Tensor) -> bool:
+    def recognises(self, weight: Tensor) -> bool:
+        if self.values is not None and self.values.shape != weight.shape:
+            return False
         if self.values is None or self.bits != WHOLE:
             return self.checksum is not None and self.checksum == checksum_of(split.nearest_weights(weight))
         if torch.equal(self.values.to(weight.dtype), weight):  # This is the usual case, and a faster test.
@@ -108,6 +121,11 @@ class SavedMaster:
             return torch.where(is_rounding(weight, self.values, self.dtype), self.values, weight)
         rounded = weight.bfloat16()
         return torch.where(weight == rounded, split.joined(rounded, self.values), weight)
+
+
+def with_edits(values: Tensor, weight: Tensor) -> Tensor:
+    """A master's `values`, but with the weight's value wherever that is not their rounding."""
+    return torch.where(values.to(weight.dtype) == weight, values, weight)
 
 
 def is_rounding(weight: Tensor, master: Tensor, dtype: torch.dtype) -> Tensor:

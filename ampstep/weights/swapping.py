@@ -3,29 +3,35 @@
 from collections.abc import Iterable, Sequence
 
 import torch
+from torch import Tensor
 
 from ampstep.compat.inference import outside_inference_mode
 from ampstep.compat.torch_internals import local, set_data
-from ampstep.storage.keys import keys_for
-from ampstep.storage.split import alike
+from ampstep.storage.conversions import Conversion, Workspace
+from ampstep.storage.split import SplitMasters, alike
 from ampstep.tensors import multi_tensor
 from ampstep.tensors.layout import overlapping
-from ampstep.weights.master import Master
-from ampstep.weights.parameters import Slot, masters_of
+from ampstep.weights.masters import Master
+from ampstep.weights.parameters import Slot, keys_of, masters_of
 
 
-def swap_in(slots: Sequence[Slot]) -> None:
+def swap_in(slots: Sequence[Slot], workspace: Workspace) -> None:
     """A split master becomes whole for that time. If this is interrupted, `swap_out` undoes what it has done."""
     for members, split in alike([slot for slot in slots if slot.split_bits]):
-        for slot, master, values in zip(
-            members, masters_of(members), outside_inference_mode(split.joined)(), strict=True
-        ):
+        wide = outside_inference_mode(_widened)(split, workspace)
+        for slot, master, values in zip(members, masters_of(members), wide, strict=True):
             master.values = slot.distributed(values)
     for master in masters_of(slots):
         master.swap_in()
 
 
-def swap_out(slots: Sequence[Slot], seed: int | None = None) -> None:
+def _widened(split: SplitMasters, workspace: Workspace) -> list[Tensor]:
+    wide = list(map(workspace.like, split.weights))
+    workspace.convert(Conversion.of_masters(split, wide))
+    return wide
+
+
+def swap_out(slots: Sequence[Slot], workspace: Workspace, seed: int | None) -> None:
     """Rounds the masters into their weights. Split ones round with the noise of an update's `seed`, or to nearest."""
     swapped = [slot for slot in slots if slot.master is not None and slot.master.is_swapped_in]
     masters = masters_of(swapped)
@@ -35,8 +41,11 @@ def swap_out(slots: Sequence[Slot], seed: int | None = None) -> None:
             master.swap_out()
         round_into_weights(masters)
         for members, split in alike([slot for slot, master in zip(swapped, masters, strict=True) if master.is_split]):
-            keys = None if seed is None else keys_for(seed, [slot.position for slot in members])
-            split.store_whole([local(slot.target) for slot in members], keys)
+            wide = [local(slot.optimized).detach() for slot in members]
+            if seed is None:
+                split.store_whole(wide)
+            else:
+                workspace.convert(Conversion.of_masters(split, wide, keys_of(seed, members)))
             torch.autograd.graph.increment_version([slot.parameter for slot in members])
     finally:
         for master in masters_of(slots):

@@ -8,7 +8,7 @@ import torch
 from ampstep.check import cli, report, timing
 from ampstep.engines.torch_fused import blocks, counts, edits, kernels
 from ampstep.gradients.accumulator import Accumulator
-from ampstep.weights.model_weights import ModelWeights
+from ampstep.weights.step_weights import StepWeights
 from tests import ptx_standin
 
 
@@ -92,7 +92,7 @@ PLANTED = {
     "stretch": (_last_stretch_forgotten, "a_long_tensor"),
     "counts": (lambda patch: patch.setattr(counts.Counts, "advance", lambda _: None), "accumulation"),
     "edits": (lambda patch: patch.setattr(edits, "adopt", lambda *_: None), "edited_weights"),
-    "masters": (lambda patch: patch.setattr(ModelWeights, "load_masters", lambda *_: None), "resume"),
+    "masters": (lambda patch: patch.setattr(StepWeights, "load_masters", lambda *_: None), "resume"),
     "crash": (lambda patch: patch.setattr(kernels, "run", lambda *_: 1 / 0), "skips"),
     "graphs": (lambda patch: patch.setattr(Accumulator, "keep_safe", lambda *_: None), "a_graphed_model"),
 }

@@ -150,8 +150,8 @@ def test_the_state_of_another_run(difference):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda run: run.step.state_dict() | {"version": 4}, "version is 4.*Upgrade ampstep"),
-        (lambda run: {"version": 4}, "version is 4.*Upgrade ampstep"),
+        (lambda run: run.step.state_dict() | {"version": 5}, "version is 5.*Upgrade ampstep"),
+        (lambda run: {"version": 5}, "version is 5.*Upgrade ampstep"),
         (lambda run: run.optimizer.state_dict(), "optimizer.load_state_dict"),
         (lambda run: torch.amp.GradScaler("cpu").state_dict(), "GradScaler"),
         (lambda run: run.model.state_dict(), "version is missing"),

@@ -30,7 +30,7 @@ class Net(nn.Module):
 class Run:
     def __init__(self, bits=None, mode="bf16-master", wrap=lambda net: net, outsiders=()):
         torch.manual_seed(0)
-        self.model = wrap(cast_model(Net(), weight_dtype(mode)))
+        self.model = wrap(cast_model(Net(), weight_dtype(mode), keep_low_bits=False))
         self.trained = [*(p for p in self.model.parameters() if p.requires_grad), *outsiders]
         optimizer = torch.optim.AdamW([*self.model.parameters(), *outsiders], lr=0.05)
         storage = bits and Compact(*bits)

@@ -10,7 +10,7 @@ from torch.optim import SGD, Adam
 
 from tests.checkpoint import fixture_run as fixture
 from tests.compact.support import FORMATS, STEP, Run
-from tests.support import assert_same, gradient, weights
+from tests.support import assert_same, gradient, weights, without_masters
 
 COMPACT = [*((2, *each) for each in fixture.COMPACT), *((3, *each) for each in fixture.VERSION_3)]
 
@@ -63,7 +63,7 @@ def assert_ends_near_float64(run, *storages):
 def test_versions_2_and_3_open_whole_and_continue(version, mode, bits, stays_compact, engine):
     run, saved = loaded(version, mode, engine, bits, bits if stays_compact else None)
     exact = {"rtol": 0, "atol": 0, "check_device": False}
-    torch.testing.assert_close(run.optimizer.state_dict()["state"], saved["optimizer"], **exact)
+    torch.testing.assert_close(without_masters(run.optimizer.state_dict())["state"], saved["optimizer"], **exact)
     with run.step.fp32_weights():
         torch.testing.assert_close(run.model.state_dict(), saved["masters"], **exact)
     assert_ends_near_float64(run, bits)

@@ -20,6 +20,7 @@ from tests.support import (
     through_a_file,
     weight_dtype,
     weights,
+    without_masters,
 )
 
 ORDERS = [("model", "step"), ("step", "model")]
@@ -97,7 +98,7 @@ def test_masters_to_fp32_and_back_loses_no_bit(mode, order):
     run = Run(mode).train(0, 9)
     wide = Run("fp32", seed=1).load(run.save(), order)
     assert_same(list(wide.model.parameters()), weights(run.step))
-    assert_same(wide.optimizer.state_dict(), run.optimizer.state_dict())
+    assert_same(wide.optimizer.state_dict(), without_masters(run.optimizer.state_dict()))
     saved, back = wide.save(), Run(mode, seed=2)
     with back.step.fp32_weights():
         back.model.load_state_dict(saved["model"])
@@ -107,10 +108,10 @@ def test_masters_to_fp32_and_back_loses_no_bit(mode, order):
 
 
 @pytest.mark.parametrize("order", ORDERS)
-def test_fp32_weights_that_are_loaded_plainly_are_rounded(order):
+def test_fp32_weights_that_are_loaded_plainly_become_the_masters(order):
     run = Run("fp32").train(0, 9)
     resumed = Run("bf16-master", seed=1).load(run.save(), order)
-    assert_same(weights(resumed.step)[0], run.model[0].weight.detach().bfloat16().float())
+    assert_same(weights(resumed.step)[0], run.model[0].weight.detach())
 
 
 @pytest.mark.parametrize("new_mode", ["fp32", "bf16-master"])
@@ -198,7 +199,7 @@ def test_arriving_from_an_old_loop(mode, engine, when, device):
         load()
     with step.fp32_weights():
         model.load_state_dict(saved["model"])
-    assert_same(optimizer.state_dict(), old.optimizer.state_dict())
+    assert_same(without_masters(optimizer.state_dict()), old.optimizer.state_dict())
     old.train(range(3, 6))
     for index in range(3, 6):
         step(exact_loss(model, index))

@@ -93,7 +93,7 @@ def test_one_with_an_open_8_bit_window():
     assert weight.float().mean().item() == pytest.approx(-(0.984375 + 3) / 2, rel=2e-3)
 
 
-@pytest.mark.parametrize("part", ["model with its step"])
+@pytest.mark.parametrize("part", ["model with its step", "EMA first"])
 def test_a_model_that_refers_to_its_step(part):
     """Three updates have each taken 2**-14 from 1, and the EMA's decay is 0.5."""
     saved = unpickled(part)
@@ -125,10 +125,10 @@ def test_one_with_every_ready_made_hook_and_most_options():
         model.statistic += 1
         return gradient(model[0], [1, 4]) + gradient(model[1], 1)
 
+    assert (step.engine, step.loss_scale, step.accumulation_steps, step.pending) == ("torch", 8, 2, 1)
     with pytest.raises(BackwardError):
         gradient(model[1], 1).backward()
         step(gradient(model[1], 1))
-    assert (step.engine, step.loss_scale, step.accumulation_steps, step.pending) == ("torch", 8, 2, 1)
     twin = through_a_file(saved, weights_only=False)
     assert step(loss()).updated
     assert [each.tolist() for each in weights(step)] == [[0.625, 0.25], [0.5]]

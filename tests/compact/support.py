@@ -4,7 +4,7 @@ import torch
 from torch.optim import AdamW
 
 from ampstep import Compact, OptimizerStep
-from tests.support import gradient, parameter
+from tests.support import gradient, parameter, without_masters
 
 FORMATS = [(32, 32), (32, 16), (16, 16), (24, 8)]
 # The distance between neighbouring values, at most, relative to their size.
@@ -47,11 +47,12 @@ class Run:
                 p.copy_(each)
 
     def moments(self, key):
-        return [state[key].to(self.parameters[0].device) for state in self.optimizer.state_dict()["state"].values()]
+        states = self.optimizer.state_dict()["state"]
+        return [states[index][key].to(self.parameters[0].device) for index in sorted(states)]
 
     def everything(self):
         weights = [p.detach().clone() for p in self.parameters]
-        states = self.optimizer.state_dict()["state"].values()
+        states = [each for _, each in sorted(without_masters(self.optimizer.state_dict())["state"].items())]
         return weights, self.masters(), [{key: value.cpu().clone() for key, value in each.items()} for each in states]
 
 

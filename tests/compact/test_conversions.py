@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from ampstep.storage.conversions import Conversion
+from ampstep.storage.conversions import Conversion, convert
 from ampstep.storage.keys import keys_for
 from ampstep.storage.moments import Moment
 from ampstep.storage.split import LOW_DTYPES, SplitMasters
@@ -37,19 +37,22 @@ def test_masters(engine, bits):
         )
         for _ in range(2)
     )
-    theirs.store_whole(wide, keys)
-    engines.convert(Conversion.of_masters(ours, wide, keys))
-    engines.convert(Conversion.of_masters(ours, wide))
-    assert_same([ours.weights, ours.lows, wide], [theirs.weights, theirs.lows, theirs.joined()])
+    convert(Conversion.of_masters(theirs, wide, keys))
+    engines.convert(Conversion.of_masters(ours, wide, keys), None, None)
+    engines.convert(Conversion.of_masters(ours, wide), None, None)
+    expected = [torch.empty_like(each) for each in wide]
+    convert(Conversion.of_masters(theirs, expected))
+    assert_same([ours.weights, ours.lows, wide], [theirs.weights, theirs.lows, expected])
 
 
 @pytest.mark.parametrize("kind", [BF16, SIGNED8, UNSIGNED8])
 def test_moments(engine, kind):
     wide, keys, engines = values(), keys_for(1, range(3)), engines_of(engine)
     wide = [each.square() if kind == UNSIGNED8 else each for each in wide]
-    theirs = [Moment(each).converted(each, kind, key=keys[index : index + 1]) for index, each in enumerate(wide)]
+    theirs = [Moment.empty(each, kind) for each in wide]
     ours = [Moment.empty(each, kind) for each in wide]
-    engines.convert(Conversion.of_moments(ours, wide, keys))
-    engines.convert(Conversion.of_moments(ours, wide))
+    convert(Conversion.of_moments(theirs, wide, keys))
+    engines.convert(Conversion.of_moments(ours, wide, keys), None, None)
+    engines.convert(Conversion.of_moments(ours, wide), None, None)
     assert_same([each.tensors for each in ours], [each.tensors for each in theirs])
     assert_same(wide, [each.converted(each.values, FP32).values for each in theirs])

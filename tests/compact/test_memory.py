@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from ampstep import EMA, Compact, OptimizerStep
+from ampstep.engines.torch import batched
 from ampstep.engines.torch import engine as torch_engine
 from ampstep.engines.torch_fused import blocks
 from ampstep.storage import packs
@@ -20,6 +21,7 @@ SLACK = 0.55
 @pytest.fixture(autouse=True)
 def _small_packs(monkeypatch):
     monkeypatch.setattr(packs, "CAPACITY", {"cpu": 2048, "other": 2048})
+    monkeypatch.setattr(batched, "STRETCH", {"cpu": 2048, "other": 2048})
     monkeypatch.setattr(blocks, "CAPACITY", {"cpu": 2048, "cuda": 2048})
     monkeypatch.setattr(torch_engine, "_SHORT", 1024)
     monkeypatch.setattr(torch_engine, "_BLOCK", 2048)
@@ -72,7 +74,7 @@ def test_saving_loading_and_averaging_make_no_full_size_temporary(bits):
         del state
         alive.per_parameter()
         optimizer.load_state_dict(optimizer.state_dict())
-        assert alive.per_parameter() < resident + 8 + SLACK
+        assert alive.per_parameter() < resident + 8 + 4 * (bits[0] > 16) + SLACK  # The moments and the masters.
     with Alive(TENSORS * SIZE) as alive:
         build(bits, hooks=[EMA(0.9)])[2]()
     assert alive.per_parameter() < resident + 4 + SLACK

@@ -18,7 +18,7 @@ from ampstep.storage import optimizers, packs
 from tests.compact.other_optimizers import NAMES, SERVED, found, maker, values
 from tests.compact.support import Run, name_of
 from tests.memory import Alive
-from tests.support import assert_same, gradient, parameter, through_a_file
+from tests.support import assert_same, gradient, parameter, through_a_file, without_masters
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +37,7 @@ def drawn(parameters, index):
 
 def state_of(run):
     """A copy on the CPU, since widened moments are there, and torch's loading moves NAdam's product to the device."""
-    states = run.optimizer.state_dict()["state"]
+    states = without_masters(run.optimizer.state_dict())["state"]
     return tree_map_only(torch.Tensor, lambda each: each.to("cpu", copy=True), states)
 
 
@@ -76,7 +76,7 @@ def test_batches_give_the_bits_of_a_plain_loop(name):
         reference.step()
         schedulers[0].step()
     assert_same(run.masters(), [p.detach() for p in plain])
-    assert_same(run.optimizer.state_dict(), reference.state_dict())
+    assert_same(without_masters(run.optimizer.state_dict()), reference.state_dict())
     assert all(p.grad is None and p.dtype is torch.bfloat16 for p in run.parameters)
 
 
@@ -144,7 +144,7 @@ def test_a_batch_may_have_no_parameter_of_some_group():
         run.step(sum(gradient(q, p.grad) for p, q in zip(plain, run.parameters, strict=True)))
         reference.step()
     assert_same(run.masters(), [p.detach() for p in plain])
-    assert_same(run.optimizer.state_dict(), reference.state_dict())
+    assert_same(without_masters(run.optimizer.state_dict()), reference.state_dict())
 
 
 def test_sparse_adam():

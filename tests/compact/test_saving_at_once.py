@@ -9,6 +9,7 @@ from ampstep import EMA, Compact, OptimizerStep
 from ampstep.integrations.driven_step import DrivenStep, checked_options
 from ampstep.storage import packs
 from tests.memory import Alive
+from tests.support import without_masters
 
 TENSORS, SHAPE = 32, (64, 64)
 
@@ -31,7 +32,9 @@ def test_plain_torch_loads_the_very_moments_from_the_smaller_file(storage, tmp_p
     assert not list(tmp_path.iterdir()) and optimizer.state_dict()["state"][0]["exp_avg"].dtype is torch.float32
     plain = torch.optim.AdamW([p.detach().float() for p in model])
     plain.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
-    torch.testing.assert_close(plain.state_dict()["state"], wide["state"], rtol=0, atol=0, check_device=False)
+    torch.testing.assert_close(
+        without_masters(plain.state_dict())["state"], without_masters(wide)["state"], rtol=0, atol=0, check_device=False
+    )
 
 
 @pytest.mark.cpu_only

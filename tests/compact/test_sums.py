@@ -10,7 +10,7 @@ import torch
 from torch.optim import SGD, AdamW
 
 from ampstep import ClipNorm, ClipValue, Hook, LossScale
-from ampstep.gradients.batches import LARGE
+from ampstep.tensors.batches import LARGE
 from tests.compact.support import Run
 from tests.support import assert_same, gradient, poisoned, through_a_file
 

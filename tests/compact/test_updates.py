@@ -10,6 +10,7 @@ from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop
 
 from ampstep import ClipValue, Compact, OptimizerStep
 from ampstep.check.trial import Setup, Trial
+from ampstep.engines.torch import batched
 from ampstep.storage import packs
 from tests.compact.support import FORMATS, Run, name_of, random_values
 from tests.engines.formulas import FORMULAS, optimizer_for
@@ -22,6 +23,7 @@ each_format = pytest.mark.parametrize("bits", FORMATS, ids=name_of)
 @pytest.fixture(autouse=True)
 def _several_packs(monkeypatch):
     monkeypatch.setattr(packs, "CAPACITY", {"cpu": 1024, "other": 1024})
+    monkeypatch.setattr(batched, "STRETCH", {"cpu": 1024, "other": 1024})
 
 
 @pytest.mark.all_engines
@@ -49,10 +51,10 @@ def test_each_rule_is_within_one_rounding_of_float64(engine, bits, mode, formula
 @each_format
 @pytest.mark.parametrize("options", [{}, {"clip": ClipValue(0.5)}, {"weight_decay": "decouple"}], ids=str)
 def test_every_engine_gives_the_same_bits(engine, bits, options):
-    """With SGD: torch's square root on a CPU is not always the nearest."""
+    """With SGD, since torch's root on a CPU is not always the nearest, and powers of two, since it fuses products."""
 
     def train(engine):
-        sgd = partial(SGD, lr=0.01, momentum=0.9, weight_decay=0.1, maximize=True)
+        sgd = partial(SGD, lr=2**-7, momentum=0.5, weight_decay=0.125, maximize=True)
         return Run(random_values([(70, 33), (5,)]), bits, sgd, engine=engine, **options).train(0, 3).everything()
 
     assert_same(train(engine), train("torch-fused" if engine == "torch" else "torch"))
@@ -198,7 +200,7 @@ def test_what_needs_the_optimizers_own_step(bits, make, engine, caplog):
     saved = step.state_dict()
     assert saved["masters"]["head.weight"].itemsize == bits[0] // 8 - 2
     assert all(each.itemsize == bits[1] // 8 for each in saved["optimizer_state"]["head.weight"]["tensors"].values())
-    warns = make in (_hooked, _sparse) or (make is _with_gaps and bits[1] == 8)
+    warns = make is _hooked
     assert len([message for message in caplog.messages if "widened to fp32" in message]) == warns
     if make is _beside_one_without_a_rule:
         assert_same(found[0], expected[0])

@@ -37,7 +37,7 @@ def ddp_sums_over_ranks_in_16_bits(patch):
         gradients = reduce(ranks, window)
         for slot, tensor in zip(gradients.slots, gradients.tensors, strict=True):
             if not tensor.is_sparse:
-                tensor.copy_(tensor.to(slot.source.dtype))
+                tensor.copy_(tensor.to(slot.in_model.dtype))
         return gradients
 
 

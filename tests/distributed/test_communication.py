@@ -21,7 +21,7 @@ from tests.distributed.support import (
     squared_error,
     whole_weights,
 )
-from tests.support import assert_same, default_engine, weight_dtype
+from tests.support import assert_same, weight_dtype
 
 TENSORS = 10
 # Each tensor of Net, rounded up to 4 elements.
@@ -31,8 +31,9 @@ COMPARISON = ("allreduce", 32)
 ROW_BYTES = 128
 
 
-def trials():
-    return [COMPARISON] * (default_engine() == "triton")
+def first_update(mode, replicas=()):
+    """The ranks compare the low bits from their casts, and their engines."""
+    return [COMPARISON, *replicas] * mode.endswith("master") + [COMPARISON]
 
 
 class Watching(Hook):
@@ -53,7 +54,7 @@ def recorded(action, *arguments):
 def test_ddp_sends_one_table_and_each_gradient_once(size, mode, closed_by):
     steps = 3 if closed_by == "call" else None
     run = Run("ddp", mode, wrap_with={"bucket_cap_mb": 25}, accumulation_steps=steps, max_grad_norm=1.0)
-    for at_first, at_close in (([COMPARISON] * 2, trials()), ([], [])):
+    for at_first, at_close in (([COMPARISON], first_update(mode)), ([], [])):
         seen = [recorded(run.feed, index) for index in range(3)] + [recorded(run.step.flush)]
         closing = seen.pop(2 if steps else 3)
         table, gradients = ("allreduce", ROW_BYTES * size), ("allreduce", 4 * (PADDED_ELEMENTS + TENSORS + 3))
@@ -84,8 +85,8 @@ def test_sharded_adds_only_small_collectives_to_those_of_plain_fsdp(wrapper, siz
     # Replicas compare their weights and their optimizer's state, with two numbers per shard and way of cutting.
     replicas = {"fsdp": [], "hsdp": [("allreduce", 32)] * 2, "fsdp+tp": [("allreduce", 64)] * 2}[wrapper]
     assert [added() for _ in range(6)] == [
-        [COMPARISON, *replicas, COMPARISON, weights],
-        [weights, scalars, *trials()],
+        [COMPARISON, *replicas, weights],
+        [weights, scalars, *first_update(mode, replicas[:1])],
         *[[weights], [scalars]] * 2,
     ]
 

@@ -9,8 +9,8 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy
 
 from ampstep import OptimizerStep
-from ampstep.gradients.batches import LARGE
 from ampstep.storage import packs
+from ampstep.tensors.batches import LARGE
 from tests.distributed.support import as_lists, both_wrappers, data_ranks, on, wrap
 from tests.memory import Alive
 from tests.support import assert_same, gradient, poisoned, through_a_file, whole

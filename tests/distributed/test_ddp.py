@@ -305,8 +305,8 @@ def test_a_framework_that_turns_the_reduction_back_on(mode, options):
             run.feed(first)
         run.model.require_backward_grad_sync = True
         run.check(run.feed(first + 1), run.plain_update(run.joined([first, first + 1])))
-        # Only the first call has any, with which the ranks compare their settings and engines.
-        assert [size for name, size in collectives.seen if name == "allreduce"] == ([] if first else [32, 32])
+        # Only the first call has any, with which the ranks compare their settings.
+        assert [size for name, size in collectives.seen if name == "allreduce"] == ([] if first else [32])
 
 
 def test_other_combinations_that_cannot_be_right_are_refused():

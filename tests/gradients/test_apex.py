@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import StepLR
 
 from ampstep import EMA, CheckpointError, ClipNorm, Hook, OptimizerStep, UnsupportedError, cast_model
 from tests.gradients.apex_double import LEVELS, amp_module, as_modules, double
-from tests.support import assert_same, gradient, poisoned, snapshot, through_a_file, weights
+from tests.support import assert_same, gradient, poisoned, snapshot, through_a_file, weights, without_masters
 
 every_level = pytest.mark.parametrize("level", LEVELS)
 dynamic_levels = pytest.mark.parametrize("level", ["O1", "O2"])
@@ -368,7 +368,10 @@ def test_adams_state_leaves_apex_in_fp32(amp, level, mode):
     step.load_state_dict(saved[1])
     model.load_state_dict(saved[0])
     state = {key: {name: t.float() for name, t in each.items()} for key, each in before["optimizer"]["state"].items()}
-    assert_same([weights(step), optimizer.state_dict()["state"]], [[w.float() for w in before["masters"]], state])
+    assert_same(
+        [weights(step), without_masters(optimizer.state_dict())["state"]],
+        [[w.float() for w in before["masters"]], state],
+    )
 
 
 def test_checkpoints_without_a_meaning_are_refused(amp):

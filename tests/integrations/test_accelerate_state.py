@@ -12,7 +12,7 @@ from ampstep.integrations.accelerate import prepare_step
 from ampstep.storage import packs
 from tests.integrations.accelerate_runs import STORAGES, Ours, Stock, assert_follows, masters
 from tests.memory import Alive
-from tests.support import assert_same
+from tests.support import assert_same, without_masters
 
 pytestmark = pytest.mark.cpu_only
 
@@ -62,7 +62,7 @@ def test_nothing_stays_mapped_to_the_files(dtype, tmp_path):
 def test_a_script_without_the_step_resumes_its_folder(storage, tmp_path):
     ours = Ours(storage).train(0, 5).save(tmp_path)
     stock = Stock(seed=1).load(tmp_path)
-    assert_same(stock.optimizer.state_dict(), ours.optimizer.state_dict())
+    assert_same(stock.optimizer.state_dict(), without_masters(ours.optimizer.state_dict()))
     assert_same(stock.model.first.detach(), ours.model.first.detach().float())
     before = stock.weights(), ours.weights()
     moved = stock.train(5, 10).weights() - before[0], ours.train(5, 10).weights() - before[1]
@@ -134,31 +134,18 @@ def test_refusals_change_nothing(tmp_path):
     assert_same(run.weights(), before)
 
 
-@pytest.mark.parametrize("then", ["trains", "is deleted"])
-@pytest.mark.parametrize("action", ["save", "load", "save both", "register", "save the masters", "save fp32"])
-def test_a_plain_step_warns_if_it_is_left_out(action, then, tmp_path, caplog):
-    Stock().train(0, 1).save(tmp_path / "plain")
-    run = Stock(torch.float32 if action == "save fp32" else torch.bfloat16)
-    step = OptimizerStep(run.optimizer, run.model)
-    step(run.model(0))
-    if action == "load":
-        run.load(tmp_path / "plain")
-    elif action == "register":  # It keeps the step alive.
-        run.accelerator.register_for_checkpointing(step)
-        run.save(tmp_path).load(tmp_path)
-    elif action == "save the masters":
-        with step.fp32_weights():
-            run.save(tmp_path)
-    else:
+@pytest.mark.parametrize("storage", STORAGES)
+def test_eight_resumes_with_a_plain_step_follow_fp32(storage, tmp_path, caplog):
+    for first in range(0, 16, 2):
+        run = Stock(torch.bfloat16)
+        step = OptimizerStep(run.optimizer, run.model, storage=storage)
+        if first:
+            run.load(tmp_path)
+        for index in (first, first + 1):
+            step(run.model(index))
         run.save(tmp_path)
-    if action == "save both":
-        torch.save(step.state_dict(), tmp_path / "step.pt")
-    if then == "trains":
-        step(run.model(1))
-    else:
-        del step
-        gc.collect()
-    assert ["prepare_step" in each for each in caplog.messages] == [True] * (action in ("save", "load"))
+    assert_follows(masters(step, run.model), Stock().train(0, 16).weights(), storage)
+    assert caplog.messages == []
 
 
 @pytest.mark.parametrize("storage", ["24/8", "32/16"])

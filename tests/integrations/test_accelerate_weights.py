@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from ampstep import OptimizerStep
 from ampstep.integrations.accelerate import prepare_step
 from tests.integrations.accelerate_runs import LR, STORAGES, Ours, Stock, Weights, assert_follows, flat, masters
-from tests.support import assert_same
+from tests.support import assert_same, without_masters
 
 pytestmark = pytest.mark.cpu_only
 each_storage = pytest.mark.parametrize("storage", STORAGES)
@@ -72,7 +72,7 @@ def test_preparing_an_optimizer_that_has_trained_keeps_its_state(storage, caplog
     step = OptimizerStep(optimizer, model, storage=storage)
     for index in range(3):
         step(model(index))
-    before = copy.deepcopy([masters(step, model), optimizer.state_dict()])
+    before = copy.deepcopy([masters(step, model), without_masters(optimizer.state_dict())])
     model, optimizer = accelerator.prepare(model, optimizer)
     after = prepare_step(accelerator, optimizer, model, storage=storage)
     with after.fp32_weights():

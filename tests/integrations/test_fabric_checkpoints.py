@@ -57,12 +57,14 @@ def test_save_and_load_in_mid_window(storage, keys, tmp_path, caplog):
     assert caplog.messages == []
 
 
-def test_saving_the_optimizer_without_the_step_warns_once(tmp_path, caplog):
-    run = TrueBf16(None)
-    for first in (0, 2):
-        run.fabric.save(tmp_path / "run.ckpt", {"model": run.model, "optimizer": run.wrapped})
-        run.train(first, first + 2)
-    assert ["the step in place of the optimizer" in each for each in caplog.messages] == [True]
+@each_storage
+def test_saving_the_optimizer_without_the_step_keeps_the_masters(storage, tmp_path, caplog):
+    run, resumed = TrueBf16(storage), TrueBf16(storage, seed=1)
+    expected = run.train(0, 4)
+    run.fabric.save(tmp_path / "run.ckpt", {"model": run.model, "optimizer": run.wrapped})
+    resumed.fabric.load(tmp_path / "run.ckpt", {"model": resumed.model, "optimizer": resumed.wrapped})
+    assert_same(masters(resumed.step, resumed.model), expected)
+    assert caplog.messages == []
 
 
 @each_storage

@@ -35,7 +35,7 @@ from tests.integrations.lightning_jobs import (
     stock,
     trainer_for,
 )
-from tests.support import assert_same
+from tests.support import assert_same, without_masters
 
 pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning"), pytest.mark.filterwarnings("ignore::FutureWarning")]
 with_each_storage = pytest.mark.parametrize("storage", STORAGES)
@@ -168,7 +168,7 @@ def test_stock_lightning_resumes_with_our_moments(storage, trainer, tmp_path):
     ours = fitted(trainer(plugins(storage)(), max_epochs=1), Slope(optimizer=torch.optim.AdamW))
     ours.trainer.save_checkpoint(tmp_path / "run.ckpt")
     resumed = fitted(trainer(None, max_epochs=1), Slope(optimizer=torch.optim.AdamW), ckpt_path=tmp_path / "run.ckpt")
-    assert_same(*(each.trainer.optimizers[0].state_dict()["state"] for each in (resumed, ours)))
+    assert_same(*(without_masters(each.trainer.optimizers[0].state_dict())["state"] for each in (resumed, ours)))
 
 
 @with_each_storage

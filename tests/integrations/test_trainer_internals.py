@@ -34,7 +34,6 @@ def test_the_stock_trainer_calls_each_in_this_order(tmp_path):
     assert calls == [
         "_load_from_checkpoint",
         "_inner_training_loop",
-        "_load_callback_state",
         "_prepare_for_training",
         "_load_optimizer_and_scheduler",
         "_clip_grad_norm",

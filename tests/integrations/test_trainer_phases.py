@@ -82,40 +82,42 @@ def test_a_phase_with_something_new(new, storage, tmp_path):
 
 
 @each_storage
-def test_a_frozen_weight_keeps_its_master_while_the_optimizer_has_it(storage, tmp_path, caplog):
+def test_a_frozen_weight_keeps_its_master_even_if_the_optimizer_lacks_it(storage, tmp_path, caplog):
     trainer = trainer_on(Line(), tmp_path, storage)
     trainer.train()
     trainer.model.second.requires_grad_(False)
     trainer.train()
     assert_at(trainer, 0.998, 0.999)
-    assert "low bits" not in caplog.text
     trainer.optimizer = None
     trainer.train()
-    assert_at(trainer, 0.997, 1.0)
-    assert "lose their masters' low bits: second." in caplog.text
+    assert_at(trainer, 0.997, 0.999)
+    trainer.model.second.requires_grad_(True)
+    trainer.optimizer = None
+    trainer.train()
+    assert_at(trainer, 0.996, 0.998)
+    assert "low bits" not in caplog.text
 
 
 @each_storage
 def test_a_load_between_two_calls_leaves_no_low_bits_of_the_first(storage, tmp_path):
     trainer = trainer_on(Line(), tmp_path, storage)
     trainer.train()
-    trainer.model.load_state_dict({"first": Line().first}, strict=False)
+    trainer.model.load_state_dict({"first": Line().first * 0.75}, strict=False)
     trainer.train()
-    assert_at(trainer, 0.999, 0.998)
-    with trainer.step.fp32_weights():
-        trainer.model.load_state_dict({name: torch.full((8,), 1.003) for name in ("first", "second")})
+    assert_at(trainer, 0.749, 0.998)
+    trainer.model.load_state_dict({name: torch.full((8,), 1.003) for name in ("first", "second")})
     trainer.train()
     assert_at(trainer, 1.002)
 
 
 @each_storage
-def test_a_deleted_trainer_takes_its_masters_with_it(storage, tmp_path):
+def test_a_deleted_trainer_leaves_its_masters_with_the_model(storage, tmp_path):
     trainer = trainer_on(model := Line(), tmp_path, storage)
     trainer.train()
     assert pickle.loads(pickle.dumps(model)).first[0] == copy.deepcopy(model).first[0] == 1
     del trainer
     (trainer := trainer_on(model, tmp_path, storage)).train()
-    assert_at(trainer, 0.999)
+    assert_at(trainer, 0.998)
 
 
 def test_an_optimizer_that_passes_to_a_new_trainer_keeps_its_fp32_state(tmp_path):
@@ -232,29 +234,30 @@ def test_a_best_model_without_masters_gets_no_low_bits(cause, storage, tmp_path,
 
 
 @each_storage
-@pytest.mark.parametrize("writer", ["the stock Trainer", "save_only_model", "a copied file"])
+@pytest.mark.parametrize("writer", ["the stock Trainer", "a copied file"])
 def test_the_file_of_an_earlier_run_is_noticed(writer, storage, tmp_path, caplog):
     """Both runs leave weights of exactly 1.0 in the folder, so the weights cannot tell them apart."""
     file = tmp_path / "checkpoint-2" / "ampstep.pt"
     trainer_on(Line(), tmp_path, storage, step={"hooks": [EMA(0.5)]}, max_steps=2, **SAVING).train()
-    earlier, only = file.read_bytes(), writer == "save_only_model"
+    earlier = file.read_bytes()
     if writer == "the stock Trainer":
         build(transformers.Trainer, tmp_path, Line(), max_steps=2, **SLOWLY, **SAVING).train()
     else:
-        trainer_on(Line(), tmp_path, storage, max_steps=2, save_only_model=only, **SAVING).train()
+        trainer_on(Line(), tmp_path, storage, max_steps=2, **SAVING).train()
         file.write_bytes(earlier)
     trainer = trainer_on(Line(), tmp_path, storage, step={"hooks": [ema := EMA(0.5)]})
     trainer.train(resume_from_checkpoint=True)
     assert_at(trainer, 0.9994)
-    assert average_of(ema) == average_after(3) and "ampstep.pt is ignored" in caplog.text
+    assert average_of(ema) == average_after(3) and "so it is ignored" in caplog.text
 
 
 @each_storage
-def test_a_checkpoint_without_marks_as_earlier_releases_saved_it(storage, tmp_path):
+def test_a_checkpoint_as_release_0_3_0_saved_it(storage, tmp_path):
     trainer_on(Line(), tmp_path, storage, max_steps=2, **SAVING).train()
     file, record = (tmp_path / "checkpoint-2" / name for name in ("ampstep.pt", "trainer_state.json"))
     state, trainers = torch.load(file), json.loads(record.read_text())
-    del state["ampstep_save"], trainers["stateful_callbacks"]["ampstep_save"]
+    del state["saved_with"]
+    state["ampstep_save"] = trainers["stateful_callbacks"]["ampstep_save"] = "a mark"
     torch.save(state, file)
     record.write_text(json.dumps(trainers))
     (trainer := trainer_on(Line(), tmp_path, storage)).train(resume_from_checkpoint=True)

@@ -4,7 +4,6 @@ Each is a function of pytest's `monkeypatch`. Unlike the tests that find them, t
 """
 
 import contextlib
-from weakref import WeakValueDictionary
 
 import torch
 
@@ -26,8 +25,8 @@ from ampstep.tensors.merging import Merge
 from ampstep.update.micro_batches import MicroBatches
 from ampstep.update.pipeline import Pipeline
 from ampstep.update.updater import Updater
-from ampstep.weights import fp32_state, master, placement, resuming
-from ampstep.weights.model_weights import ModelWeights
+from ampstep.weights import low_bits, masters, placement, wide_state
+from ampstep.weights.step_weights import StepWeights
 
 BUGS = {}
 
@@ -65,7 +64,7 @@ def decay_on_a_skip(patch):
             for slot in parameters.slots:
                 if slot.master is not None and not slot.split_bits:
                     share = 1 - kept_share(parameters.groups[slot.group], rates[slot.group])
-                    slot.target.mul_(1 - share * 1e-3)  # Too little to show in 16 bits.
+                    slot.optimized.mul_(1 - share * 1e-3)  # Too little to show in 16 bits.
         return conclude(pipeline, step, decision)
 
 
@@ -130,7 +129,7 @@ def scheduler_moves_on_a_skip(patch):
 
 @planted("bf16-master", "torch")
 def edit_misses_the_master(patch):
-    patch.setattr(ModelWeights, "_adopt_edits", lambda owner, *_: None)
+    patch.setattr(StepWeights, "_adopt_edits", lambda owner, *_: None)
 
 
 @planted("fp16-master", "torch")
@@ -150,20 +149,21 @@ def aliases_have_a_master_each(patch):
 
 @planted("fp16-master", "numba")
 def steps_have_a_master_each(patch):
-    patch.setattr(master, "_masters", type("Forgetful", (WeakValueDictionary,), {"__setitem__": lambda *_: None})())
+    patch.setattr(masters, "keep", lambda weight: masters.Kept())
 
 
 @planted("bf16-master", "numba")
 def a_call_between_the_loads_loses_the_low_bits(patch):
-    @around(patch, ModelWeights, "hand_out_masters")
+    @around(patch, StepWeights, "hand_out_masters")
     def _(hand_out_masters, owner):
         hand_out_masters(owner)
-        resuming.end(owner._parameters.slots, owner._log)
+        for slot in owner._parameters.slots:
+            low_bits.before_update(slot.parameter)
 
 
 @planted("fp16-master", "numba")
 def masters_rebuilt_from_16_bits_on_load(patch):
-    @around(patch, ModelWeights, "load_masters")
+    @around(patch, StepWeights, "load_masters")
     def _(load_masters, owner, saved):
         for each in filter(None, saved.values()):
             each.values = each.values.to(each.dtype).float()
@@ -172,7 +172,7 @@ def masters_rebuilt_from_16_bits_on_load(patch):
 
 @planted("bf16-master", "torch")
 def optimizer_state_rounded_on_load(patch):
-    patch.setattr(fp32_state, "_unround", lambda loaded, saved, dtype: None)
+    patch.setattr(wide_state, "_unround", lambda loaded, saved, dtype: None)
 
 
 @planted("fp16", "numba")

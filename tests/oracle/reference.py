@@ -32,6 +32,11 @@ class Weight:
             self._rounding = value, bits, np.asarray(in_model)
         return self._rounding[2]
 
+    def load(self, new):
+        """Other values replace the whole master."""
+        if (new != self.in_model()).any():
+            self.value, self.edited = np.array(new), True
+
     def edit(self, new):
         old = self.in_model()
         self.value = (

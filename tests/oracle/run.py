@@ -251,7 +251,7 @@ class Run:
             new = np.where(new == 0, old, new)  # Whether low bits outlast a weight of 0 is left open.
         if name == "matrix" and how in LAYOUTS and self.aliased:  # New `.data` parts the two.
             self.reference.weights["alias"] = self.reference.weights["alias"].on_its_own()
-        weight.edit(new)
+        (weight.load if how == "load_state_dict" else weight.edit)(new)
         if how == "gaps" and self.subject.engine not in ("auto", "torch"):
             how = "other_strides"
         tensor = torch.tensor(new, dtype=p.dtype)

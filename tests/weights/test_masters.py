@@ -5,7 +5,17 @@ import torch
 from torch.optim import SGD, AdamW
 
 from ampstep import AmpStepError, Hook
-from tests.support import MASTER_MODES, assert_same, gradient, make_step, mlp, mlp_loss, parameter, weights
+from tests.support import (
+    MASTER_MODES,
+    assert_same,
+    gradient,
+    make_step,
+    mlp,
+    mlp_loss,
+    parameter,
+    weights,
+    without_masters,
+)
 
 pytestmark = pytest.mark.parametrize("mode", MASTER_MODES)
 
@@ -35,10 +45,11 @@ EDITS = {
 def test_an_edit_reaches_the_master_and_other_elements_keep_their_low_bits(mode, engine, edit, looks_first):
     p, model, step = with_low_bits(mode, engine)
     EDITS[edit](p, model)
+    kept = 0 if edit == "load_state_dict" else LOW_BIT  # Loading other values replaces the whole master.
     if looks_first:
-        assert weights(step)[0].tolist() == [3, 1 - LOW_BIT]
+        assert weights(step)[0].tolist() == [3, 1 - kept]
     step(gradient(p, 1))
-    assert weights(step)[0].tolist() == [3 - LOW_BIT, 1 - 2 * LOW_BIT]
+    assert weights(step)[0].tolist() == [3 - LOW_BIT, 1 - kept - LOW_BIT]
 
 
 @pytest.mark.parametrize("method", ["before_update", "after_update"])
@@ -84,7 +95,7 @@ def test_the_optimizers_own_load_state_dict_keeps_fp32(mode, engine):
     saved = copy.deepcopy(optimizer.state_dict())
     step(mlp_loss(step, model, 1))
     optimizer.load_state_dict(saved)
-    assert_same(optimizer.state_dict(), saved)
+    assert_same(without_masters(optimizer.state_dict()), without_masters(saved))
 
 
 def test_fp32_weights_go_out_and_in_at_full_precision(mode, engine):

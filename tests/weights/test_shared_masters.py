@@ -168,7 +168,7 @@ def test_two_steps_add_up_their_small_updates(mode, engine, moves):
     assert p.item() == torch.tensor(1 - 301 * LOW_BIT).to(p.dtype).item()
 
 
-def test_a_master_lives_as_long_as_any_of_its_steps(mode, engine):
+def test_a_master_lives_as_long_as_its_weight(mode, engine):
     p, first, second = two_steps(mode, engine)
     memory = weakref.ref(next(first.named_parameters())[1].untyped_storage())
     del first
@@ -176,7 +176,9 @@ def test_a_master_lives_as_long_as_any_of_its_steps(mode, engine):
     second(gradient(p, 1))
     assert low_bits(second) == 2
     del second
-    gc.collect()
+    assert (memory() is not None) == p.is_cpu
+    assert low_bits(make_step(SGD([p]), mode=mode, engine=engine)) == 2
+    del p
     assert memory() is None
 
 
@@ -240,11 +242,11 @@ def test_building_a_second_step_keeps_an_edit_of_the_firsts_master(mode, engine)
     assert p.item() == 5
 
 
-def test_a_step_that_is_gone_passes_nothing_on_through_its_hook(mode, engine):
+def test_a_step_that_only_its_hook_keeps_passes_its_masters_on(mode, engine):
     ema = EMA(0.5)
     p = two_steps(mode, engine, hooks=[ema])[0]
     gc.collect()
-    assert low_bits(make_step(SGD([p]), mode=mode, engine=engine)) == 0
+    assert low_bits(make_step(SGD([p]), mode=mode, engine=engine)) == 1
 
 
 def test_an_edit_of_one_views_master_leaves_an_edit_of_the_other_view(mode):

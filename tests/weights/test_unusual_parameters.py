@@ -37,7 +37,8 @@ def test_a_parameter_can_be_swapped(mode, engine, how, device):
         else:
             model.to(device)[0].data[0] = 3
     step(gradient(model[0], 1))
-    assert weights(step)[0].tolist() == [3 - LOW_BIT, 1 - 2 * LOW_BIT]
+    is_replaced = how == "load_state_dict" and mode.endswith("master")
+    assert weights(step)[0].tolist() == [3 - LOW_BIT, 1 - (1 if is_replaced else 2) * LOW_BIT]
 
 
 def lazy_run(mode, engine="torch"):

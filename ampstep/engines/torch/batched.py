@@ -1,8 +1,9 @@
-"""Compact storage for an optimizer that has no rule. Its own `step()` runs on one widened batch at a time."""
+"""Running an optimizer's own `step()` on fp32 masters, moments and gradients. Compact ones are widened in batches."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Protocol
 
 import torch
@@ -10,142 +11,175 @@ from torch import Tensor
 
 from ampstep.compat.inference import outside_inference_mode
 from ampstep.compat.torch_internals import local
+from ampstep.engines import optimizer_state
 from ampstep.engines.base import Update
+from ampstep.engines.plan import formulas_of
+from ampstep.engines.rules import RULE_OF
 from ampstep.engines.torch import engine as torch_engine
+from ampstep.engines.torch import stretches
 from ampstep.engines.torch.groups import in_parts
 from ampstep.engines.torch.scratch import Scratch
 from ampstep.gradients.closed_window import Gradients, widened
-from ampstep.storage.conversions import Conversion
-from ampstep.storage.keys import keys_for
+from ampstep.storage.conversions import Conversion, SmallBatch, Workspace
 from ampstep.storage.moments import Moment, show_values
-from ampstep.storage.split import alike, in_order_of
-from ampstep.tensors import layout, multi_tensor
+from ampstep.storage.split import in_order_of
+from ampstep.tensors import multi_tensor
+from ampstep.tensors.batches import Piece, batches
+from ampstep.tensors.layout import has_formats, is_dense, same_order
 from ampstep.tensors.merging import Merge, Merger
-from ampstep.tensors.tables import FP32, KINDS, Table
-from ampstep.weights.parameters import ParameterSet, Slot, masters_of
-from ampstep.weights.swapping import keep_replacements
+from ampstep.tensors.tables import FP32
+from ampstep.weights.parameters import Slot, in_shares, keys_of
+from ampstep.weights.step_weights import StepWeights
 
-BATCHES = 64
 SMALLEST_BATCH = 2**20
-"""A batch has at least this many elements, since each call of `step()` has a cost of its own."""
-
-Kinds = Callable[[Slot], dict[str, int]]
-"""Gives the format of each of a slot's moments."""
+"""A batch may always have this many elements, since each call of `step()` has a cost of its own."""
+STRETCH = {"cpu": 2**19, "other": 2**22}
+"""The most elements in a batch of an optimizer that has a rule. That is elementwise, so longer tensors are cut."""
 
 
 class Converter(Merger, Protocol):
-    def convert(self, conversion: Conversion, batch: object = None) -> None:
+    def convert(self, conversion: Conversion, batch: object, small: SmallBatch | None) -> None:
         """Runs `conversion`. `batch` names lists that recur, so that an engine can keep tables for each."""
 
 
-def shares_memory(parameters: ParameterSet, slots: Sequence[Slot]) -> bool:
-    """Whether any of `slots` overlaps another weight. Batches would change the order of their updates."""
-    wanted = set(slots)
-    trained = [slot for slot in parameters.slots if slot in wanted or slot.source.requires_grad]
-    overlaps = layout.overlapping([local(slot.parameter) for slot in trained])
-    return any(trained[index] in wanted for indices in overlaps for index in indices)
+@dataclass(frozen=True)
+class OwnSteps:
+    """Runs the optimizers that no kernel stands in for."""
+
+    engines: Converter
+    weights: StepWeights
+    kinds: Callable[[Slot], dict[str, int]]
+    """Gives the format of each of a slot's moments."""
+
+    def apply_at_once(self, update: Update) -> None:
+        """Calls each `step()` once, with all of its parameters in fp32. The gradients must be editable."""
+        used = set(update.gradients.slots)
+        slots = [slot for slot in update.parameters.slots_of(update.optimizers) if slot in used or not slot.split_bits]
+        _Batch(self, update, Scratch([]), None).run(slots, update.gradients)
+
+    @outside_inference_mode
+    def apply_in_batches(self, update: Update) -> None:
+        """Runs one optimizer, and frees each gradient when it has been widened."""
+        (optimizer,), parameters = update.optimizers, update.parameters
+        gradients = dict(zip(update.gradients.slots, update.gradients.tensors, strict=True))
+        update.gradients.tensors.clear()
+        whole, pieces = _divided(update, gradients)
+        fresh = optimizer_state.complete(parameters, list(dict(pieces)), formulas_of(update)) if pieces else set()
+        groups = parameters.group_indices[optimizer]
+        scratch = Scratch(
+            [[room for slot in each for room in self._rooms(slot, local(slot.parameter).numel())] for each in whole]
+            + [self._rooms(slot, piece.size) for slot, piece in pieces]
+        )
+        with in_parts(optimizer) as show:
+
+            def run(slots: list[Slot], tensors: list[Tensor], name: object) -> None:
+                scratch.clear()
+                batch = _Batch(self, update, scratch, (groups.start, name))
+                batch.run(slots, Gradients(slots, batch.widened(tensors)))
+
+            for number, slots in enumerate(whole):
+                show([[slot.parameter for slot in slots if slot.group == group] for group in groups])
+                run(slots, [gradients.pop(slot) for slot in slots], number)
+            for slot, piece in pieces:
+                is_last = piece.start + piece.size == gradients[slot].numel()
+                gradient = gradients.pop(slot) if is_last else gradients[slot]
+                with stretches.stretch(parameters, slot, piece) as part:
+                    # SGD takes its first gradient undamped. It cannot tell that from a buffer that is all zeros.
+                    options = {"dampening": 0} if slot in fresh and "dampening" in optimizer.defaults else {}
+                    show([[part.parameter] * (slot.group == group) for group in groups], **options)
+                    run([part], [stretches.gradient_of(gradient, piece)], piece[2:])
+                # Autograd must notice that weights it has saved were overwritten.
+                torch.autograd.graph.increment_version(slot.parameter)
+
+    def _rooms(self, slot: Slot, size: int) -> list[tuple[torch.device, int]]:
+        """Room for each fp32 tensor that a batch needs of the slot: its gradient, its master and its moments."""
+        copies = 1 + bool(slot.split_bits) + sum(kind != FP32 for kind in self.kinds(slot).values())
+        return [(local(slot.parameter).device, size)] * copies
 
 
-def batches_of(slots: Sequence[Slot]) -> list[list[int]]:
-    """The indices of each batch. It goes by whole sizes, not by shards, so all ranks find the same batches."""
-    sizes = [slot.parameter.numel() for slot in slots]
-    bound = max(sum(sizes) / BATCHES, SMALLEST_BATCH)
-    batches: list[list[int]] = []
-    waiting, total = [], 0
-    for index, size in enumerate(sizes):
-        if size >= bound:
-            batches.append([index])
-            continue
-        waiting.append(index)
-        if (total := total + size) >= bound:
-            batches.append(waiting)
-            waiting, total = [], 0
-    return [*batches, waiting] if waiting or not batches else batches
+def _stretch_for(update: Update) -> int:
+    return STRETCH.get(local(update.parameters.slots[0].parameter).device.type, STRETCH["other"])
 
 
-@outside_inference_mode
-def apply(update: Update, engines: Converter, kinds: Kinds) -> None:
-    """Runs one optimizer, and frees each gradient when it has been widened. Whole masters must be swapped in."""
-    (optimizer,), slots = update.optimizers, update.gradients.slots
-    gradients = dict(zip(slots, update.gradients.tensors, strict=True))
-    update.gradients.tensors.clear()
-    batches = [[slots[index] for index in indices] for indices in batches_of(slots)]
-    groups = update.parameters.group_indices[optimizer]
-    scratch = Scratch([[like for slot in each for like in _fp32_copies(slot, kinds)] for each in batches])
-    with in_parts(optimizer) as show:
-        for number, members in enumerate(batches):
-            scratch.clear()
-            show([[slot.parameter for slot in members if slot.group == group] for group in groups])
-            _Batch(update, members, engines, scratch, (groups.start, number)).run(gradients, kinds)
+def _divided(update: Update, gradients: dict[Slot, Tensor]) -> tuple[list[list[Slot]], list[tuple[Slot, Piece]]]:
+    """The batches of whole tensors, and the stretches that are each a batch."""
+    slots = list(gradients)
+    if not slots or type(update.optimizers[0]) not in RULE_OF:
+        return in_shares(slots, SMALLEST_BATCH) or [[]], []
+    formulas, whole, pieces = formulas_of(update), [], []
+    for batch in batches((local(slot.parameter).numel() for slot in slots), _stretch_for(update), cuts=True):
+        slot = slots[batch[0].tensor]
+        weight, gradient, state = local(slot.parameter), gradients[slot], update.parameters.state_of(slot)
+        if (
+            batch[0].size < weight.numel()
+            and all(has_formats(each) and is_dense(each) for each in (weight, gradient))
+            and same_order(gradient, weight)
+            and not optimizer_state.why_unsupported(state, slot, formulas[slot.group])
+        ):
+            pieces.append((slot, batch[0]))
+        elif batch[0].start == 0:
+            whole.append([slots[piece.tensor] for piece in batch])
+    return whole, pieces
 
 
-def _fp32_copies(slot: Slot, kinds: Kinds) -> list[Tensor]:
-    """The weight once for each fp32 tensor of its size that a batch needs: its gradient, its master and its moments."""
-    return [local(slot.parameter)] * (1 + bool(slot.split_bits) + sum(kind != FP32 for kind in kinds(slot).values()))
+class _Batch(Workspace):
+    """One call of each optimizer's `step()`. Its launches go by the formats that it has, and not by its tensors."""
 
+    def __init__(self, steps: OwnSteps, update: Update, scratch: Scratch, name: object) -> None:
+        self._steps, self._engines, self._update, self._scratch, self._name = (
+            steps,
+            steps.engines,
+            update,
+            scratch,
+            name,
+        )
+        self._conversions = 0
+        is_small = name is not None and type(update.optimizers[0]) in RULE_OF
+        self._small = SmallBatch(_stretch_for(update), {}) if is_small else None
 
-class _Batch:
-    """The slots of one call of `step()`. Its launches go by the formats that they have, and not by their number."""
-
-    def __init__(self, update: Update, slots: list[Slot], engines: Converter, scratch: Scratch, name: object) -> None:
-        self._update, self._slots, self._engines, self._scratch, self._name = update, slots, engines, scratch, name
-
-    def run(self, gradients: dict[Slot, Tensor], kinds: Kinds) -> None:
-        with torch.no_grad():
-            wide = self._widened([gradients.pop(slot) for slot in self._slots])
-        with self._wide_masters(), self._wide_moments(kinds):
+    def run(self, slots: Sequence[Slot], gradients: Gradients) -> None:
+        update = replace(self._update, gradients=gradients)
+        compact = [slot for slot in gradients.slots if slot.storage is not None]
+        with self._steps.weights.masters_swapped_in(slots, self, update.seed), self._wide_moments(compact):
             try:
-                torch_engine.apply(replace(self._update, gradients=Gradients(self._slots, wide)))
+                torch_engine.apply(update)
             finally:
-                for slot in self._slots:
+                for slot in gradients.slots:
                     slot.parameter.grad = None
-                self._update.parameters.restore_grad_dtypes()
+                update.parameters.restore_grad_dtypes()
 
-    def _widened(self, gradients: list[Tensor]) -> list[Tensor]:
+    def like(self, tensor: Tensor) -> Tensor:
+        return self._scratch.like(tensor)
+
+    @torch.no_grad()
+    def convert(self, conversion: Conversion) -> None:
+        self._conversions += 1
+        if any(map(Tensor.numel, conversion.wide)):
+            self._engines.convert(conversion, (self._name, self._conversions), self._small)
+
+    @torch.no_grad()
+    def widened(self, gradients: list[Tensor]) -> list[Tensor]:
         """Copies that the optimizer may edit. The gradients themselves may be borrowed, or share memory."""
-        plain = [each for each in gradients if _is_plain(each)]
+        fits = [has_formats(each) and is_dense(each) for each in gradients]
+        plain = list(compress(gradients, fits))
         copies = list(map(self._scratch.like, plain))
         for indices in multi_tensor.indices_by_kind(plain):
-            wide, narrow = [copies[i] for i in indices], [plain[i] for i in indices]
+            targets, narrow = [copies[i] for i in indices], [plain[i] for i in indices]
             if narrow[0].dtype is torch.float32:
-                multi_tensor.copy_(wide, narrow)
+                multi_tensor.copy_(targets, narrow)
             else:
-                self._engines.merge(Merge.COPY, wide, narrow, (self._name, narrow[0].dtype, narrow[0].device))
+                self._engines.merge(Merge.COPY, targets, narrow, (self._name, narrow[0].dtype, narrow[0].device))
         found = iter(copies)
-        return [next(found) if _is_plain(each) else widened(each).clone() for each in gradients]
+        wide = [next(found) if fit else widened(each).clone() for each, fit in zip(gradients, fits, strict=True)]
+        gradients.clear()
+        return wide
 
     @contextmanager
-    def _wide_masters(self) -> Iterator[None]:
-        sets = [
-            (members, split, list(map(self._scratch.like, split.weights)))
-            for members, split in alike([slot for slot in self._slots if slot.split_bits])
-        ]
-        for _, split, wide in sets:
-            self._convert(Conversion.of_masters(split, wide))
-        masters = masters_of(slot for members, _, _ in sets for slot in members)
-        try:
-            for members, _, wide in sets:
-                for slot, master, values in zip(members, masters_of(members), wide, strict=True):
-                    master.values = slot.distributed(values)
-                    master.swap_in()
-            yield
-            keep_replacements(masters)
-        finally:
-            for master in masters:
-                if master.is_swapped_in:
-                    master.swap_out()
-                master.values = None
-            for members, split, wide in sets:
-                self._convert(Conversion.of_masters(split, wide, self._keys(members)))
-            # Autograd must notice that weights it has saved were overwritten.
-            torch.autograd.graph.increment_version([master.weight for master in masters])
-
-    @contextmanager
-    def _wide_moments(self, kinds: Kinds) -> Iterator[None]:
+    def _wide_moments(self, slots: Sequence[Slot]) -> Iterator[None]:
         state_of = self._update.parameters.state_of
         sets: dict[tuple[str, int, torch.device], list[Slot]] = {}
-        for slot in self._slots:
-            for key, kind in kinds(slot).items():
+        for slot in slots:
+            for key, kind in self._steps.kinds(slot).items():
                 if kind != FP32:
                     sets.setdefault((key, kind, local(slot.parameter).device), []).append(slot)
         stored: dict[tuple[Slot, str], Moment] = {}
@@ -154,7 +188,7 @@ class _Batch:
                 found = {slot: each for slot in members if (each := Moment.find(state_of(slot), key)) is not None}
                 found = {slot: _dense(each) for slot, each in found.items() if each.kind == kind}
                 if wide := [self._scratch.like(each.values) for each in found.values()]:
-                    self._convert(Conversion.of_moments(list(found.values()), wide), key)
+                    self.convert(Conversion.of_moments(list(found.values()), wide))
                 for (slot, moment), values in zip(found.items(), wide, strict=True):
                     stored[slot, key] = moment
                     Moment(values).put(state_of(slot), key, slot)
@@ -173,24 +207,11 @@ class _Batch:
                 moments.append(stored.get((slot, key)) or Moment.empty(like, kind))
                 wide.append(in_order_of(moments[-1].values, found.values.detach()))
         if slots:
-            self._convert(Conversion.of_moments(moments, wide, self._keys(slots)), key)
+            self.convert(Conversion.of_moments(moments, wide, keys_of(self._update.seed, slots)))
         for slot, moment in zip(slots, moments, strict=True):
             moment.put(parameters.state_of(slot), key, slot)
             show_values(parameters.owners[slot.group], slot)
 
-    def _keys(self, slots: Sequence[Slot]) -> Table:
-        return keys_for(self._update.seed, [slot.position for slot in slots])
-
-    def _convert(self, conversion: Conversion, key: str = "") -> None:
-        if any(map(Tensor.numel, conversion.wide)):
-            with torch.no_grad():
-                self._engines.convert(conversion, (self._name, key, conversion.variant, conversion.wide[0].device))
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    is_strided = type(tensor) is Tensor and tensor.layout is torch.strided
-    return is_strided and tensor.dtype in KINDS and layout.is_dense(tensor) and not tensor.is_neg()
-
 
 def _dense(moment: Moment) -> Moment:
-    return moment if layout.is_dense(moment.values) else Moment(moment.values.contiguous())
+    return moment if is_dense(moment.values) else Moment(moment.values.contiguous())

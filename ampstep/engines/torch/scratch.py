@@ -11,14 +11,14 @@ _ALIGNMENT = 128
 
 
 class Scratch:
-    """Has room on each device for the largest of `batches`. It is freed before the next forward pass."""
+    """Has room on each device for the largest of `batches`, which list sizes. It lasts for one update."""
 
-    def __init__(self, batches: Sequence[Sequence[Tensor]]) -> None:
+    def __init__(self, batches: Sequence[Sequence[tuple[torch.device, int]]]) -> None:
         largest: Counter[torch.device] = Counter()
         for batch in batches:
             sizes: Counter[torch.device] = Counter()
-            for tensor in batch:
-                sizes[tensor.device] += _room_for(tensor)
+            for device, size in batch:
+                sizes[device] += _room_for(size)
             largest |= sizes
         self._memory = {
             device: torch.empty(size, dtype=torch.float32, device=device) for device, size in largest.items()
@@ -31,12 +31,12 @@ class Scratch:
     def like(self, tensor: Tensor) -> Tensor:
         """An fp32 tensor without values that is laid out like a dense one."""
         device, start = tensor.device, self._used[tensor.device]
-        memory, end = self._memory.get(device), start + _room_for(tensor)
+        memory, end = self._memory.get(device), start + _room_for(tensor.numel())
         if memory is None or end > len(memory):
             return torch.empty_strided(tensor.shape, tensor.stride(), dtype=torch.float32, device=device)
         self._used[device] = end
         return memory.as_strided(tensor.shape, tensor.stride(), start)
 
 
-def _room_for(tensor: Tensor) -> int:
-    return -(-tensor.numel() // _ALIGNMENT) * _ALIGNMENT
+def _room_for(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ampstep.compat.inference import outside_inference_mode
+from ampstep.tensors.batches import batches
 from ampstep.tensors.layout import stretch_of
 
 # A block has at most this many elements. On a CPU it then stays in the cache between its passes, and on a GPU its
@@ -80,19 +81,12 @@ def blocks_of(like: Sequence[Tensor], indices: Sequence[int], scratch: Scratch) 
     """Blocks that cover the dense tensors at `indices`. Empty tensors are left out."""
     capacity = CAPACITY[like[0].device.type]
     buffer = partial(scratch.buffer, like[0].device, min(capacity, sum(like[index].numel() for index in indices)))
-    blocks: list[Block] = []
-    packs: list[list[int]] = []
-    free = 0
     # Odd sizes come last, so that the others stay aligned without gaps between them.
-    for index in sorted(indices, key=lambda index: like[index].numel() % _ALIGNMENT != 0):
-        size = like[index].numel()
-        if size > capacity:
-            stretches = (range(start, min(start + capacity, size)) for start in range(0, size, capacity))
-            blocks += (Block([index], like, stretch, buffer) for stretch in stretches)
-        elif size:
-            if size > free:
-                packs.append([])
-                free = capacity
-            packs[-1].append(index)
-            free -= size
-    return blocks + [Block(pack, like, None, buffer) for pack in packs]
+    order = sorted((index for index in indices if like[index].numel()), key=lambda i: like[i].numel() % _ALIGNMENT != 0)
+    blocks = []
+    for batch in batches((like[index].numel() for index in order), capacity, cuts=True):
+        members, (_, start, size) = [order[piece.tensor] for piece in batch], batch[0]
+        blocks.append(
+            Block(members, like, range(start, start + size) if size < like[members[0]].numel() else None, buffer)
+        )
+    return blocks

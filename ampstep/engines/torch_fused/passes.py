@@ -59,7 +59,7 @@ class SecondPass:
 
     def _targets_and_weights(self) -> tuple[list[Tensor], list[Tensor]]:
         weights = self._parameters
-        targets = [slot.target for slot in self._slots] if self._mastered else weights
+        targets = [slot.optimized for slot in self._slots] if self._mastered else weights
         return (list(map(local, targets)), list(map(local, weights))) if self._sharded else (targets, weights)
 
     def edit_flags(self) -> Iterator[Tensor]:

@@ -4,7 +4,6 @@
 """
 
 import copy
-import hashlib
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -13,20 +12,17 @@ from functools import partial, update_wrapper
 from pathlib import Path
 from typing import Any
 
-import torch
 from accelerate import Accelerator
-from torch import Tensor
 from torch.optim import Optimizer
 
 from ampstep._log import Log
 from ampstep.checkpoint.checkpointer import checked_run
 from ampstep.compat import frameworks
 from ampstep.integrations.accelerate.prepared_step import PreparedStep
+from ampstep.integrations.files import read_step_file, unmap, write_step_file
 from ampstep.integrations.patching import intercepted
-from ampstep.integrations.step_file import STEP_FILE, read_step_file
 
 _ATTRIBUTE = "_ampstep_checkpoints"
-_SAVED_WITH = "saved_with"
 
 Folder = str | os.PathLike[str] | None
 
@@ -77,9 +73,7 @@ class Checkpoints:
                     states[number] = step.state_beside_optimizer(loads_exactly=True)
             folder = save(output_dir, *args, **kwargs)
             for number, state in states.items() if writes else ():
-                path = _file(Path(folder), STEP_FILE, number)
-                path.unlink(missing_ok=True)  # A run that has loaded the old file may still have it mapped.
-                torch.save(state | {_SAVED_WITH: _fingerprint(Path(folder), number)}, path)
+                write_step_file(state, folder, number)
         if is_sharded:
             accelerator.wait_for_everyone()
         return folder
@@ -104,7 +98,7 @@ class Checkpoints:
             return load(input_dir, load_kwargs, **kwargs)
         for step in self._steps.values():
             step.check_loadable()
-        states = {step: self._read(folder, number) for number, step in self._steps.items()}
+        states = {step: read_step_file(folder, number) for number, step in self._steps.items()}
         has_masters = {step: state is not None and _has_masters(state) for step, state in states.items()}
         with ExitStack() as stack:
             for step in states:
@@ -131,36 +125,6 @@ class Checkpoints:
         numbered = {int(found[0]): each for each in folders if (found := re.search(r"\d+", each.name))}
         return numbered[max(numbered)] if numbered else None
 
-    def _read(self, folder: Path, number: int) -> dict[str, Any] | None:
-        """A step's state, or `None` if a script without that step has saved the folder."""
-        if not (path := _file(folder, STEP_FILE, number)).exists():
-            return None
-        state: dict[str, Any] = read_step_file(path)
-        checked_run(state)
-        if state.get(_SAVED_WITH) == _fingerprint(folder, number):
-            return state
-        self._log.warn(
-            "earlier run",
-            f"{path} was not saved with the optimizer's file beside it, so it is ignored. The run goes on without the "
-            "masters' low bits and the hooks' state. Has a script without the step saved into that folder since?",
-        )
-        return None
-
-
-def _file(folder: Path, name: str, number: int) -> Path:
-    return folder / (name.replace(".", f"_{number}.") if number else name)
-
-
-def _fingerprint(folder: Path, number: int) -> str:
-    """Tells one save of an optimizer from another. Its file ends with checksums, and a sharded one's with an id."""
-    digest = hashlib.sha256()
-    for path in (_file(folder, "optimizer.bin", number), folder / f"optimizer_{number}" / ".metadata"):
-        if path.exists():
-            with path.open("rb") as file:
-                file.seek(max(0, path.stat().st_size - 2**16))
-                digest.update(file.read())
-    return digest.hexdigest()
-
 
 def _has_masters(state: Mapping[str, Any]) -> bool:
     return any(entry["master_for"] is not None for entry in checked_run(state)["parameters"])
@@ -173,10 +137,7 @@ def _load_unmapped(optimizer: Optimizer, load: Callable[[Any], None], state_dict
         load(copy.deepcopy(state_dict))
         return
     load(state_dict)
-    for state in bare.state.values():
-        for key, value in state.items() if isinstance(state, dict) else ():
-            if not isinstance(value, Tensor) or value.is_cpu:
-                state[key] = copy.deepcopy(value)
+    unmap([bare.state, bare.param_groups])
 
 
 def _load_a_copy(load: Callable[[Any], None], state_dict: Any) -> None:

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from ampstep.compat import lightning_internals
 from ampstep.compat.lightning_internals import average_of, callbacks_of
-from ampstep.integrations.lightning.exact_weights import exact
 from ampstep.tensors.precision import HALF_DTYPES
 from ampstep.weights.casting import cast_model
+from ampstep.weights.low_bits import exact_values, set_exact_values
 
 
 def average_exactly(trainer: Trainer) -> None:
@@ -67,10 +67,15 @@ class _ExactModel:
         self._model = model
 
     def parameters(self) -> Iterator[Tensor]:
-        return (exact(each).read() for each in self._model.parameters())
+        return (_wide(each) for each in self._model.parameters())
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
+
+
+def _wide(weight: Tensor) -> Tensor:
+    values = exact_values(weight)
+    return values.float() if values.dtype in HALF_DTYPES else values
 
 
 def _update(update: Callable[..., None], model: nn.Module) -> None:
@@ -83,7 +88,7 @@ def _update_swa(update: Callable[..., None], average: nn.Module, model: nn.Modul
 
 def _copy_parameters(source: nn.Module, model: nn.Module) -> None:
     for values, weight in zip(source.parameters(), model.parameters(), strict=False):
-        exact(weight).write(values.detach().clone())
+        set_exact_values(weight, values)
 
 
 def _pairs(callback: WeightAveraging, model: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
@@ -95,7 +100,7 @@ def _pairs(callback: WeightAveraging, model: nn.Module) -> Iterator[tuple[Tensor
 
 def _copy_average(callback: WeightAveraging, model: nn.Module) -> None:
     for values, weight in _pairs(callback, model):
-        exact(weight).write(values.detach().clone())
+        set_exact_values(weight, values)
 
 
 class _Swap:
@@ -108,9 +113,9 @@ class _Swap:
     def __call__(self, model: nn.Module) -> None:
         pairs = list(_pairs(self._callback, model))
         if self._own is None:
-            self._own = [exact(weight).read().to(values.device, copy=True) for values, weight in pairs]
+            self._own = [_wide(weight).to(values.device, copy=True) for values, weight in pairs]
             _copy_average(self._callback, model)
             return
         own, self._own = self._own, None
         for values, (_, weight) in zip(own, pairs, strict=True):
-            exact(weight).write(values)
+            set_exact_values(weight, values)

@@ -1,6 +1,6 @@
 """What the plugin adds to Lightning's saving and loading, so that neither loses the weights' low bits."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -8,23 +8,22 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import BaseFinetuning
 from torch import Tensor
 
 from ampstep.checkpoint.export import fp32_state_dict
-from ampstep.compat.lightning_internals import callbacks_of
-from ampstep.compat.torch_internals import is_dtensor, local
+from ampstep.compat.torch_internals import is_dtensor
 from ampstep.errors import CheckpointError
 from ampstep.integrations.lightning import averaging
 from ampstep.integrations.lightning.checkpoint_io import local_path
-from ampstep.integrations.lightning.exact_weights import exact, track
 from ampstep.integrations.patching import intercepted
 from ampstep.tensors.layout import place_of
 from ampstep.tensors.precision import HALF_DTYPES
 from ampstep.tensors.spill import spilled
-from ampstep.weights.saved_master import is_rounding
+from ampstep.weights import low_bits
+from ampstep.weights.kept import kept_with
 
 _FROZEN = "ampstep_frozen_weights"
+"""Where release 0.3.0 has saved the fp32 values of frozen weights."""
 
 
 def wrap_saving(trainer: Trainer) -> None:
@@ -50,21 +49,30 @@ def _save(
 
 
 def _widened(trainer: Trainer, folder: Path | None, state_dict: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """The model's state with trained weights in fp32, for a checkpoint that has no other place for their masters.
-
-    With a `folder`, the fp32 copies lie in a temporary file there.
-    """
+    """The model's state with its weights' low bits, for a checkpoint that has no other place for them."""
     state = state_dict()
-    trained = {
+    _widen(trainer, state, (), folder)
+    return state
+
+
+def widen_frozen(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """The step's state lacks what a cast has rounded away from the weights that its optimizer does not have."""
+    ours = {each for optimizer in trainer.optimizers for group in optimizer.param_groups for each in group["params"]}
+    _widen(trainer, checkpoint.get("state_dict", {}), ours, None)
+
+
+def _widen(trainer: Trainer, state: dict[str, Any], but: Container[Tensor], folder: Path | None) -> None:
+    """Puts the weights that have low bits into `state` in fp32. With a `folder`, those lie in a file there."""
+    wanted = {
         name: weight
         for name, weight in _half_weights(trainer).items()
-        if trainer.is_global_zero and exact(weight).master is not None and _is_same(state.get(name), weight)
+        if trainer.is_global_zero and weight not in but and _is_same(state.get(name), weight)
+        if (kept := kept_with(weight)) and (kept.unrounded is not None or (not but and kept.stored is not None))
     }
-    if weights := list(dict.fromkeys(trained.values())):
-        copies = (exact(each).read().cpu() for each in weights)
-        wide = dict(zip(weights, copies if folder is None else spilled(copies, folder), strict=True))
-        state.update({name: wide[weight] for name, weight in trained.items()})
-    return state
+    weights = list(dict.fromkeys(wanted.values()))
+    copies = (low_bits.exact_values(each).to("cpu", torch.float32) for each in weights)
+    wide = dict(zip(weights, copies if folder is None else spilled(copies, folder), strict=True))
+    state.update({name: wide[weight] for name, weight in wanted.items()})
 
 
 def _is_same(saved: object, weight: Tensor) -> bool:
@@ -79,33 +87,23 @@ def _half_weights(trainer: Trainer) -> dict[str, Tensor]:
     return {name: each for name, each in named if each.dtype in HALF_DTYPES and not each.is_meta}
 
 
-def save_frozen(trainer: Trainer, waiting: list[Tensor], checkpoint: dict[str, Any]) -> None:
-    """Adds the fp32 values of weights that a callback may unfreeze. Other frozen ones are saved in 16 bits."""
-    if any(isinstance(each, BaseFinetuning) for each in callbacks_of(trainer)):
-        names = {weight: name for name, weight in _half_weights(trainer).items() if not is_dtensor(weight)}
-        known = [each for each in waiting if each in names and (exact(each).values is not None or exact(each).master)]
-        checkpoint[_FROZEN] = {names[each]: exact(each).read().cpu() for each in known}
-
-
 def load_low_bits(trainer: Trainer, checkpoint: Mapping[str, Any], step_state: Any, step_loads: bool) -> None:
     """Gives the weights that Lightning has just loaded the checkpoint's low bits, in place of those that they had.
 
     If `step_loads`, the step is about to load `step_state`, so its masters are left to it.
     """
-    track(trainer.lightning_module)
     if not (weights := _half_weights(trainer)):
         return
     state = averaging.loaded_weights(trainer, checkpoint)
-    if step_loads:
-        state = {}
-    elif step_state is not None and not (state is checkpoint.get("state_dict") and "current_model_state" in checkpoint):
+    is_average = state is checkpoint.get("state_dict") and "current_model_state" in checkpoint
+    if step_state is not None and not step_loads and not is_average:
         with suppress(CheckpointError):  # A callback may have saved other weights than the step had, as pruning does.
             state = fp32_state_dict(state, step_state)
     state = {**state, **checkpoint.get(_FROZEN, {})}
     for name, weight in weights.items():
         values = state.get(name)
-        if is_dtensor(weight) and not step_loads:
-            exact(weight).write(local(weight).float())  # The strategy has loaded the shard, and in 16 bits.
-        elif isinstance(values, Tensor) and values.shape == weight.shape and not is_dtensor(weight):
-            values, loaded = values.to("cpu", torch.float32), weight.detach().cpu()
-            exact(weight).write_low_bits(torch.where(is_rounding(loaded, values, weight.dtype), values, loaded))
+        if is_dtensor(weight) or (isinstance(values, Tensor) and values.shape == weight.shape):
+            low_bits.drop_low_bits(weight)
+        if isinstance(values, Tensor) and not is_dtensor(weight):
+            low_bits.note_rounding(weight, values)
+            low_bits.settle(weight)

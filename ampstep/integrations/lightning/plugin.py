@@ -14,13 +14,14 @@ from torch.optim import Optimizer
 
 from ampstep.compat import frameworks, lightning_internals, torch_internals
 from ampstep.errors import UnsupportedError
-from ampstep.integrations.lightning import averaging, checkpoints, exact_weights
+from ampstep.integrations.lightning import averaging, checkpoints
 from ampstep.integrations.lightning.checkpoint_io import StreamingCheckpointIO
 from ampstep.integrations.lightning.options import plugin_options
 from ampstep.integrations.lightning.run import Run
 from ampstep.step import OptimizerStep
 from ampstep.tensors.precision import HALF_DTYPES, parse_precision
 from ampstep.tensors.precision import Precision as Mode
+from ampstep.weights.casting import cast_model
 
 _LIGHTNINGS_NAMES: dict[Mode, Any] = {
     Mode.FP32: "32-true",
@@ -75,7 +76,7 @@ class AmpStepPrecision(Precision):
                     f"precision={mode.value!r} cannot cast a model that is sharded already. Call ampstep.cast_model in "
                     "configure_model, before fully_shard, and shard each norm that it leaves in fp32 by itself."
                 )
-            exact_weights.cast_exactly(_lightning_module(module), mode.compute_dtype)
+            cast_model(_lightning_module(module), mode.compute_dtype)
         dtype = found if mode is None else mode.compute_dtype
         self._autocast = nullcontext if dtype is None else partial(torch.autocast, strategy.root_device.type, dtype)
         return module
@@ -87,7 +88,7 @@ class AmpStepPrecision(Precision):
         module = _lightning_module(model)
         trainer = self._trainer = module.trainer
         checkpoints.wrap_saving(trainer)
-        if any(each.weight.requires_grad for each in exact_weights.track(module)):
+        if any(each.requires_grad and each.dtype in HALF_DTYPES for each in module.parameters()):
             averaging.average_exactly(trainer)
         if trainer.state.fn == "fit":
             if not module.automatic_optimization:
@@ -96,11 +97,9 @@ class AmpStepPrecision(Precision):
                     "OptimizerStep from training_step."
                 )
             step = self._begin(module, optimizers[0]).step
-            if trainer.ckpt_path is None:
-                step.start_masters()
             if step.is_compact and type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
                 trainer.strategy.checkpoint_io = StreamingCheckpointIO()
-            lightning_internals.before_worker_returns(trainer, partial(exact_weights.widen_for_good, module))
+            lightning_internals.before_worker_returns(trainer, partial(_export, module))
         return model, optimizers, lr_schedulers
 
     def _begin(self, module: LightningModule, optimizer: Optimizer) -> Run:
@@ -139,9 +138,9 @@ class AmpStepPrecision(Precision):
         return {} if self._run is None else self._run.step.state_beside_optimizer()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Adds the full-precision values of weights that are still to be unfrozen."""
+        """Saves frozen weights that the plugin has cast in fp32, since they may yet be unfrozen."""
         if self._run is not None:
-            checkpoints.save_frozen(self._run.trainer, self._run.step.waiting, checkpoint)
+            checkpoints.widen_frozen(self._run.trainer, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Restores the low bits that `load_state_dict` does not: outside `fit`, or from a checkpoint in fp32."""
@@ -153,14 +152,11 @@ class AmpStepPrecision(Precision):
         checkpoints.load_low_bits(self._trainer, checkpoint, state, step_loads=run is not None and state is not None)
         if run is not None:
             run.has_loaded = True
-            if state is None:
-                run.step.start_masters()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restores what `state_dict` returned, if this is `fit`."""
         if self._run is not None and self._run.is_active:
             self._run.step.load_beside_optimizer(state_dict)
-            self._run.step.keep_masters(self._run.trainer.lightning_module, are_loaded=True)
 
     def teardown(self) -> None:
         """Ends the run. The step stays, to be saved or looked at, and follows the model to the CPU."""
@@ -172,6 +168,11 @@ class AmpStepPrecision(Precision):
     def __getstate__(self) -> dict[str, Any]:
         # Lightning pickles its Trainer to start other processes, which build steps of their own.
         return vars(self) | {"_run": None, "_trainer": None}
+
+
+def _export(model: nn.Module) -> None:
+    """The worker's weights are about to be sent to the main process. The device has no room for them in fp32."""
+    cast_model(model.cpu(), torch.float32)
 
 
 def _lightning_module(model: nn.Module) -> LightningModule:

@@ -12,9 +12,11 @@ from torch.optim import Optimizer
 from ampstep.compat.lightning_internals import call_callback_hooks, call_module_hook, callbacks_of
 from ampstep.errors import BackwardError, UnsupportedError, list_names
 from ampstep.integrations.driven_step import BeforeUpdate, has_own_clipping, overrides
+from ampstep.integrations.files import unmap
 from ampstep.integrations.lightning.step import STRAY_ADVICE, LightningStep
 from ampstep.integrations.patching import intercepted
 from ampstep.policies.clipping import ClipNorm, ClipValue
+from ampstep.weights.optimizer_masters import masters_left_out
 from ampstep.weights.parameters import Slot
 
 
@@ -44,6 +46,12 @@ class Run:
         self._may_update_early = not self._is_hooked("on_after_backward")
         self._exit, self.is_active = ExitStack(), True
         self._exit.enter_context(intercepted(self.trainer.strategy, "training_step", self._training_step))
+        self._exit.enter_context(intercepted(self.trainer.strategy, "load_checkpoint", self._load_checkpoint))
+
+    def _load_checkpoint(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A sharded checkpoint is loaded into the optimizer's `state_dict()`, and has the masters elsewhere."""
+        with masters_left_out([self.optimizer]):
+            return load(*args, **kwargs)
 
     def _is_hooked(self, name: str) -> bool:
         callbacks = callbacks_of(self.trainer)
@@ -62,7 +70,7 @@ class Run:
 
     def _training_step(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.has_loaded:
-            self.step.own_state()
+            unmap([self.optimizer.state, self.optimizer.param_groups])
             self.has_loaded = False
         output = training_step(*args, **kwargs)
         # Lightning is about to call `zero_grad()`, which would hide a backward pass of the module's own.
@@ -74,7 +82,6 @@ class Run:
         return output
 
     def backward(self, loss: Tensor) -> None:
-        self.step.start_masters()
         with self._refusing_untrained():
             self._feed(loss)
 
@@ -84,7 +91,7 @@ class Run:
         strays, self._strays = self._strays, []
         with ExitStack() as hooks:
             for slot in strays:
-                hooks.enter_context(slot.source.register_post_accumulate_grad_hook(partial(self._was_reached, slot)))
+                hooks.enter_context(slot.in_model.register_post_accumulate_grad_hook(partial(self._was_reached, slot)))
             yield
         if names := [slot.name for slot in strays if slot not in self._reached]:
             raise BackwardError(
@@ -136,7 +143,6 @@ class Run:
         return loss
 
     def _reevaluate(self, closure: Callable[[], Any]) -> Any:
-        self.step.start_masters()
         losses = []
 
         def evaluate(scale: float) -> Any:
@@ -151,8 +157,6 @@ class Run:
         return losses[0]
 
     def end(self) -> None:
-        if self.is_active:
-            self.step.keep_masters(self._module)
         self._exit.close()
         self.is_active = False
 

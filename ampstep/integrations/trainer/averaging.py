@@ -9,11 +9,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from ampstep.compat.torch_internals import loaded, local
+from ampstep.compat.torch_internals import is_dtensor, loaded, local, spread_like
 from ampstep.integrations.patching import intercepted
-from ampstep.integrations.trainer.step import TrainerStep
-from ampstep.tensors.precision import HALF_DTYPES
-from ampstep.weights.master import with_edits
+from ampstep.tensors.precision import HALF_DTYPES, at_least_fp32
+from ampstep.weights.low_bits import exact_values
+from ampstep.weights.saved_master import with_edits
 
 _TRL = "trl.trainer.callbacks"
 _LARGE_SHARE = 0.5
@@ -23,25 +23,23 @@ _exact_references: WeakKeyDictionary[nn.Module, dict[int, Tensor]] = WeakKeyDict
 """The fp32 values of each reference model that moves by a smaller share. They are on the CPU."""
 
 
-def follow_masters(callbacks: Iterable[object], step: TrainerStep, stack: ExitStack) -> None:
+def follow_masters(callbacks: Iterable[object], stack: ExitStack) -> None:
     for each in callbacks:
         if isinstance(each, loaded(_TRL, "SyncRefModelCallback")):
-            stack.enter_context(intercepted(each, "sync_target_model", partial(_move_reference, step)))
+            stack.enter_context(intercepted(each, "sync_target_model", _move_reference))
         elif isinstance(each, loaded(_TRL, "BEMACallback")):
-            stack.enter_context(intercepted(each, "on_train_begin", partial(_begin_bema, step, each)))
-            stack.enter_context(intercepted(each, "on_step_end", partial(_update_bema, step, each)))
+            stack.enter_context(intercepted(each, "on_train_begin", partial(_begin_bema, each)))
+            stack.enter_context(intercepted(each, "on_step_end", partial(_update_bema, each)))
 
 
 @torch.no_grad()
-def _move_reference(
-    step: TrainerStep, original: Callable[..., None], model: nn.Module, reference: nn.Module, share: float
-) -> None:
-    if not (slots := step.slots_with_masters()):
+def _move_reference(original: Callable[..., None], model: nn.Module, reference: nn.Module, share: float) -> None:
+    if not any(each.dtype in HALF_DTYPES and each.requires_grad for each in model.parameters()):
         original(model, reference, share)
         return
     kept = _exact_references.setdefault(reference, {})
     for index, (weight, follower) in enumerate(zip(model.parameters(), reference.parameters(), strict=True)):
-        end, shown = local(slots[weight].exact_values() if weight in slots else weight), local(follower).data
+        end, shown = exact_values(weight), local(follower).data
         average = with_edits(kept.pop(index).to(shown.device), shown) if index in kept else shown
         average = average.to(torch.promote_types(shown.dtype, torch.float32))
         shown.copy_(average.lerp_(end.to(average), share))
@@ -52,30 +50,31 @@ def _move_reference(
 class _Exact:
     """Weights at their full precision. Under `Compact` each is a copy, so it is made only when a loop reaches it."""
 
-    def __init__(self, step: TrainerStep, weights: Iterable[Tensor]) -> None:
-        self._step, self._weights = step, weights
+    def __init__(self, weights: Iterable[Tensor]) -> None:
+        self._weights = weights
 
     def __iter__(self) -> Iterator[Tensor]:
-        slots = self._step.slots_with_masters()
-        return (slots[each].exact_values() if each in slots else each for each in self._weights)
+        for each in self._weights:
+            values = exact_values(each).to(at_least_fp32(each.dtype))
+            yield spread_like(values, each) if is_dtensor(each) else values
 
 
 @torch.no_grad()
-def _begin_bema(step: TrainerStep, bema: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _begin_bema(bema: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Replaces the callback's 16-bit copies of the first weights by copies of the masters."""
     known = len(bema.thetat_params)
     control = original(*args, **kwargs)
-    for index, exact in enumerate(_Exact(step, bema.thetat_params[known:]), known):
+    for index, exact in enumerate(_Exact(bema.thetat_params[known:]), known):
         bema.theta0_params[index] = exact.detach().to(bema.device, copy=True)
         bema.ema_params[index] = bema.theta0_params[index].clone()
         bema.running_model.get_parameter(bema.param_names[index]).copy_(exact)
     return control
 
 
-def _update_bema(step: TrainerStep, bema: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _update_bema(bema: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     weights = bema.thetat_params
     try:
-        bema.thetat_params = _Exact(step, weights)
+        bema.thetat_params = _Exact(weights)
         return original(*args, **kwargs)
     finally:
         bema.thetat_params = weights

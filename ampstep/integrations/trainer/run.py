@@ -1,6 +1,5 @@
 """Trainer's loop with the step in it."""
 
-import uuid
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
@@ -41,7 +40,6 @@ class Run:
             raise UnsupportedError(f"{name} re-evaluates the loss, and Trainer has no closure. Use another optimizer.")
         # Otherwise the forward pass is the stock Trainer's: under Accelerate's autocast, or in the weights' dtype.
         self.autocasts = chosen["precision"] not in ("auto", "fp32") and not trainer.accelerator.native_amp
-        self.name = _same_on_all_ranks(uuid.uuid4().hex, trainer.args.world_size)
         self.is_active = True
         stack.callback(self._end)
         stack.enter_context(intercepted(trainer.accelerator, "backward", self._backward))
@@ -50,7 +48,7 @@ class Run:
         for each in filter(_saves_just_in_time, trainer.callback_handler.callbacks):
             # The step cannot be saved in the middle of an update. The callback saves in `on_step_end` instead.
             stack.enter_context(intercepted(each, "on_pre_optimizer_step", _do_nothing))
-        averaging.follow_masters(trainer.callback_handler.callbacks, self.step, stack)
+        averaging.follow_masters(trainer.callback_handler.callbacks, stack)
         if hasattr(optimizer, "eval"):
             _ModeSwitch.install(trainer.optimizer, self.step)
 
@@ -149,13 +147,6 @@ def _check_optimizer(trainer: Any, optimizer: object) -> None:
 
 def _saves_just_in_time(callback: object) -> bool:
     return isinstance(callback, torch_internals.loaded("transformers.trainer_jit_checkpoint", "JITCheckpointCallback"))
-
-
-def _same_on_all_ranks(text: str, ranks: int) -> str:
-    shared = [text]
-    if ranks > 1:
-        torch.distributed.broadcast_object_list(shared, src=0)
-    return shared[0]
 
 
 def _do_nothing(*_: object, **__: object) -> None:

@@ -3,22 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
-
 from ampstep.checkpoint.masters import MasterSection
 from ampstep.compat.inference import outside_inference_mode
 from ampstep.integrations.driven_step import DrivenStep
-from ampstep.weights.parameters import Slot
 
 
 class TrainerStep(DrivenStep):
     """A step with further methods, which are for Trainer and are not public."""
-
-    def adopt_frozen(self, weights: set[Tensor]) -> None:
-        """Keeps the masters of `weights` even if they are frozen. By itself a step takes only trainable ones."""
-        inner = self._inner
-        slots = (slot for slot in inner.parameters.slots if slot.parameter in weights)
-        inner.weights.refresh([slot for slot in slots if slot.parameter.dtype is inner.precision.compute_dtype])
 
     def take_scale_from(self, other: "TrainerStep") -> None:
         if (state := other.scale_state()) is not None:
@@ -29,16 +20,6 @@ class TrainerStep(DrivenStep):
 
     def set_counts(self, updates: int, skips: int) -> None:
         self._inner.skips.updates, self._inner.skips.skips = updates, skips
-
-    def slots_with_masters(self) -> dict[Tensor, Slot]:
-        """By their parameters. `exact_values()` of each is current."""
-        self._inner.weights.reconcile()
-        return {slot.parameter: slot for slot in self._inner.parameters.slots_with_masters()}
-
-    @outside_inference_mode
-    def drop_low_bits(self) -> None:
-        """Makes each master equal its weight, because the model has been loaded from a file without masters."""
-        self._inner.weights.load_masters(dict.fromkeys(self._inner.parameters.slots_with_masters()))
 
     @outside_inference_mode
     def load_masters(self, state: Mapping[str, Any]) -> None:

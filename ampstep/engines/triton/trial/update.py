@@ -1,4 +1,4 @@
-"""The trial of `apply`, against the torch engine's update of the same variant on the CPU."""
+"""The trial of `apply`, against the same rule and formats in plain torch on the CPU."""
 
 import math
 from typing import NamedTuple
@@ -11,16 +11,17 @@ from ampstep.engines import plan
 from ampstep.engines.options import FACTOR, KEEP, L2, LIMIT, OWN
 from ampstep.engines.plan import GRAD, SCALES, STATE, TARGET, WEIGHT, Variant
 from ampstep.engines.rules.base import MAX_COEFFICIENTS
-from ampstep.engines.torch.compact import Operands
 from ampstep.engines.triton import kernels, launches
 from ampstep.engines.triton.trial.decision import coefficients_for
 from ampstep.engines.triton.trial.scratch import CHUNK, Scratch, chunks_for, compare, doubles, in_format, uniform
 from ampstep.storage.keys import keys_for
 from ampstep.storage.moments import DTYPES, Moment, Moments
-from ampstep.storage.packs import Pack, Piece
+from ampstep.storage.packs import Pack
 from ampstep.storage.split import LOW_DTYPES, SplitMasters
 from ampstep.storage.sums import Sums
+from ampstep.tensors.batches import Piece
 from ampstep.tensors.tables import BF16, FP16, FP32, NONE, SIGNED8, UNSIGNED8
+from ampstep.weights.saved_master import with_edits
 
 # The largest relative spacing of each format, and of split masters by their bits.
 _STEPS = {FP32: 0.0, FP16: 2.0**-10, BF16: 2.0**-7, SIGNED8: 2.0**-3, UNSIGNED8: 2.0**-3}
@@ -85,35 +86,53 @@ def _drawn(variant: Variant, case: _Case) -> _Tensors:
     return tensors
 
 
-def _operands(variant: Variant, tensors: _Tensors) -> tuple[Operands, Pack]:
-    weights, targets = ([tensors[row]] if row in tensors else [] for row in (WEIGHT, TARGET))
+def _stored(variant: Variant, tensors: _Tensors) -> tuple[Pack, SplitMasters | None, dict[str, Moments]]:
+    """A pack of the whole parameter, its master if that is split, and its moments."""
     moments = {
         key: Moments([Moment(tensors[STATE + place], tensors.get(SCALES + place))])
         for place, key in enumerate(variant.formula.rule.state)
         if STATE + place in tensors
     }
-    split = SplitMasters(weights, targets) if variant.master_bits else None
-    pack = Pack([Piece(0, 0, len(tensors[GRAD]))], tensors[GRAD].device)
-    return Operands(variant, weights, targets, split, moments), pack
+    lows = [tensors[TARGET]] if TARGET in tensors else []
+    split = SplitMasters([tensors[WEIGHT]], lows) if variant.master_bits else None
+    return Pack([Piece(0, 0, len(tensors[GRAD]))], tensors[GRAD].device), split, moments
 
 
 def _update(variant: Variant, tensors: _Tensors, row: Tensor, key: int) -> None:
     """Applies the update in torch. `row` is what `decide` would have written for this parameter."""
-    operands, pack = _operands(variant, tensors)
+    (pack, split, moments), (rule, switches) = _stored(variant, tensors), variant.formula
     grad = Sums([tensors[GRAD]]).load(pack) * row[FACTOR] * row[kernels.SECOND_FACTOR.value]
     grad.clamp_(-row[LIMIT], row[LIMIT])
+    weight = pack.read([tensors[TARGET]]) if split is None else split.load(pack)
+    if has_whole_master := split is None and WEIGHT in tensors:
+        weight = with_edits(weight, pack.read([tensors[WEIGHT]]))
+    weight = weight * row[KEEP]
+    if row[L2]:
+        grad += row[L2] * weight
     coefficients = [each for each in row[OWN : OWN + MAX_COEFFICIENTS] if not each.isnan()]
-    operands.update(pack, grad, row[KEEP], row[L2], coefficients, pack.noise(np.array([key])))
+    state = [moments[name].load(pack) if name in moments else grad for name in rule.state]
+    weight, *state = rule.update(weight, grad, *state, *coefficients, *switches)
+    noise = pack.noise(np.array([key]))
+    for name, each in moments.items():
+        each.store(pack, state[rule.state.index(name)], noise)
+    if split is None:
+        pack.write([tensors[TARGET]], weight)
+    else:
+        split.store(pack, weight, noise)
+    if has_whole_master:
+        pack.write([tensors[WEIGHT]], weight.to(tensors[WEIGHT].dtype))
 
 
 def _values(variant: Variant, tensors: _Tensors) -> dict[tuple[str, float], Tensor]:
     """All that the parameter stores, in fp32, keyed by its name and the spacing of its format."""
-    operands, pack = _operands(variant, tensors)
-    found = {("the weights", _MASTER_STEPS[variant.master_bits]): operands.masters(pack)}
+    pack, split, moments = _stored(variant, tensors)
+    found = {
+        ("the weights", _MASTER_STEPS[variant.master_bits]): tensors[TARGET] if split is None else split.load(pack)
+    }
     if WEIGHT in tensors:
         found["the 16-bit weights", _STEPS[variant.weight_kind]] = tensors[WEIGHT].float()
-    for key, moments in operands.moments.items():
-        found[key, _STEPS[moments.kind]] = moments.load(pack)
+    for key, each in moments.items():
+        found[key, _STEPS[each.kind]] = each.load(pack)
     return {key: values.reshape(-1)[: len(tensors[GRAD])] for key, values in found.items()}
 
 

@@ -1,8 +1,8 @@
 """Keeping an optimizer's state in the format that the step's storage asks for, while torch's methods speak fp32."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -14,23 +14,23 @@ from ampstep.compat.torch_internals import local
 from ampstep.compat.weak_hook import Registration
 from ampstep.engines.compact_optimizers import moment_keys
 from ampstep.engines.rules import RULE_OF
+from ampstep.engines.rules.base import Formula
 from ampstep.engines.torchs_form import ATTRIBUTE, TorchsForm
 from ampstep.errors import list_names
-from ampstep.storage.keys import keys_for
 from ampstep.storage.moments import Moment, names_of, show_values, state_bits_of
 from ampstep.storage.optimizers import narrowable
 from ampstep.storage.salt import Salt
 from ampstep.tensors.precision import at_least_fp32
-from ampstep.tensors.tables import BF16, FP32, KINDS, SIGNED8, Table
+from ampstep.tensors.tables import BF16, KINDS, SIGNED8
 from ampstep.weights.parameters import ParameterSet, Slot
 
 
-class CompactState:
+class StateFormats:
     """Converts optimizer state from any format, so a step can also take over from one with another storage."""
 
-    def __init__(self, parameters: ParameterSet, log: Log, salt: Salt | None = None) -> None:
+    def __init__(self, parameters: ParameterSet, log: Log, salt: Salt) -> None:
         self._parameters, self._log = parameters, log
-        self.salt = salt or Salt(parameters)
+        self.salt = salt
         for optimizer in parameters.optimizers:
             form = vars(optimizer).get(ATTRIBUTE)
             if form is None and (optimizer in parameters.storages or _has_codes(optimizer)):
@@ -45,10 +45,6 @@ class CompactState:
         for slot in parameters.slots if parameters.storages else ():
             show_values(parameters.owners[slot.group], slot)
 
-    def __reduce__(self) -> tuple[type, tuple[object, ...], dict[str, object]]:
-        # A copy of an optimizer has lost its hooks.
-        return CompactState, (self._parameters, self._log), {"salt": self.salt}
-
     def kinds(self, slot: Slot) -> dict[str, int]:
         """The format of each moment that the slot can have. State that is not named here is never compact."""
         optimizer = self._parameters.owners[slot.group]
@@ -56,50 +52,40 @@ class CompactState:
             return {}
         if (rule := RULE_OF.get(type(optimizer))) is None:
             return {} if (known := narrowable(optimizer)) is None else known.kinds(state_bits_of(slot))
-        formula = rule.formula(self._parameters.groups[slot.group])
-        return {key: formula.kind_of(key, state_bits_of(slot)) for key in rule.state}
+        return _kinds(rule.formula(self._parameters.groups[slot.group]), state_bits_of(slot))
 
     @outside_inference_mode
-    def fit(self, slots: Sequence[Slot], seed: int | None = None) -> None:
-        """Brings their state into the step's format. It rounds with the noise of an update's `seed`, or to nearest."""
+    def fit(self, slots: Sequence[Slot]) -> None:
+        """Brings their state into the step's format, and rounds to nearest."""
         if not (converted := {each for each in self._parameters.optimizers if ATTRIBUTE in vars(each)}):
             return
         for slot in slots:
             if self._parameters.owners[slot.group] in converted and not slot.is_placeholder:
-                noise = None if seed is None else keys_for(seed, [slot.position])
                 for key, kind in self.kinds(slot).items():
-                    self._convert(slot, key, kind, noise)
+                    self._convert(slot, key, kind)
                 show_values(self._parameters.owners[slot.group], slot)
 
-    def _convert(self, slot: Slot, key: str, kind: int, noise: Table | None = None) -> None:
+    def _convert(self, slot: Slot, key: str, kind: int) -> None:
         state, like = self._parameters.state_of(slot), local(slot.parameter)
         moment = Moment.find(state, key)
         if moment is None:
             return
         moment.check(key, slot)
         if moment.values.shape == like.shape and (moment.kind, moment.values.device) != (kind, like.device):
-            moment.converted(like, kind, key=noise).put(state, key, slot)
+            moment.converted(like, kind).put(state, key, slot)
         elif moment.scales is None and names_of(key, SIGNED8)[0] in state:
             moment.put(state, key, slot)
 
-    @contextmanager
-    def in_fp32(self, slots: Sequence[Slot], seed: int) -> Iterator[None]:
-        """Inside, their state is fp32, so that the optimizer's own `step()` can run on it."""
+    def warn_of_widening(self, slots: Sequence[Slot]) -> None:
+        """These slots are about to be widened all at once."""
         slots = [slot for slot in slots if slot.storage is not None]
         if names := [slot.name for slot in slots if slot.split_bits or (state_bits_of(slot) < 32 and self.kinds(slot))]:
             self._log.warn_once(
                 "unpacked",
                 f"The masters and state of {list_names(names)} are widened to fp32 during each update, since they need "
-                "optimizer.step(). That takes time and memory. The causes are hooks on optimizer.step, sparse "
-                "gradients, and weights that share memory or have gaps.",
+                "one call of optimizer.step(). That takes time and memory. The causes are hooks on optimizer.step, and "
+                "weights that share memory.",
             )
-        try:
-            for slot in slots:
-                for key in self.kinds(slot):
-                    self._convert(slot, key, FP32)
-            yield
-        finally:
-            self.fit(slots, seed)
 
     def _before_load(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         """Hides the moments from torch, which would copy all to the device at once in the weights' dtype."""
@@ -135,6 +121,11 @@ class CompactState:
                 state[key] = state[key].to(parameter.device, at_least_fp32(parameter.dtype), copy=True)
         for slot in self._parameters.slots_of([optimizer]):
             show_values(optimizer, slot)
+
+
+@cache
+def _kinds(formula: Formula, state_bits: int) -> dict[str, int]:
+    return {key: formula.kind_of(key, state_bits) for key in formula.rule.state}
 
 
 @dataclass

@@ -1,5 +1,7 @@
 """Keeping an optimizer's state in fp32, although the parameters that it is filed under are 16-bit."""
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,40 +11,56 @@ from torch.optim import Adagrad, Optimizer
 from ampstep._log import Log
 from ampstep.compat.inference import outside_inference_mode
 from ampstep.compat.optimizers import state_holders, with_inner
-from ampstep.compat.torch_internals import takes_hooks
+from ampstep.compat.torch_internals import local, takes_hooks
 from ampstep.compat.weak_hook import Registration
 from ampstep.storage.optimizers import narrowable
 from ampstep.tensors.precision import HALF_DTYPES
+from ampstep.weights.optimizer_masters import MASTER
 from ampstep.weights.parameters import ParameterSet, Slot
 from ampstep.weights.state_probe import StateProbe
 
 
-class Fp32State:
+class WideState:
     """Widens 16-bit state that it finds, and undoes the rounding in `Optimizer.load_state_dict`."""
 
-    def __init__(self, parameters: ParameterSet, log: Log, follows_loads: bool) -> None:
-        self._parameters, self._log, self._follows_loads = parameters, log, follows_loads
+    def __init__(self, parameters: ParameterSet, log: Log, after_outside_step: Callable[[], None]) -> None:
+        self._parameters, self._log, self._after_outside_step = parameters, log, weakref.WeakMethod(after_outside_step)
         self._holders = [holder for optimizer in parameters.optimizers for holder in state_holders(optimizer)]
         self._incoming: dict[str, Any] = {}
         self._probe = StateProbe()
         self._hooks: list[Registration] = []
+
+    def watch_optimizers(self) -> None:
         # A wrapper may pass a load on to any of its inner optimizers, even to one that shares its `state`.
-        loaders = {each: None for optimizer in parameters.optimizers for each in with_inner(optimizer)}
-        for holder in filter(takes_hooks, loaders) if follows_loads else ():
+        loaders = {each: None for optimizer in self._parameters.optimizers for each in with_inner(optimizer)}
+        for holder in filter(takes_hooks, loaders):
             self._hooks += [
                 Registration(holder.register_load_state_dict_pre_hook, self._before_load),
                 Registration(holder.register_load_state_dict_post_hook, self._after_load, prepend=True),
             ]
+        for optimizer in filter(takes_hooks, self._parameters.optimizers):
+            self._hooks.append(Registration(optimizer.register_step_post_hook, self._after_step))
 
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        # A copy of an optimizer has lost its hooks, so the constructor must run again to register them.
-        return Fp32State, (self._parameters, self._log, self._follows_loads)
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        """torch's helpers for distributed checkpoints let a fresh optimizer step on zeros, to have state to load into.
+
+        That state has the weights' dtype, which would round what is loaded. In the step's own call they are fp32.
+        """
+        weights = [each for group in optimizer.param_groups for each in group["params"] if each.dtype in HALF_DTYPES]
+        if stepped := {each for each in weights if each.grad is not None}:
+            for slot in self._parameters.slots:
+                if slot.parameter in stepped and slot.master is not None:
+                    self.widen(slot)
+                    # With `flatten_optimizer_state_dict`, the helpers load only the keys that the state has now.
+                    optimizer.state[slot.parameter][MASTER] = {}
+            if (tell := self._after_outside_step()) is not None:
+                tell()
 
     def widen(self, slot: Slot) -> None:
         compact: tuple[str, ...] = ()
         if slot.storage is not None and slot.storage.state_bits < 32:
             if (known := narrowable(self._parameters.owners[slot.group])) is None:
-                return  # The optimizer has a rule, so `CompactState` converts all of its state.
+                return  # The optimizer has a rule, so `StateFormats` converts all of its state.
             compact = known.keys
         for holder in self._holders:
             state = holder.state.get(slot.parameter, {})
@@ -52,14 +70,14 @@ class Fp32State:
                 if self._is_16_bit_by_choice(holder, slot, key):
                     continue
                 state[key] = value.float()
-                if float(state.get("step", 1)) != 0:
+                if float(state.get("step", 1)) != 0 and local(value).any():
                     self._log.warn_once(
                         "rounded state",
                         f"The optimizer's state for {slot.name} was {value.dtype}, and is fp32 from now on. If it came "
                         "from optimizer.load_state_dict(), torch has rounded it: load it after building the step, or "
                         "before casting the model.",
                     )
-                elif isinstance(holder, Adagrad):  # Adagrad's constructor made the sums in 16 bits.
+                elif isinstance(holder, Adagrad) and float(state["step"]) == 0:  # Its constructor made 16-bit sums.
                     state[key].fill_(holder.defaults["initial_accumulator_value"])
 
     def _is_16_bit_by_choice(self, holder: Optimizer, slot: Slot, key: str) -> bool:
@@ -90,7 +108,7 @@ class Fp32State:
 @outside_inference_mode
 def _unround(loaded: Any, saved: Any, dtype: torch.dtype) -> None:
     for key in saved if isinstance(saved, dict) else range(len(saved)):
-        # `CompactState` has wrapped the moments that it loads itself. To look one up would decode its 8-bit codes.
+        # `StateFormats` has wrapped the moments that it loads itself. To look one up would decode its 8-bit codes.
         if not isinstance(saved[key], Tensor | dict | list | tuple) or (isinstance(saved, dict) and key not in loaded):
             continue
         value = loaded[key]

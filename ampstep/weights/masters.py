@@ -1,40 +1,36 @@
-"""The fp32 value behind a 16-bit weight. It belongs to the weight, and every step that trains the weight holds it."""
+"""The fp32 value behind a 16-bit weight, while steps train it. Every step on the weight holds the same `Master`."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ampstep.compat.torch_internals import get_data, is_dtensor, local, set_data, spread_like, version
 from ampstep.storage import split
-from ampstep.tensors.layout import Place, buffer_of, is_dense, place_of, same_order
+from ampstep.tensors.layout import Place, buffer_of, is_dense, is_plain, place_of, same_order
+from ampstep.tensors.streams import wait_for_all_streams
+from ampstep.weights.kept import ATTRIBUTE, Kept, held, keep
+from ampstep.weights.saved_master import WHOLE, with_edits
 
 if TYPE_CHECKING:
-    from ampstep.weights.saved_master import SavedMaster
-
-WHOLE = 0
-"""The `bits` of a master that is an fp32 tensor of its own."""
-
-# The key is the weight's id. A weak reference to the weight itself would make torch refuse to swap it.
-_masters: WeakValueDictionary[int, Master] = WeakValueDictionary()
-
-
-class Owner:
-    """Stands for one step. When this object is gone, the masters forget what that step has asked of them."""
-
-    has_shared = False
-    """Whether any of the step's masters may be shared. While this is false, the step does not search them."""
+    from ampstep.weights.step_weights import StepWeights
 
 
 class Master:
     """Is either whole, an fp32 tensor in `values`, or split by `Compact` into the bf16 weight and its `low` bits."""
 
     def __init__(self, weight: Tensor) -> None:
-        self.weight, self.dtype = weight, weight.dtype
-        self.bits = WHOLE
+        self.weight, self.dtype, self.kept = weight, weight.dtype, Kept()
+        self.bits = self.wanted = WHOLE
+        """The bits that the master has, and those that it is to have if its weight allows."""
         self.values: Tensor | None = None
         """The master in fp32. For a split master it is `None`, except while that is swapped in."""
         self.low: Tensor | None = None
@@ -43,7 +39,7 @@ class Master:
         """For a split master: a second tensor on the weight's memory, on which hooks find the fp32 gradient."""
         self.place: Place | None = None
         """Where in memory the weight was when the master was last fitted to it."""
-        self.wanted_bits: WeakKeyDictionary[Owner, int] = WeakKeyDictionary()
+        self.steps: WeakSet[StepWeights] = WeakSet()
         self.overlaps: WeakSet[Master] | None = None
         """If other parameters lie on the weight's memory: their masters and this one, whose `values` overlap too."""
         self.is_shared = False
@@ -52,34 +48,71 @@ class Master:
         """The 16-bit weight, while `values` is the parameter's `.data`."""
         self.before_average: Tensor | None = None
         """A copy of the weight, while `ema.applied()` has written an average over it."""
-        self.saved: SavedMaster | None = None
-        """A checkpoint's master, kept until the model's weights have been loaded too."""
-        self.is_resuming = False
-        """A checkpoint has had a master for this weight, and no step has updated since it was loaded."""
         self._backup: list[tuple[Tensor, Tensor]] | None = None
         self._versions: tuple[int, int] | None = None
 
+        self._process = os.getpid()
+
     @staticmethod
-    def of(weight: Tensor, owner: Owner, bits: int) -> Master:
-        """The master that a living step has for `weight`, or else a new one that has yet to be fitted."""
-        master = _masters.get(id(weight))
-        if master is None or not master.wanted_bits:
-            master = _masters[id(weight)] = Master(weight)
-        master.wanted_bits[owner] = bits
-        if master.is_shared or len(master.wanted_bits) > 1:
+    def of(weight: Tensor, step: StepWeights, bits: int | None) -> Master:
+        """The weight's master, which has yet to be fitted. The last step to ask for `bits` sets its format."""
+        kept = keep(weight)
+        if (master := kept.master()) is None:
+            master = Master(weight)
+            master.kept, kept.master, held[id(weight)] = kept, weakref.ref(master), kept
+            master._unpark()
+        master.wanted = master.bits if bits is None else bits
+        master.steps.add(step)
+        if master.is_shared or len(master.steps) > 1:
             master.mark_shared()
+        if master.stored is not None or kept.unrounded is not None or kept.saved is not None:
+            step.has_news = True
         return master
+
+    def _unpark(self) -> None:
+        parked, self.kept.parked, weight = self.kept.parked, None, local(self.weight)
+        if parked is not None and parked.shape == weight.shape:
+            self.bits, self.place = split.BITS_WITH.get(parked.dtype, WHOLE), place_of(weight)._replace(address=-1)
+            self.values, self.low = (None, parked) if self.is_split else (self._spread(parked), None)
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        """No step holds the master any more, so it leaves the device and waits with its weight."""
+        # If the record has left `held`, it is garbage too, along with the weight. A forked child cannot use the GPU.
+        if is_finalizing() or held.get(id(self.weight)) is not self.kept or os.getpid() != self._process:
+            return
+        del held[id(self.weight)]
+        vars(self.weight)[ATTRIBUTE], self.kept.parked = self.kept, self.stored
+        with suppress(RuntimeError):  # The host is out of memory, or the device has failed. The bits stay there.
+            self.publish_edit()
+            if (stored := self.stored) is not None:
+                wait_for_all_streams([stored])
+                self.kept.parked = stored.detach().cpu()
+
+    def want_at_least(self, bits: int) -> None:
+        self.wanted = WHOLE if WHOLE in (bits, self.wanted) else max(bits, self.wanted)
 
     def mark_shared(self) -> None:
         self.is_shared = True
-        for owner in list(self.wanted_bits):
-            owner.has_shared = True
+        for step in list(self.steps):
+            step.has_shared = True
+
+    def tell_steps(self) -> None:
+        """A load has left something in the weight's record, which each step must look at before it updates."""
+        for step in list(self.steps):
+            step.has_news = True
 
     @staticmethod
     def living() -> list[Master]:
         # This is a snapshot, since another thread may be building a step.
-        found = (reference() for reference in _masters.valuerefs())
-        return [master for master in found if master is not None and master.wanted_bits]
+        records = (reference() for reference in held.valuerefs())
+        return [master for kept in records if kept is not None and (master := kept.master()) is not None]
+
+    @property
+    def stored(self) -> Tensor | None:
+        """This rank's fp32 values or low bits. There are none while the weight itself holds every bit."""
+        if self.is_swapped_in:
+            return None
+        return self.low if self.values is None else local(self.values)
 
     @property
     def is_split(self) -> bool:
@@ -92,7 +125,7 @@ class Master:
     @property
     def neighbours(self) -> list[Master]:
         """The masters of the other parameters on the weight's memory."""
-        return [each for each in self.overlaps or () if each is not self and each.wanted_bits]
+        return [each for each in self.overlaps or () if each is not self]
 
     # Fitting the master to a weight that is new, has moved or has been cast.
 
@@ -101,12 +134,10 @@ class Master:
         return self.place != place_of(local(self.weight))
 
     def bits_to_have(self) -> int:
-        """The most precise form that any step asks for. Only a dense bf16 weight with no neighbours can be split."""
-        weight, wanted = local(self.weight), list(self.wanted_bits.values())
-        is_plain = type(weight) in (Tensor, nn.Parameter) and weight.layout is torch.strided
-        if WHOLE in wanted or self.neighbours or weight.dtype is not torch.bfloat16 or not is_plain:
-            return WHOLE
-        return max(wanted, default=self.bits) if is_dense(weight) else WHOLE
+        """Only a dense bf16 weight with no neighbours can be split."""
+        weight = local(self.weight)
+        can_split = weight.dtype is torch.bfloat16 and is_plain(weight) and is_dense(weight) and not self.neighbours
+        return self.wanted if can_split else WHOLE
 
     def fit(self) -> None:
         """Gives the master the weight's device and layout, and the bits that it is to have. It keeps the low bits."""
@@ -172,6 +203,18 @@ class Master:
         else:
             weight.copy_(local(self.values).data.copy_(values))
 
+    def take_low_bits(self, values: Tensor) -> None:
+        """As `assign`, for values that the weight is a rounding of. It stays as it is, whichever way its ties went."""
+        weight = local(self.weight).data
+        if self.values is not None:
+            local(self.values).data.copy_(with_edits(values.to(weight.device), weight))
+        elif self.low is not None:
+            split.store_remainder(weight, self.low, values)
+
+    def clear(self) -> None:
+        """Frees the master, because its weight has been cast. It can be fitted again."""
+        self.bits, self.values, self.low, self.alias, self.place, self._versions = WHOLE, None, None, None, None, None
+
     def drop_low_bits(self) -> None:
         if self.values is not None and not self.is_swapped_in:
             local(self.values).data.copy_(local(self.weight).data)
@@ -200,6 +243,11 @@ class Master:
         if self._versions is None or self.values is None or self.is_swapped_in:
             return False
         return version(self.values) != self._versions[0] and version(self.weight) == self._versions[1]
+
+    def publish_edit(self) -> None:
+        if self.was_edited and not self.is_averaged and self.stored is not None:
+            self.assign(self.stored)
+            self.note_own_write()
 
     @property
     def follows_weight(self) -> bool:
@@ -245,20 +293,3 @@ class Master:
         for tensor, copy in self._backup or ():
             tensor.data.copy_(copy)
         self.before_average = self._backup = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        # A copy is inside no `with` block. Its weight may share memory in other ways, so it must be fitted again.
-        fresh = dict.fromkeys(("stashed_weight", "before_average", "_backup", "_versions"))
-        place = self.place and self.place._replace(address=-1)
-        overlaps = self.overlaps is not None
-        return vars(self) | fresh | {"place": place, "wanted_bits": dict(self.wanted_bits), "overlaps": overlaps}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, wanted_bits=WeakKeyDictionary(state["wanted_bits"]))
-        self.overlaps = WeakSet([self]) if state["overlaps"] else None
-        _masters[id(self.weight)] = self
-
-
-def with_edits(values: Tensor, weight: Tensor) -> Tensor:
-    """A master's `values`, but with the weight's value wherever that is not their rounding."""
-    return torch.where(values.to(weight.dtype) == weight, values, weight)

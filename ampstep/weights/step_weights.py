@@ -8,57 +8,78 @@ edited master over to its weight. `_adopt_edits` carries an edited weight over t
 calls `reconcile`, which does all three. An update calls the cheaper `catch_up`, since the engines do the rest.
 """
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ampstep._log import Log
 from ampstep.compat.inference import outside_inference_mode
 from ampstep.compat.signals import Uninterrupted
 from ampstep.compat.torch_internals import get_data, local
-from ampstep.compat.weak_hook import Registration
-from ampstep.errors import AmpStepError
+from ampstep.errors import AmpStepError, list_names
+from ampstep.storage.conversions import Workspace
 from ampstep.tensors.merging import Merge, Merger
 from ampstep.tensors.precision import HALF_DTYPES, Precision, dtypes_of
-from ampstep.weights import resuming, swapping
-from ampstep.weights.fp32_state import Fp32State
-from ampstep.weights.master import WHOLE, Master, Owner
+from ampstep.weights import layers, low_bits, swapping
+from ampstep.weights.kept import keep, kept_with
+from ampstep.weights.masters import Master
+from ampstep.weights.optimizer_masters import OptimizerMasters, take_from_state
 from ampstep.weights.parameters import ParameterSet, Slot, masters_of
 from ampstep.weights.placement import fit_masters
-from ampstep.weights.saved_master import SavedMaster
+from ampstep.weights.saved_master import WHOLE, SavedMaster
+from ampstep.weights.wide_state import WideState
+
+_PLAIN = Workspace()
 
 
-class ModelWeights:
-    """One step's dealings with its masters. It knows nothing of other steps, which it meets only in a `Master`.
+class StepWeights:
+    """One step's dealings with its masters. It knows nothing of other steps, which it meets only in a `Master`."""
 
-    `before_change` is called before weights are written, so that FSDP can drop its unsharded copies.
-    """
-
-    def __init__(
-        self,
-        parameters: ParameterSet,
-        engines: Merger,
-        precision: Precision,
-        log: Log,
-        before_change: Callable[[], None],
-    ) -> None:
+    def __init__(self, parameters: ParameterSet, engines: Merger, precision: Precision, log: Log) -> None:
         self._parameters, self._engines, self._precision, self._log = parameters, engines, precision, log
-        self._before_change, self._owner = before_change, Owner()
-        self._fp32_state = Fp32State(parameters, log, follows_loads=precision.compute_dtype is not None)
+        self._wide_state = WideState(parameters, log, self._note_news)
+        self.before_change: Callable[[], None] = lambda: None
+        """It is called before weights are written, so that FSDP can drop its unsharded copies."""
+        self.has_news = False
+        """Whether low bits have come from a cast, a load or an earlier step, and there has been no update since."""
+        self.has_shared = False
+        """Whether any of the masters may be shared. While this is false, the step does not search them."""
         self.just_updated: Sequence[Slot] = ()
         """The slots of the last update, for as long as no code has run that could have edited them."""
         self._block: str | None = None
         """The innermost `with` block of the user's that has exchanged the weights."""
-        self._is_perturbed = self._has_handed_out = self._has_loaded = False
-        self._model_hooks: list[Registration] = []
-        self.refresh()
+        self._is_perturbed = self._has_handed_out = False
+        self._layouts = parameters.layouts
 
-    def retire(self) -> None:
-        """The step is gone. A hook may keep this object alive, but a new step is not to inherit its masters."""
-        self._owner = Owner()
+    def take_over(self) -> None:
+        """Gives the weights their masters, with the low bits that the model and the optimizers have for them."""
+        parameters = self._parameters
+        if self._precision.compute_dtype is not None:
+            self._wide_state.watch_optimizers()
+            self._watch_model()
+        for optimizer in parameters.optimizers:
+            OptimizerMasters.of(optimizer).newest_step = weakref.ref(self)
+        self.refresh()
+        self._name_masters()
+        for optimizer in parameters.optimizers:
+            take_from_state(optimizer)
+        self.has_news |= any(slot.master is None and kept_with(slot.parameter) for slot in parameters.slots)
+        self._settle()
+
+    def _note_news(self) -> None:
+        self.has_news = True
+
+    def _watch_model(self) -> None:
+        if self._parameters.model is not None:
+            layers.watch(self._parameters.model)
+
+    def _name_masters(self) -> None:
+        for optimizer in self._parameters.optimizers if self._parameters.model is not None else ():
+            OptimizerMasters.of(optimizer).names = {s.parameter: s.name for s in self._parameters.slots_of([optimizer])}
 
     @property
     def is_at_rest(self) -> bool:
@@ -74,10 +95,10 @@ class ModelWeights:
 
     def _shared(self) -> list[Master]:
         """The masters that another step or parameter can reach. Most often there are none."""
-        if not self._owner.has_shared:
+        if not self.has_shared:
             return []
         shared = [master for master in masters_of(self._parameters.slots) if master.is_shared]
-        self._owner.has_shared = bool(shared)
+        self.has_shared = bool(shared)
         return shared + [other for master in shared if master.overlaps for other in master.neighbours]
 
     # Giving each 16-bit weight a master that fits it.
@@ -86,46 +107,51 @@ class ModelWeights:
     def refresh(self, slots: Sequence[Slot] | None = None) -> bool:
         """Gives each 16-bit weight a master that fits it, and fp32 state. Returns whether any master has changed.
 
-        Without `slots`, it takes all that are trainable or have a master.
+        `slots` are about to be updated or loaded, so their masters get at least the bits that this step asks for.
+        Without them, it takes all that are trainable or have a master, and leaves the format to the newest step.
         """
-        parameters = self._parameters
+        parameters, is_needed = self._parameters, slots is not None
         if HALF_DTYPES.isdisjoint(dtypes_of(parameters.tensors)) and not parameters.any_master():
             return False
         if slots is None:
-            slots = [slot for slot in parameters.slots if slot.parameter.requires_grad or slot.master is not None]
+            slots = [slot for slot in parameters.slots if slot.parameter.requires_grad or _needs_master(slot)]
         for slot in slots:
-            self._precision.check_dtype(slot.name, slot.source.dtype)
-        return self._fit([master for slot in slots if (master := self._master_to_fit(slot)) is not None])
+            self._precision.check_dtype(slot.name, slot.in_model.dtype)
+        if not self._fit([master for slot in slots if (master := self._master_to_fit(slot, is_needed)) is not None]):
+            return False
+        self._name_masters()
+        return True
 
-    def _master_to_fit(self, slot: Slot) -> Master | None:
+    def _master_to_fit(self, slot: Slot, is_needed: bool) -> Master | None:
         if slot.is_placeholder:
             return None
         if slot.parameter.dtype not in HALF_DTYPES:
             if slot.master is not None and not slot.master.is_swapped_in:  # The weight has been cast for good.
-                slot.master.wanted_bits.pop(self._owner, None)
+                slot.master.clear()
                 slot.master = None
             return None
-        self._fp32_state.widen(slot)
-        if slot.master is not None:
-            return slot.master if slot.master.has_moved else None
+        self._wide_state.widen(slot)
         bits = WHOLE if slot.storage is None else slot.storage.master_bits
-        master = slot.master = Master.of(slot.parameter, self._owner, bits)
-        return master if master.has_moved or master.bits != master.bits_to_have() else None
+        if (master := slot.master) is None:
+            master = slot.master = Master.of(slot.parameter, self, bits)
+        elif is_needed:
+            master.want_at_least(bits)
+        is_other = master.bits != master.wanted and master.bits != master.bits_to_have()
+        return master if master.has_moved or is_other else None
 
     def _fit(self, masters: list[Master]) -> bool:
-        """Fits `masters`, and any shared one whose weight has left the common memory or whose other steps are gone."""
+        """Fits `masters`, and any shared one whose weight has left the common memory."""
         for master in self._shared():
-            if master.weight.dtype not in HALF_DTYPES:
-                continue
-            if (master.overlaps and master.has_moved) or (
-                self._parameters.storages and master.bits != master.bits_to_have()
-            ):
+            if master.weight.dtype in HALF_DTYPES and master.overlaps and master.has_moved:
                 masters.append(master)
-            elif len(master.wanted_bits) < 2 and not master.neighbours and not master.is_resuming:
+            elif len(master.steps) < 2 and not master.neighbours and not master.is_swapped_in:
                 master.is_shared = False
         if masters:
             self._publish(masters)
             fit_masters(masters)
+            if self.has_news:
+                for master in masters:
+                    low_bits.settle(master.weight)
         return bool(masters)
 
     # Edits. The model is the truth, but user code that was given the masters may edit those too.
@@ -144,7 +170,7 @@ class ModelWeights:
             return
         self.publish_edits()
         self.refresh()
-        self._restore_saved()
+        self._settle()
         in_line = set(self.just_updated)
         self._adopt_edits([slot for slot in self._parameters.slots if slot not in in_line], merger)
 
@@ -169,7 +195,7 @@ class ModelWeights:
 
     def _adopt_edits(self, slots: Sequence[Slot], merger: Merger | None = None) -> None:
         slots = [slot for slot in slots if slot.master is not None and slot.master.follows_weight]
-        masters, weights = [local(slot.target) for slot in slots], [local(slot.parameter) for slot in slots]
+        masters, weights = [local(slot.optimized) for slot in slots], [local(slot.parameter) for slot in slots]
         with torch.no_grad():
             (merger or self._engines).merge(Merge.EDITS, masters, weights)
         self.note_own_writes()
@@ -188,93 +214,122 @@ class ModelWeights:
         self.publish_edits()
 
     def begin_update(self) -> None:
-        """Catches up, and ends a resume: saved masters whose weights the model still lacks are dropped."""
-        self._before_change()
+        """Catches up, and ends all waiting: low bits whose weights the model still lacks are dropped."""
+        self.before_change()
         self.catch_up()
-        if self.is_resuming:
-            self.refresh(self._parameters.slots_with_masters())
-            self._restore_saved()
-            resuming.end(self._parameters.slots, self._log, self._shared())
-            self._has_loaded, self._model_hooks = False, []
+        if not self.has_news:
+            return
+        self.refresh()
+        self._settle()
+        slots = self._parameters.slots
+        missed = [slot.name for slot in slots if low_bits.before_update(_weight_of(slot))]
+        self.has_news = any(master.is_averaged for master in masters_of(slots))
+        if missed:
+            self._log.warn(
+                "other weights",
+                f"These weights are not the ones that were saved with the step's checkpoint: {list_names(missed)}. "
+                "They keep their values, and start without their masters' low bits. Was the model loaded? Call "
+                "model.load_state_dict() with the state from the same moment, before the first update.",
+            )
 
-    # Resuming from a checkpoint.
+    def has_new_low_bits(self) -> bool:
+        """Whether the next update finds low bits that no update has made. Other ranks may have found others."""
+        if self._layouts != self._parameters.layouts:  # A weight may have been unfrozen.
+            self._layouts = self._parameters.layouts
+            self.refresh()
+        return self.has_news
 
-    @property
-    def is_resuming(self) -> bool:
-        """Whether this step, or another on the same weights, has loaded masters and has not updated since."""
-        return self._has_loaded or any(master.is_resuming for master in self._shared())
+    # Low bits that wait for their weights.
+
+    def before_load(self) -> None:
+        """A checkpoint's masters are about to be offered to the weights, which may not have been loaded yet."""
+        self.before_change()
+        self.refresh([slot for slot in self._parameters.slots_with_masters() if slot.parameter.dtype in HALF_DTYPES])
+        self._watch_model()
+        self.has_news = True
 
     def load_masters(self, saved: Mapping[Slot, SavedMaster | None]) -> None:
-        """Takes a checkpoint's masters. The model may have been loaded before, or may be loaded afterwards."""
-        self._before_change()
-        # A parameter that is frozen now gets a master too, so that it keeps the low bits that it had.
-        self.refresh([slot for slot in saved if saved[slot] and slot.source.dtype is self._precision.compute_dtype])
-        resuming.forget(self._parameters.slots)
-        self._take_saved(saved)
-        self._has_loaded, self._model_hooks = any(saved.values()), []
-        if self._has_loaded and self._parameters.model is not None:
-            model = _innermost(self._parameters.model)
-            self._model_hooks = [
-                Registration(model.register_load_state_dict_pre_hook, self._before_model_loads),
-                Registration(model.register_load_state_dict_post_hook, self._after_model_loads),
-            ]
-        self._restore_saved()
-        resuming.copy_waiting(self._parameters.slots)
+        """Takes a checkpoint's masters in place of all low bits. `None` means that it has none for that weight."""
+        self.before_load()
+        # A parameter that is frozen now gets a master too, so that it is saved as it was loaded.
+        self.refresh([slot for slot in saved if saved[slot] and slot.in_model.dtype is self._precision.compute_dtype])
+        for slot in self._parameters.slots:
+            low_bits.withdraw(_weight_of(slot))
+        for slot, each in saved.items():
+            self._take_saved(slot, each)
+        self.forget_casts()
 
-    def _take_saved(self, saved: Mapping[Slot, SavedMaster | None]) -> None:
-        resuming.begin(saved)
+    def _take_saved(self, slot: Slot, saved: SavedMaster | None) -> None:
+        if slot.master is not None:
+            low_bits.drop_low_bits(slot.parameter)
+        if saved is not None:
+            low_bits.offer(slot.parameter, saved)
+            keep(slot.parameter).is_resuming = True
 
-    def _before_model_loads(self, *_: object) -> None:
-        self.reconcile()
-        resuming.begin_again(self._parameters.slots)
-
-    def _after_model_loads(self, *_: object) -> None:
-        self._restore_saved()
-
-    def _restore_saved(self) -> None:
-        if self.is_resuming:
-            resuming.restore(self._parameters.slots, self._shared())
+    def _settle(self) -> None:
+        if self.has_news:
+            for optimizer in self._parameters.optimizers:
+                take_from_state(optimizer)
+            for weight in dict.fromkeys(
+                [*map(_weight_of, self._parameters.slots), *(m.weight for m in self._shared())]
+            ):
+                low_bits.settle(weight)
             self.forget_casts()
 
     # Exchanging the weights for a while.
 
     @contextmanager
     def masters_swapped_in(
-        self, slots: Sequence[Slot], used: Sequence[Slot] = (), seed: int | None = None
+        self, slots: Sequence[Slot], workspace: Workspace = _PLAIN, seed: int | None = None
     ) -> Iterator[None]:
-        """For an optimizer's own `step()`. A split master is swapped in only if the update has `used` its slot."""
-        wanted = set(used)
-        slots = [
-            slot for slot in slots if slot.parameter.dtype in HALF_DTYPES and (slot in wanted or not slot.split_bits)
-        ]
+        """For an optimizer's own `step()`. Split masters are rounded with the noise of `seed` at the end."""
+        slots = [slot for slot in slots if slot.parameter.dtype in HALF_DTYPES]
         self._adopt_edits(slots)
-        with self._swapped_in(slots, seed):
+        with self._swapped_in(slots, workspace, seed):
             yield
 
     @contextmanager
     def fp32_weights(self) -> Iterator[None]:
         """For the user, who may do anything inside, and even load the model."""
-        self._before_change()
+        self.before_change()
         self.reconcile()
-        slots = self._parameters.slots
+        slots = self._parameters.slots + self._trained_and_frozen()
         try:
             with self._inside("step.fp32_weights()"), self._swapped_in(slots):
-                resuming.renew_checksums(slots)
+                self._note_swap()
                 try:
                     yield
                 finally:
-                    self._restore_saved()
+                    self._settle()
         finally:
-            resuming.renew_checksums(slots)
+            self._note_swap()
+
+    @outside_inference_mode
+    def _trained_and_frozen(self) -> list[Slot]:
+        """Slots that hold, for as long as they live, the masters that earlier steps have left to frozen weights."""
+        slots = []
+        for slot in self._parameters.with_outsiders():
+            kept = None if slot.master or slot.parameter.requires_grad else kept_with(slot.parameter)
+            if kept is not None and kept.stored is not None and slot.parameter.dtype in HALF_DTYPES:
+                slots.append(replace(slot, master=Master.of(slot.parameter, self, None)))
+        self._fit([master for master in masters_of(slots) if master.has_moved])
+        self._adopt_edits(slots)
+        return slots
+
+    def _note_swap(self) -> None:
+        for slot in self._parameters.slots if self.has_news else ():
+            low_bits.note_swap(_weight_of(slot))
 
     @contextmanager
-    def _swapped_in(self, slots: Sequence[Slot], seed: int | None = None) -> Iterator[None]:
+    def _swapped_in(
+        self, slots: Sequence[Slot], workspace: Workspace = _PLAIN, seed: int | None = None
+    ) -> Iterator[None]:
         slots = [slot for slot in slots if slot.master is not None and not slot.master.is_swapped_in]
         try:
-            swapping.swap_in(slots)
+            swapping.swap_in(slots, workspace)
             yield
         finally:
-            swapping.swap_out(slots, seed)
+            swapping.swap_out(slots, workspace, seed)
             self.forget_casts()
             self.note_own_writes()
 
@@ -301,12 +356,13 @@ class ModelWeights:
     def averaged(self, averages: Mapping[Slot, Tensor]) -> Iterator[None]:
         """Inside, the model has these weights. Its own weights and their masters come back exactly."""
         self.publish_edits()
+        self._settle()
         swapping.keep_replacements(masters_of(averages))
-        kept = {slot: slot.source.detach().clone() for slot in averages}
+        kept = {slot: slot.in_model.detach().clone() for slot in averages}
         covered = {
             master: kept[slot]
             for slot in averages
-            if (master := slot.master) is not None and master.weight is slot.source and master.before_average is None
+            if (master := slot.master) is not None and master.weight is slot.in_model and master.before_average is None
         }
         with self._inside("ema.applied()"):
             try:
@@ -324,10 +380,10 @@ class ModelWeights:
                     self.note_own_writes()
 
     def _write(self, values: Mapping[Slot, Tensor]) -> None:
-        self._before_change()
+        self.before_change()
         with torch.no_grad():
             for slot, value in values.items():
-                local(slot.source).copy_(local(value))
+                local(slot.in_model).copy_(local(value))
         self.note_own_writes()
         self.forget_casts()
 
@@ -349,13 +405,12 @@ class ModelWeights:
         finally:
             self._block = outer
 
-    def __getstate__(self) -> dict[str, Any]:
-        # A copy is inside no `with` block.
-        return vars(self) | {"_block": None, "_is_perturbed": False}
+
+def _weight_of(slot: Slot) -> Tensor:
+    return slot.parameter if slot.master is None else slot.master.weight
 
 
-def _innermost(model: nn.Module) -> nn.Module:
-    """The smallest module that has all the parameters. A load passes through it, with or without wrappers like DDP."""
-    holders = [child for child in model.children() if any(True for _ in child.parameters())]
-    has_own = any(True for _ in model.parameters(recurse=False))
-    return _innermost(holders[0]) if len(holders) == 1 and not has_own else model
+def _needs_master(frozen: Slot) -> bool:
+    """A frozen weight's low bits wait on the host. A shard's come to the step, so that they can be resharded."""
+    kept = kept_with(frozen.parameter) if frozen.sharded else None
+    return frozen.master is not None or (kept is not None and kept.stored is not None)

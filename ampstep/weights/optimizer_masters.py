@@ -1,0 +1,194 @@
+"""The masters in `optimizer.state_dict()`, so that the checkpoint that most loops write has them."""
+
+from __future__ import annotations
+
+import uuid
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ampstep.compat.inference import outside_inference_mode
+from ampstep.compat.torch_internals import is_dtensor, local, spread_like
+from ampstep.tensors.precision import HALF_DTYPES
+from ampstep.tensors.shards import named_shard, shard_name
+from ampstep.weights import low_bits
+from ampstep.weights.kept import kept_with
+from ampstep.weights.saved_master import SavedMaster
+from ampstep.weights.state_probe import trial_state
+
+if TYPE_CHECKING:
+    from ampstep.weights.step_weights import StepWeights
+
+MASTER = "master"
+"""The key in a parameter's state. torch's helpers for distributed checkpoints keep nothing but state and groups."""
+EXTRAS = "ampstep"
+"""The key beside `state`. It has the parameters' names, and the masters of those that have no state yet."""
+
+# `Optimizer.load_state_dict` rounds each tensor to its parameter's dtype, unless it is under this key.
+_UNROUNDED = "step"
+_ATTRIBUTE = "_ampstep_masters"
+
+
+class OptimizerMasters:
+    """Stands in for one optimizer's `state_dict` and `load_state_dict`, and outlives the step.
+
+    Hooks could not do it, since many optimizers override these methods and call none.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        # The reference is weak, or a deleted optimizer would keep its memory until the cycle collector runs.
+        self._optimizer = weakref.ref(optimizer)
+        self.newest_step: Callable[[], StepWeights | None] = lambda: None
+        self.names: dict[Tensor, str] = {}
+        self.is_left_out = False
+
+    @staticmethod
+    def of(optimizer: Optimizer) -> OptimizerMasters:
+        found: OptimizerMasters | None = vars(optimizer).get(_ATTRIBUTE)
+        if found is None:
+            found = vars(optimizer)[_ATTRIBUTE] = OptimizerMasters(optimizer)
+            for name in ("state_dict", "load_state_dict"):
+                vars(optimizer)[name] = partial(getattr(found, name), vars(optimizer).get(name))
+        return found
+
+    def __reduce__(self) -> tuple[type, tuple[object]]:
+        return OptimizerMasters, (self._optimizer(),)
+
+    def _original(self, name: str, replaced: Callable[..., Any] | None) -> Callable[..., Any]:
+        optimizer = self._optimizer()
+        return replaced or partial(getattr(type(optimizer), name), optimizer)
+
+    def _parameters(self) -> list[Tensor]:
+        optimizer: Any = self._optimizer()
+        return [each for group in optimizer.param_groups for each in group["params"]]
+
+    def state_dict(self, replaced: Callable[..., Any] | None, *args: Any, **kwargs: Any) -> Any:
+        self.newest_step()  # An unpickled step is built here.
+        saved = self._original("state_dict", replaced)(*args, **kwargs)
+        if not isinstance(saved, dict):
+            return saved
+        if self.is_left_out:
+            # No two saves are then alike, so the file that has the masters can tell which one it belongs to.
+            return saved | {EXTRAS: {"save": uuid.uuid4().hex}}
+        parameters = self._parameters()
+        masters = {place: values for place, each in enumerate(parameters) if (values := _master_of(each)) is not None}
+        if not masters:
+            return saved
+        keys, apart = state_keys(saved), {}
+        is_usual = isinstance(saved.get("state"), dict) and len(keys) == len(parameters)
+        states = _without_masters(saved["state"]) if is_usual else {}
+        # Adam takes a state that has no `step` for damage, so only an optimizer that keeps none gets one made up.
+        keeps_none = is_usual and not states and self._is_stateless()
+        for place, values in masters.items():
+            state = states.get(keys[place], {}) if is_usual else None
+            if isinstance(state, dict) and (state or (keeps_none and parameters[place].requires_grad)):
+                states[keys[place]] = {**state, MASTER: {_UNROUNDED: values}}
+            else:
+                apart[str(place)] = values
+        extras = {"names": [self.names.get(each) for each in parameters], **({"masters": apart} if apart else {})}
+        saved.update({"state": states} if is_usual else {}, **{EXTRAS: extras})
+        return saved
+
+    def _is_stateless(self) -> bool:
+        optimizer: Any = self._optimizer()
+        return all(trial_state(optimizer, group, (2, 2), torch.float32) == {} for group in optimizer.param_groups)
+
+    def load_state_dict(self, replaced: Callable[..., Any] | None, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        step, masters = self.newest_step(), masters_in(state_dict) if isinstance(state_dict, Mapping) else {}
+        if isinstance(state_dict, Mapping) and (masters or EXTRAS in state_dict):
+            state_dict = {key: value for key, value in state_dict.items() if key != EXTRAS}
+            if isinstance(states := state_dict.get("state"), Mapping):
+                state_dict["state"] = _without_masters(states)
+        result = self._original("load_state_dict", replaced)(state_dict, *args, **kwargs)
+        if step is not None and masters:
+            step.before_load()
+        for place, parameter in enumerate(self._parameters() if masters else ()):
+            _offer(parameter, masters.get(place))
+        return result
+
+
+def has_had_a_step(optimizer: Optimizer) -> bool:
+    return _ATTRIBUTE in vars(optimizer)
+
+
+@contextmanager
+def masters_left_out(optimizers: Iterable[Optimizer]) -> Iterator[None]:
+    """Inside, `optimizer.state_dict()` has no masters, for a checkpoint that has another place for them."""
+    before = {each: each.is_left_out for each in map(OptimizerMasters.of, optimizers)}
+    try:
+        for each in before:
+            each.is_left_out = True
+        yield
+    finally:
+        for each, is_left_out in before.items():
+            each.is_left_out = is_left_out
+
+
+def state_keys(saved: Mapping[str, Any]) -> list[Any]:
+    """Each parameter's key in `saved["state"]`: its index, or its name if torch's helpers have saved it."""
+    groups = saved.get("param_groups")
+    is_usual = isinstance(groups, list | tuple) and all(isinstance(each, Mapping) for each in groups)
+    return [key for group in groups for key in group.get("params", ())] if groups and is_usual else []
+
+
+def masters_in(saved: Mapping[str, Any]) -> dict[int, Tensor]:
+    """The masters in an optimizer's saved state, by the parameters' places in the optimizer."""
+    found = {int(place): values for place, values in saved.get(EXTRAS, {}).get("masters", {}).items()}
+    states = saved.get("state")
+    for place, key in enumerate(state_keys(saved)) if isinstance(states, Mapping) else ():
+        # A distributed checkpoint that was converted to one file has turned the indices into text.
+        if (values := _master_in(saved["state"].get(key) or saved["state"].get(str(key)))) is not None:
+            found[place] = values
+    return found
+
+
+def take_from_state(optimizer: Optimizer) -> None:
+    """Takes the masters out of the state of an optimizer that has loaded them before it had a step."""
+    for parameter, state in list(getattr(optimizer, "state", {}).items()):
+        if isinstance(state, dict) and isinstance(dict.get(state, MASTER), dict) and isinstance(parameter, Tensor):
+            _offer(parameter, _master_in(state))
+            del state[MASTER]
+            if not state:
+                del optimizer.state[parameter]
+
+
+def _master_in(state: object) -> Tensor | None:
+    entry = dict.get(state, MASTER) if isinstance(state, dict) else None
+    return entry.get(_UNROUNDED) if isinstance(entry, Mapping) else None
+
+
+def _without_masters(states: Mapping[Any, Any]) -> dict[Any, Any]:
+    found = dict(states)
+    for key, state in states.items():
+        if isinstance(state, dict) and isinstance(dict.get(state, MASTER), Mapping):
+            found[key] = {name: value for name, value in state.items() if name != MASTER}
+            if not found[key]:
+                del found[key]
+    return found
+
+
+def _master_of(parameter: Tensor) -> Tensor | None:
+    """A whole master as it is, as torch gives its state. A split one is widened onto the host."""
+    kept = kept_with(parameter) if parameter.dtype in HALF_DTYPES else None
+    if kept is None or (values := low_bits.exact_values(parameter)).dtype is not torch.float32:
+        return None
+    if kept.stored is None or values.data_ptr() != kept.stored.data_ptr():
+        values = values.to("cpu", torch.float32)
+    return spread_like(values, parameter) if is_dtensor(parameter) else values
+
+
+@outside_inference_mode
+def _offer(parameter: Tensor, master: Tensor | None) -> None:
+    if master is None or master.shape != parameter.shape:
+        return
+    shard = None if is_dtensor(master) else shard_name(parameter)
+    values = local(master) if shard is None else named_shard(master, shard)
+    if values is not None:
+        dtype = torch.float16 if parameter.dtype is torch.float16 else torch.bfloat16
+        low_bits.offer(parameter, SavedMaster(values.detach().to("cpu", torch.float32), dtype))
