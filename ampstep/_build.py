@@ -15,7 +15,6 @@ from ampstep.checkpoint.masters import MasterSection
 from ampstep.checkpoint.open_window import WindowSection
 from ampstep.checkpoint.optimizer_state import OptimizerSection
 from ampstep.checkpoint.progress import ProgressSection
-from ampstep.checkpoint.salt import SaltSection
 from ampstep.checkpoint.stateful import StatefulSection
 from ampstep.compat import apex, frameworks
 from ampstep.compat.frameworks import Framework
@@ -193,9 +192,8 @@ def build(
         )
     updater = Updater(parameters, engines, weights, compact, backend, decay, skips)
     sections = [
-        ProgressSection(state, skips, scale),
+        ProgressSection(state, skips, scale, salt),
         MasterSection(parameters, weights, mode, engines),
-        SaltSection(salt, bool(storages)),
         OptimizerSection(parameters, weights, compact, log),
         WindowSection(parameters, micro_batches, ranks, mode, log),
     ]

@@ -16,16 +16,15 @@ from ampstep._build import Components, build
 from ampstep.checkpoint import VERSION as CHECKPOINT_VERSION
 from ampstep.checkpoint.open_window import WindowSection
 from ampstep.checkpoint.progress import ProgressSection
-from ampstep.checkpoint.salt import SaltSection
 from ampstep.checkpoint.section import Draft, Saved
 from ampstep.errors import CheckpointError
 from ampstep.storage.moments import show_values
 from ampstep.weights.kept import ATTRIBUTE, kept_with
-from ampstep.weights.optimizer_masters import OptimizerMasters
+from ampstep.weights.optimizer_files import OptimizerFiles
 from ampstep.weights.parameters import Slot
 
 VERSION = 1
-_SECTIONS = ProgressSection, SaltSection, WindowSection
+_SECTIONS = ProgressSection, WindowSection
 
 
 def pickled(inner: Components, arguments: Mapping[str, Any], follows_casts: bool) -> dict[str, Any]:
@@ -63,7 +62,7 @@ def unpickled(step: Any, attributes: dict[str, Any]) -> None:
             vars(weight).setdefault(ATTRIBUTE, kept)
     vars(step).update(attributes)
     for optimizer in optimizers:
-        OptimizerMasters.of(optimizer).newest_step = partial(_weights_of, weakref.ref(step))
+        OptimizerFiles.of(optimizer).newest_step = partial(_weights_of, weakref.ref(step))
         for weight in [each for each in vars(optimizer).get("state", ()) if isinstance(each, Tensor)]:
             show_values(optimizer, Slot("", weight, weight, False))
 

@@ -20,7 +20,6 @@ from ampstep.compat.inference import outside_inference_mode
 from ampstep.compat.torch_internals import is_any_autocast_enabled
 from ampstep.diagnostics.diagnosis import Diagnosis
 from ampstep.diagnostics.memory import MemoryReport
-from ampstep.distributed.base import BackwardPlan
 from ampstep.errors import AmpStepError, BackwardError, CheckpointError, UnsupportedError
 from ampstep.hooks.attached import StepParts
 from ampstep.hooks.base import Hook
@@ -171,7 +170,7 @@ class OptimizerStep:
             return self._reevaluate(batch)
         total = checked_loss(self._evaluate(loss) if callable(loss) else loss, may_be_constant=weight == 0)
         plan = inner.micro_batches.admit(total, weight, inner.precision)
-        return self._micro_batch(plan, total, retain_graph)
+        return self._micro_batch(inner.micro_batches.add, plan, total, retain_graph)
 
     if TYPE_CHECKING:
         __call__ = step
@@ -197,7 +196,7 @@ class OptimizerStep:
         inner.weights.publish_edits()
         if inner.state.reevaluates:
             return self._reevaluate(CustomBatch(fn, weight))
-        return self._custom_micro_batch(inner.micro_batches.admit_custom(weight), fn)
+        return self._micro_batch(inner.micro_batches.add_custom, inner.micro_batches.admit_custom(weight), fn)
 
     @outside_inference_mode
     def flush(self) -> StepResult:
@@ -216,15 +215,9 @@ class OptimizerStep:
         self._inner.weights.forget_casts()
 
     @_protected
-    def _micro_batch(self, plan: BackwardPlan, loss: Tensor, retain_graph: bool) -> StepResult:
+    def _micro_batch(self, add: Callable[..., bool], *arguments: object) -> StepResult:
         inner, self._follows_casts = self._inner, False
-        closes = inner.micro_batches.add(self, plan, loss, retain_graph)
-        return inner.pipeline.close(self) if closes else StepResult(loss_scale=inner.state.window.loss_scale)
-
-    @_protected
-    def _custom_micro_batch(self, plan: BackwardPlan, fn: Callable[[float], object]) -> StepResult:
-        inner, self._follows_casts = self._inner, False
-        closes = inner.micro_batches.add_custom(self, plan, fn)
+        closes = add(self, *arguments)
         return inner.pipeline.close(self) if closes else StepResult(loss_scale=inner.state.window.loss_scale)
 
     @_protected

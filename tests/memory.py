@@ -1,5 +1,6 @@
 """Peak memory, counted from the tensors that are alive."""
 
+import gc
 import weakref
 
 import torch
@@ -17,6 +18,10 @@ class Alive(TorchDispatchMode):
         super().__init__()
         self.parameters, self.device_type, self.counts_files = parameters, device_type, counts_files
         self.sizes, self.total, self.peak = {}, 0, 0
+
+    def __enter__(self):
+        gc.collect()  # An earlier test's step would move its masters to the host meanwhile, and those would count.
+        return super().__enter__()
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))

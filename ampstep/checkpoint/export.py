@@ -16,14 +16,14 @@ from ampstep.compat.dcp_template import as_plain
 from ampstep.compat.torch_internals import gathered, is_dtensor, local, without_wrappers
 from ampstep.errors import list_names
 from ampstep.storage.checksum import checksum_of
-from ampstep.storage.split import LOW_DTYPES, joined, nearest_weights
+from ampstep.storage.split import LOW_DTYPES, nearest_weights
 from ampstep.tensors.precision import HALF_DTYPES
 from ampstep.tensors.shards import named_shard, shard_name
 from ampstep.tensors.transfers import sendable
 from ampstep.weights.names import bare_names, is_outside_model
-from ampstep.weights.optimizer_masters import EXTRAS, masters_in, state_keys
+from ampstep.weights.optimizer_files import EXTRAS, masters_in, state_keys
 from ampstep.weights.parameters import Slot
-from ampstep.weights.saved_master import is_rounding
+from ampstep.weights.saved_master import SavedMaster, is_rounding
 
 _SAME_SAVE = "Pass the model's state and the step's from the same save, with no edit in between."
 _STRETCH = 2**16
@@ -149,13 +149,9 @@ class _Master:
 
     def joined(self, weight: Tensor) -> tuple[Tensor, int]:
         """The master, placed like `weight`, and the number of elements where an edit of the weight has won over it."""
-        slot, values = _slot(weight), local(weight)
-        if self._bits:
-            high = nearest_weights(values)
-            return slot.distributed(high.float() if self.saved is None else joined(high, self._shard_for(weight))), 0
-        master = self._shard_for(weight)
-        kept = is_rounding(values, master, self._dtype)
-        return slot.distributed(torch.where(kept, master, values.float())), kept.numel() - int(kept.sum())
+        values, master = local(weight), None if self.saved is None else self._shard_for(weight)
+        exact = SavedMaster(master, self._dtype).joined_with(nearest_weights(values) if self._bits else values)
+        return _slot(weight).distributed(exact), 0 if master is None or self._bits else int((exact != master).sum())
 
     def _shard_for(self, weight: Tensor) -> Tensor:
         slot, dtype = _slot(weight), LOW_DTYPES.get(self._bits or 0, torch.float32)

@@ -22,11 +22,10 @@ from ampstep.compat.dcp_template import as_template
 from ampstep.compat.optimizers import needs_closure, state_holders
 from ampstep.compat.torch_internals import local
 from ampstep.engines.state_formats import StateFormats
-from ampstep.engines.torchs_form import as_stored
 from ampstep.storage.moments import DTYPES, Moment
 from ampstep.tensors.precision import at_least_fp32
 from ampstep.tensors.tables import FP32
-from ampstep.weights.optimizer_masters import EXTRAS, masters_left_out
+from ampstep.weights.optimizer_files import EXTRAS, without_masters
 from ampstep.weights.parameters import Group, ParameterSet, Slot
 from ampstep.weights.state_probe import StateProbe, has_shape_of
 from ampstep.weights.step_weights import StepWeights
@@ -120,7 +119,7 @@ def _extras(optimizer: Optimizer) -> dict[str, Any]:
     has_none = type(optimizer).state_dict is Optimizer.state_dict and not torch_internals.takes_hooks(optimizer)
     if has_none or torch_internals.is_zero_redundancy(optimizer):
         return {}
-    with as_stored(optimizer), masters_left_out([optimizer]):
+    with without_masters([optimizer], kind=None):
         saved = optimizer.state_dict()
     return {key: value for key, value in saved.items() if key not in ("state", "param_groups", EXTRAS)}
 

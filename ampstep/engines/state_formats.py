@@ -15,13 +15,13 @@ from ampstep.compat.weak_hook import Registration
 from ampstep.engines.compact_optimizers import moment_keys
 from ampstep.engines.rules import RULE_OF
 from ampstep.engines.rules.base import Formula
-from ampstep.engines.torchs_form import ATTRIBUTE, TorchsForm
 from ampstep.errors import list_names
 from ampstep.storage.moments import Moment, names_of, show_values, state_bits_of
 from ampstep.storage.optimizers import narrowable
 from ampstep.storage.salt import Salt
 from ampstep.tensors.precision import at_least_fp32
 from ampstep.tensors.tables import BF16, KINDS, SIGNED8
+from ampstep.weights.optimizer_files import OptimizerFiles
 from ampstep.weights.parameters import ParameterSet, Slot
 
 
@@ -32,16 +32,16 @@ class StateFormats:
         self._parameters, self._log = parameters, log
         self.salt = salt
         for optimizer in parameters.optimizers:
-            form = vars(optimizer).get(ATTRIBUTE)
-            if form is None and (optimizer in parameters.storages or _has_codes(optimizer)):
-                form = vars(optimizer)[ATTRIBUTE] = TorchsForm()
-                optimizer.register_state_dict_post_hook(form, prepend=True)
-            if form is not None:
+            files = OptimizerFiles.of(optimizer)
+            if files.moment_keys or optimizer in parameters.storages or _has_codes(optimizer):
                 # The newest step's storage counts, even if an older step is still alive.
-                form.loading = [
-                    Registration(optimizer.register_load_state_dict_pre_hook, self._before_load),
-                    Registration(optimizer.register_load_state_dict_post_hook, self._after_load, prepend=True),
-                ]
+                files.moment_keys, files.loading = (
+                    moment_keys(optimizer),
+                    [
+                        Registration(optimizer.register_load_state_dict_pre_hook, self._before_load),
+                        Registration(optimizer.register_load_state_dict_post_hook, self._after_load, prepend=True),
+                    ],
+                )
         for slot in parameters.slots if parameters.storages else ():
             show_values(parameters.owners[slot.group], slot)
 
@@ -57,7 +57,7 @@ class StateFormats:
     @outside_inference_mode
     def fit(self, slots: Sequence[Slot]) -> None:
         """Brings their state into the step's format, and rounds to nearest."""
-        if not (converted := {each for each in self._parameters.optimizers if ATTRIBUTE in vars(each)}):
+        if not (converted := {each for each in self._parameters.optimizers if OptimizerFiles.of(each).moment_keys}):
             return
         for slot in slots:
             if self._parameters.owners[slot.group] in converted and not slot.is_placeholder:

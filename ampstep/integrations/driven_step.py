@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -13,13 +13,13 @@ from ampstep._validation import Loss
 from ampstep.checkpoint.section import Draft
 from ampstep.compat import torch_internals
 from ampstep.compat.inference import outside_inference_mode
-from ampstep.engines.torchs_form import as_bf16
 from ampstep.hooks.base import Hook
 from ampstep.result import StepResult
 from ampstep.step import OptimizerStep
 from ampstep.storage.compact import parse_storage
+from ampstep.tensors.tables import BF16
 from ampstep.tensors.transfers import sendable
-from ampstep.weights.optimizer_masters import masters_left_out
+from ampstep.weights.optimizer_files import OptimizerFiles, without_masters
 
 
 def checked_options(options: object, owned: Mapping[str, str]) -> dict[str, Any]:
@@ -59,8 +59,6 @@ class BeforeUpdate(Hook):
 
 class DrivenStep(OptimizerStep):
     """A step with further methods, which are for the integrations and are not public."""
-
-    _is_saving = False
 
     @property
     def reevaluates(self) -> bool:
@@ -127,30 +125,19 @@ class DrivenStep(OptimizerStep):
 
         `optimizer.state_dict()` gives compact moments in bf16, which is exact and which the stock classes load. Those
         that are 8-bit and on the CPU are widened into a temporary file in `folder`, which must exist, or with `None`
-        into memory. It leaves the masters to `state_beside_optimizer()`, which does not copy what is on the CPU.
+        into memory. It leaves the masters to `state_beside_optimizer()`, which then copies nothing on the CPU.
         """
-        with ExitStack() as stack:
-            stack.enter_context(masters_left_out(self._inner.parameters.optimizers))
-            for optimizer in self._inner.parameters.optimizers:
-                stack.enter_context(as_bf16(optimizer, folder))
-            stack.callback(setattr, self, "_is_saving", self._is_saving)
-            self._is_saving = True
+        with without_masters(self._inner.parameters.optimizers, BF16, folder):
             yield
 
     @outside_inference_mode
-    def state_beside_optimizer(self, loads_exactly: bool = False) -> dict[str, Any]:
-        """The state to save beside the optimizer's own `state_dict()`. Rank 0's loads on any number of ranks.
-
-        With `loads_exactly`, the caller sees to it that the framework does not round sharded optimizer state.
-        """
+    def state_beside_optimizer(self) -> dict[str, Any]:
+        """The state to save beside the optimizer's own `state_dict()`. Rank 0's loads on any number of ranks."""
         inner = self._current()
-        # Frameworks load sharded state into tensors of the weights' dtype, which would round that of masters. For an
-        # optimizer that has no state yet, they save that of a made-up update.
-        has_none = not all(optimizer.state for optimizer in inner.parameters.optimizers)
-        is_needed = inner.parameters.any_sharded and (has_none or (inner.parameters.any_master() and not loads_exactly))
-        state = self._save(
-            Draft(False, is_needed, has_window=inner.ranks.size == 1, is_written_at_once=self._is_saving)
-        )
+        # For a sharded optimizer that has no state yet, frameworks save that of a made-up update.
+        is_needed = inner.parameters.any_sharded and not all(each.state for each in inner.parameters.optimizers)
+        is_saving = not OptimizerFiles.of(inner.parameters.optimizers[0]).form.has_masters
+        state = self._save(Draft(False, is_needed, has_window=inner.ranks.size == 1, is_written_at_once=is_saving))
         return _whole(state, keeps=inner.ranks.rank == 0) if inner.parameters.any_sharded else state
 
     @outside_inference_mode

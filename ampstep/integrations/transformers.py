@@ -1,7 +1,7 @@
 """`transformers.Trainer` with the step inside. docs/trainer.md tells what changes."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +21,7 @@ from ampstep.integrations.trainer.run import Run
 from ampstep.step import OptimizerStep
 from ampstep.tensors.precision import HALF_DTYPES
 from ampstep.weights import low_bits
-from ampstep.weights.optimizer_masters import has_had_a_step, masters_left_out
+from ampstep.weights.optimizer_files import has_had_a_step, without_masters
 
 __all__ = ["AmpStepMixin", "AmpStepTrainer"]
 
@@ -218,7 +218,7 @@ def _bare_optimizer_under_fsdp(trainer: Any, *, saves: bool) -> Iterator[None]:
     wrapper, trainer.optimizer = trainer.optimizer, frameworks.bare_optimizer(trainer.optimizer)
     had_state = bool(trainer.optimizer.state)
     try:
-        with masters_left_out([trainer.optimizer]):
+        with nullcontext() if saves else without_masters([trainer.optimizer]):
             yield
     finally:
         if saves and not had_state:  # Otherwise Adam would count that call as its first update.

@@ -29,13 +29,14 @@ class Salt:
 
     def __init__(self, parameters: ParameterSet) -> None:
         self._parameters = parameters
+        self.is_needed = bool(parameters.storages)
         self.value: int | None = None
         self.previous: int = max(vars(optimizer).get(_ATTRIBUTE, 0) for optimizer in parameters.optimizers)
         """The salt of the last step on these optimizers. It tells steps apart when no weight or count has changed."""
 
     @property
     def is_due(self) -> bool:
-        return self.value is None and bool(self._parameters.storages)
+        return self.value is None and self.is_needed
 
     def seed_after(self, updates: int) -> int:
         """The seed of the next update's rounding noise."""

@@ -5,6 +5,7 @@ On a GPU, torch's `_foreach` functions make a launch per tensor if a list mixes 
 """
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from operator import attrgetter
 
 import torch
@@ -31,24 +32,12 @@ def _alike(*lists: Sequence[Tensor]) -> Iterable[Sequence[Sequence[Tensor]]]:
     return [[[each[index] for index in indices] for each in lists] for indices in indices_by_kind(*lists)]
 
 
-def copy_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+def _in_place(name: str, targets: Sequence[Tensor], sources: Sequence[Tensor], *numbers: float) -> None:
     for lists in _alike(targets, sources):
-        foreach("copy_")(*lists)
+        foreach(name)(*lists, *numbers)
 
 
-def add_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    for lists in _alike(targets, sources):
-        foreach("add_")(*lists)
-
-
-def sub_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    for lists in _alike(targets, sources):
-        foreach("sub_")(*lists)
-
-
-def lerp_(targets: Sequence[Tensor], ends: Sequence[Tensor], weight: float) -> None:
-    for lists in _alike(targets, ends):
-        foreach("lerp_")(*lists, weight)
+copy_, add_, sub_, lerp_ = (partial(_in_place, name) for name in ("copy_", "add_", "sub_", "lerp_"))
 
 
 def increment_(tensors: Sequence[Tensor]) -> None:

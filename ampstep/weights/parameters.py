@@ -15,10 +15,10 @@ from ampstep.compat.optimizers import state_holders
 from ampstep.errors import AmpStepError, list_names
 from ampstep.storage.compact import Compact, Storage, storage_of
 from ampstep.storage.keys import keys_for, shifted
-from ampstep.storage.split import joined
 from ampstep.tensors.batches import SHARES, batches
 from ampstep.tensors.layout import KnownShapes, overlapping
 from ampstep.tensors.tables import Table
+from ampstep.weights.low_bits import exact_values
 from ampstep.weights.masters import Master
 from ampstep.weights.names import model_names
 
@@ -84,10 +84,7 @@ class Slot:
 
     def exact_values(self) -> Tensor:
         """The weight at its full precision. For a split master that is a copy."""
-        if self.master is None or not self.split_bits:
-            return self.optimized
-        weight, low = torch_internals.local(self.parameter).detach(), self.master.low
-        return self.distributed(weight.float() if low is None or low.shape != weight.shape else joined(weight, low))
+        return self.distributed(exact_values(self.parameter).float()) if self.split_bits else self.optimized
 
     def empty(self, dtype: torch.dtype, device: torch.device | str | None = None) -> Tensor:
         """A new tensor that is laid out and sharded like the parameter."""

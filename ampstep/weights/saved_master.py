@@ -91,7 +91,7 @@ class SavedMaster:
             if master.low is not None:
                 split.copy_low_bits(master.low, self.values)
             return
-        values = self.values if is_found and self.bits == WHOLE else self._where_saved(weight)
+        values = self.values if is_found and self.bits == WHOLE else self.joined_with(weight)
         if master is None or master.is_swapped_in:
             local(parameter).data.copy_(values)
         else:
@@ -114,9 +114,10 @@ class SavedMaster:
             return True
         return bool(is_rounding(weight, self.values, self.dtype).all())
 
-    def _where_saved(self, weight: Tensor) -> Tensor:
+    def joined_with(self, weight: Tensor) -> Tensor:
         """The saved master, but for the elements of `weight` that cannot have come from it."""
-        assert self.values is not None
+        if self.values is None:
+            return weight.float()
         if self.bits == WHOLE:
             return torch.where(is_rounding(weight, self.values, self.dtype), self.values, weight)
         rounded = weight.bfloat16()

@@ -27,7 +27,7 @@ from ampstep.tensors.precision import HALF_DTYPES, Precision, dtypes_of
 from ampstep.weights import layers, low_bits, swapping
 from ampstep.weights.kept import keep, kept_with
 from ampstep.weights.masters import Master
-from ampstep.weights.optimizer_masters import OptimizerMasters, take_from_state
+from ampstep.weights.optimizer_files import OptimizerFiles, take_from_state
 from ampstep.weights.parameters import ParameterSet, Slot, masters_of
 from ampstep.weights.placement import fit_masters
 from ampstep.weights.saved_master import WHOLE, SavedMaster
@@ -62,7 +62,7 @@ class StepWeights:
             self._wide_state.watch_optimizers()
             self._watch_model()
         for optimizer in parameters.optimizers:
-            OptimizerMasters.of(optimizer).newest_step = weakref.ref(self)
+            OptimizerFiles.of(optimizer).newest_step = weakref.ref(self)
         self.refresh()
         self._name_masters()
         for optimizer in parameters.optimizers:
@@ -79,7 +79,7 @@ class StepWeights:
 
     def _name_masters(self) -> None:
         for optimizer in self._parameters.optimizers if self._parameters.model is not None else ():
-            OptimizerMasters.of(optimizer).names = {s.parameter: s.name for s in self._parameters.slots_of([optimizer])}
+            OptimizerFiles.of(optimizer).names = {s.parameter: s.name for s in self._parameters.slots_of([optimizer])}
 
     @property
     def is_at_rest(self) -> bool:

@@ -15,7 +15,7 @@ from ampstep.compat.torch_internals import local, takes_hooks
 from ampstep.compat.weak_hook import Registration
 from ampstep.storage.optimizers import narrowable
 from ampstep.tensors.precision import HALF_DTYPES
-from ampstep.weights.optimizer_masters import MASTER
+from ampstep.weights.optimizer_files import MASTER
 from ampstep.weights.parameters import ParameterSet, Slot
 from ampstep.weights.state_probe import StateProbe
 

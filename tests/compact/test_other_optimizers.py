@@ -13,8 +13,9 @@ from torch.utils._pytree import tree_map_only
 
 from ampstep import ClipValue, OptimizerStep, UnsupportedError
 from ampstep.engines.torch import batched
-from ampstep.engines.torchs_form import as_bf16
 from ampstep.storage import optimizers, packs
+from ampstep.tensors.tables import BF16
+from ampstep.weights import optimizer_files
 from tests.compact.other_optimizers import NAMES, SERVED, found, maker, values
 from tests.compact.support import Run, name_of
 from tests.memory import Alive
@@ -228,7 +229,7 @@ def test_a_fresh_step_is_a_template_and_a_pickle_goes_on(name, tmp_path):
 
 def test_other_state_stays_fp32_in_a_bf16_export_and_after_an_early_load():
     run = run_of("Adamax", (24, 8)).train(0, 2)
-    with as_bf16(run.optimizer, None):
+    with optimizer_files.without_masters([run.optimizer], BF16):
         saved = run.optimizer.state_dict()
     assert (saved["state"][0]["exp_avg"].dtype, saved["state"][0]["exp_inf"].dtype) == (torch.bfloat16, torch.float32)
     del run.step

@@ -31,11 +31,6 @@ COMPARISON = ("allreduce", 32)
 ROW_BYTES = 128
 
 
-def first_update(mode, replicas=()):
-    """The ranks compare the low bits from their casts, and their engines."""
-    return [COMPARISON, *replicas] * mode.endswith("master") + [COMPARISON]
-
-
 class Watching(Hook):
     """It might add a backward pass, so there is no overlap."""
 
@@ -54,7 +49,7 @@ def recorded(action, *arguments):
 def test_ddp_sends_one_table_and_each_gradient_once(size, mode, closed_by):
     steps = 3 if closed_by == "call" else None
     run = Run("ddp", mode, wrap_with={"bucket_cap_mb": 25}, accumulation_steps=steps, max_grad_norm=1.0)
-    for at_first, at_close in (([COMPARISON], first_update(mode)), ([], [])):
+    for at_first, at_close in (([COMPARISON], [COMPARISON]), ([], [])):
         seen = [recorded(run.feed, index) for index in range(3)] + [recorded(run.step.flush)]
         closing = seen.pop(2 if steps else 3)
         table, gradients = ("allreduce", ROW_BYTES * size), ("allreduce", 4 * (PADDED_ELEMENTS + TENSORS + 3))
@@ -86,7 +81,7 @@ def test_sharded_adds_only_small_collectives_to_those_of_plain_fsdp(wrapper, siz
     replicas = {"fsdp": [], "hsdp": [("allreduce", 32)] * 2, "fsdp+tp": [("allreduce", 64)] * 2}[wrapper]
     assert [added() for _ in range(6)] == [
         [COMPARISON, *replicas, weights],
-        [weights, scalars, *first_update(mode, replicas[:1])],
+        [weights, scalars, COMPARISON],
         *[[weights], [scalars]] * 2,
     ]
 

@@ -138,7 +138,7 @@ def test_refusals_change_nothing(tmp_path):
 def test_eight_resumes_with_a_plain_step_follow_fp32(storage, tmp_path, caplog):
     for first in range(0, 16, 2):
         run = Stock(torch.bfloat16)
-        step = OptimizerStep(run.optimizer, run.model, storage=storage)
+        step = OptimizerStep(run.optimizer, run.model, scheduler=run.scheduler, storage=storage)
         if first:
             run.load(tmp_path)
         for index in (first, first + 1):

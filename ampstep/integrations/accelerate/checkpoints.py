@@ -70,7 +70,7 @@ class Checkpoints:
                 self._warn_of_open_window(step)
                 stack.enter_context(step.while_saved(Path(place)))
                 if writes or is_sharded:
-                    states[number] = step.state_beside_optimizer(loads_exactly=True)
+                    states[number] = step.state_beside_optimizer()
             folder = save(output_dir, *args, **kwargs)
             for number, state in states.items() if writes else ():
                 write_step_file(state, folder, number)

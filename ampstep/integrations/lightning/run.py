@@ -16,7 +16,7 @@ from ampstep.integrations.files import unmap
 from ampstep.integrations.lightning.step import STRAY_ADVICE, LightningStep
 from ampstep.integrations.patching import intercepted
 from ampstep.policies.clipping import ClipNorm, ClipValue
-from ampstep.weights.optimizer_masters import masters_left_out
+from ampstep.weights.optimizer_files import without_masters
 from ampstep.weights.parameters import Slot
 
 
@@ -50,7 +50,7 @@ class Run:
 
     def _load_checkpoint(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A sharded checkpoint is loaded into the optimizer's `state_dict()`, and has the masters elsewhere."""
-        with masters_left_out([self.optimizer]):
+        with without_masters([self.optimizer]):
             return load(*args, **kwargs)
 
     def _is_hooked(self, name: str) -> bool:

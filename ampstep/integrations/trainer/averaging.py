@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -12,15 +11,11 @@ from torch import Tensor, nn
 from ampstep.compat.torch_internals import is_dtensor, loaded, local, spread_like
 from ampstep.integrations.patching import intercepted
 from ampstep.tensors.precision import HALF_DTYPES, at_least_fp32
-from ampstep.weights.low_bits import exact_values
-from ampstep.weights.saved_master import with_edits
+from ampstep.weights.low_bits import exact_values, set_exact_values
 
 _TRL = "trl.trainer.callbacks"
 _LARGE_SHARE = 0.5
 """A 16-bit model that moves by at least this share stays within one of its own steps of the exact average."""
-
-_exact_references: WeakKeyDictionary[nn.Module, dict[int, Tensor]] = WeakKeyDictionary()
-"""The fp32 values of each reference model that moves by a smaller share. They are on the CPU."""
 
 
 def follow_masters(callbacks: Iterable[object], stack: ExitStack) -> None:
@@ -37,14 +32,10 @@ def _move_reference(original: Callable[..., None], model: nn.Module, reference: 
     if not any(each.dtype in HALF_DTYPES and each.requires_grad for each in model.parameters()):
         original(model, reference, share)
         return
-    kept = _exact_references.setdefault(reference, {})
-    for index, (weight, follower) in enumerate(zip(model.parameters(), reference.parameters(), strict=True)):
-        end, shown = exact_values(weight), local(follower).data
-        average = with_edits(kept.pop(index).to(shown.device), shown) if index in kept else shown
-        average = average.to(torch.promote_types(shown.dtype, torch.float32))
-        shown.copy_(average.lerp_(end.to(average), share))
-        if share < _LARGE_SHARE and shown.dtype in HALF_DTYPES:
-            kept[index] = average.cpu()
+    for weight, follower in zip(model.parameters(), reference.parameters(), strict=True):
+        average = exact_values(follower).to(local(follower).device, at_least_fp32(follower.dtype), copy=True)
+        average.lerp_(exact_values(weight).to(average), share)
+        set_exact_values(follower, average if share < _LARGE_SHARE else average.to(follower.dtype))
 
 
 class _Exact:

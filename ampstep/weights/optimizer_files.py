@@ -1,13 +1,14 @@
-"""The masters in `optimizer.state_dict()`, so that the checkpoint that most loops write has them."""
+"""What `optimizer.state_dict()` gives under a step: moments that any run can load, and the masters."""
 
 from __future__ import annotations
 
+import os
 import uuid
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,10 +16,14 @@ from torch.optim import Optimizer
 
 from ampstep.compat.inference import outside_inference_mode
 from ampstep.compat.torch_internals import is_dtensor, local, spread_like
+from ampstep.storage.moments import Moment
 from ampstep.tensors.precision import HALF_DTYPES
 from ampstep.tensors.shards import named_shard, shard_name
+from ampstep.tensors.spill import spilled
+from ampstep.tensors.tables import FP32
 from ampstep.weights import low_bits
 from ampstep.weights.kept import kept_with
+from ampstep.weights.parameters import Slot
 from ampstep.weights.saved_master import SavedMaster
 from ampstep.weights.state_probe import trial_state
 
@@ -35,7 +40,17 @@ _UNROUNDED = "step"
 _ATTRIBUTE = "_ampstep_masters"
 
 
-class OptimizerMasters:
+class Form(NamedTuple):
+    """How `optimizer.state_dict()` gives the state."""
+
+    kind: int | None = FP32
+    """The format that compact moments are given in. With `None` they stay as they are stored."""
+    folder: str | os.PathLike[str] | None = None
+    """Where the widened copies of moments that are on the CPU are kept, if not in memory."""
+    has_masters: bool = True
+
+
+class OptimizerFiles:
     """Stands in for one optimizer's `state_dict` and `load_state_dict`, and outlives the step.
 
     Hooks could not do it, since many optimizers override these methods and call none.
@@ -46,19 +61,23 @@ class OptimizerMasters:
         self._optimizer = weakref.ref(optimizer)
         self.newest_step: Callable[[], StepWeights | None] = lambda: None
         self.names: dict[Tensor, str] = {}
-        self.is_left_out = False
+        self.moment_keys: tuple[str, ...] = ()
+        """The keys of the state that may be compact, if a step has ever made it so."""
+        self.loading: Sequence[object] = ()
+        """The hooks with which the newest step loads compact state."""
+        self.form = Form()
 
     @staticmethod
-    def of(optimizer: Optimizer) -> OptimizerMasters:
-        found: OptimizerMasters | None = vars(optimizer).get(_ATTRIBUTE)
+    def of(optimizer: Optimizer) -> OptimizerFiles:
+        found: OptimizerFiles | None = vars(optimizer).get(_ATTRIBUTE)
         if found is None:
-            found = vars(optimizer)[_ATTRIBUTE] = OptimizerMasters(optimizer)
+            found = vars(optimizer)[_ATTRIBUTE] = OptimizerFiles(optimizer)
             for name in ("state_dict", "load_state_dict"):
                 vars(optimizer)[name] = partial(getattr(found, name), vars(optimizer).get(name))
         return found
 
     def __reduce__(self) -> tuple[type, tuple[object]]:
-        return OptimizerMasters, (self._optimizer(),)
+        return OptimizerFiles, (self._optimizer(),)
 
     def _original(self, name: str, replaced: Callable[..., Any] | None) -> Callable[..., Any]:
         optimizer = self._optimizer()
@@ -73,10 +92,12 @@ class OptimizerMasters:
         saved = self._original("state_dict", replaced)(*args, **kwargs)
         if not isinstance(saved, dict):
             return saved
-        if self.is_left_out:
+        parameters = self._parameters()
+        if self.moment_keys and self.form.kind is not None:
+            self._widen_moments(saved["state"], zip(state_keys(saved), parameters, strict=True), self.form.kind)
+        if not self.form.has_masters:
             # No two saves are then alike, so the file that has the masters can tell which one it belongs to.
             return saved | {EXTRAS: {"save": uuid.uuid4().hex}}
-        parameters = self._parameters()
         masters = {place: values for place, each in enumerate(parameters) if (values := _master_of(each)) is not None}
         if not masters:
             return saved
@@ -94,6 +115,25 @@ class OptimizerMasters:
         extras = {"names": [self.names.get(each) for each in parameters], **({"masters": apart} if apart else {})}
         saved.update({"state": states} if is_usual else {}, **{EXTRAS: extras})
         return saved
+
+    def _widen_moments(self, states: dict[Any, Any], parameters: Iterable[tuple[Any, Tensor]], kind: int) -> None:
+        to_spill, folder = [], self.form.folder
+        for index, parameter in (each for each in parameters if each[0] in states):
+            state, slot = dict(states[index]), Slot("", parameter, parameter, is_dtensor(parameter))
+            states[index] = state
+            for key, moment in ((key, each) for key in self.moment_keys if (each := Moment.find(state, key))):
+                if moment.kind in (FP32, kind):
+                    moment.put(state, key, slot)
+                elif folder is not None and moment.values.is_cpu and moment.values.numel():
+                    to_spill.append((state, key, moment, slot))
+                else:
+                    # The copies go to the CPU, except for shards, which frameworks gather.
+                    device = None if slot.sharded else torch.device("cpu")
+                    moment.converted(moment.values, kind, device).put(state, key, slot)
+        if folder is not None and to_spill:
+            widened = (moment.converted(moment.values, kind).values for _, _, moment, _ in to_spill)
+            for (state, key, _, slot), values in zip(to_spill, spilled(widened, folder), strict=True):
+                Moment(values).put(state, key, slot)
 
     def _is_stateless(self) -> bool:
         optimizer: Any = self._optimizer()
@@ -118,16 +158,18 @@ def has_had_a_step(optimizer: Optimizer) -> bool:
 
 
 @contextmanager
-def masters_left_out(optimizers: Iterable[Optimizer]) -> Iterator[None]:
-    """Inside, `optimizer.state_dict()` has no masters, for a checkpoint that has another place for them."""
-    before = {each: each.is_left_out for each in map(OptimizerMasters.of, optimizers)}
+def without_masters(
+    optimizers: Iterable[Optimizer], kind: int | None = FP32, folder: str | os.PathLike[str] | None = None
+) -> Iterator[None]:
+    """Inside, `optimizer.state_dict()` has that `Form`, for a checkpoint that has another place for the masters."""
+    before = {each: each.form for each in map(OptimizerFiles.of, optimizers)}
     try:
         for each in before:
-            each.is_left_out = True
+            each.form = Form(kind, folder, has_masters=False)
         yield
     finally:
-        for each, is_left_out in before.items():
-            each.is_left_out = is_left_out
+        for each, form in before.items():
+            each.form = form
 
 
 def state_keys(saved: Mapping[str, Any]) -> list[Any]:
