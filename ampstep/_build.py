@@ -21,7 +21,7 @@ from ampstep.compat.frameworks import Framework
 from ampstep.compat.optimizers import checked_optimizers, listed_optimizers
 from ampstep.diagnostics.diagnosis import Diagnoser
 from ampstep.diagnostics.watchdog import Watchdog
-from ampstep.distributed.base import Ranks
+from ampstep.distributed.base import Common, Ranks
 from ampstep.distributed.detect import Wrappers
 from ampstep.distributed.totals import TotalsTable
 from ampstep.engines.choice import ENGINES
@@ -162,13 +162,9 @@ def build(
     compact_sums = CompactSums(engines, partial(_seed_for_sums, salt, skips), log) if storages else None
     accumulator = Accumulator(parameters, engines, wrappers.any, compact_sums)
     weights = (ApexWeights if mode is Precision.APEX else StepWeights)(parameters, engines, mode, log)
-    ranks = wrappers.take_over(
-        parameters,
-        NormMeter(engines.measure, clipper.norm_type, clipper.complex_as_pairs),
-        TotalsTable(parameters, scale, skips, engines, weights),
-        log,
-        accumulator=accumulator if scale.in_gradients else None,
-    )
+    meter = NormMeter(engines.measure, clipper.norm_type, clipper.complex_as_pairs)
+    common = Common(parameters, meter, TotalsTable(parameters, scale, skips, engines, weights), log)
+    ranks = wrappers.take_over(common, accumulator if scale.in_gradients else None)
     weights.before_change = ranks.before_weights_change
     weights.take_over()
     compact = StateFormats(parameters, log, salt)

@@ -30,6 +30,7 @@ _GONE_MODULES = """
     backends.folding backends.fp32_state backends.hogwild backends.loaded_masters backends.master_edits backends.native
     backends.peers backends.placement backends.split_masters backends.weights compat.framework_checkpoints
     engines.compact_state integrations.lightning.exact_weights weights.fp32_state weights.master weights.model_weights
+    integrations.accelerate.prepared_step
 """
 # These have the classes of those modules that users hold, or that their models do.
 _HOMES = "", ".compat.weak_hook", ".tensors.precision", ".weights.autocast_forward"
@@ -75,6 +76,8 @@ class _WithLowBits(_Gone):
 def _find(name: str) -> Any:
     if name.startswith("__"):
         raise AttributeError(name)
+    if name == "PreparedStep":
+        return import_module("ampstep.integrations.driven_step").DrivenStep
     homes = (vars(import_module(f"ampstep{each}")) for each in _HOMES)
     gone = _WithLowBits if name in ("Master", "ExactWeight", "Slot") else _Gone
     return next((home[name] for home in homes if name in home), gone)
@@ -117,12 +120,8 @@ def in_todays_form(step: object, inner: Any, rebuild: object) -> dict[str, Any]:
 
 
 def _arguments(inner: Any, run: dict[str, Any]) -> dict[str, Any]:
-    parameters, pipeline, scale, decay = (
-        inner.parameters,
-        inner.pipeline,
-        vars(inner.scale),
-        inner.pipeline.updater._decay,
-    )
+    parameters, pipeline = inner.parameters, inner.pipeline
+    scale, decay = vars(inner.scale), pipeline.updater._decay
     wrappers = {
         bare_optimizer(each): each for each in vars(vars(inner).get("framework", _Gone())).get("_optimizers", ())
     }

@@ -20,6 +20,7 @@ from ampstep.compat.inference import outside_inference_mode
 from ampstep.compat.torch_internals import is_any_autocast_enabled
 from ampstep.diagnostics.diagnosis import Diagnosis
 from ampstep.diagnostics.memory import MemoryReport
+from ampstep.distributed.base import BackwardPlan
 from ampstep.errors import AmpStepError, BackwardError, CheckpointError, UnsupportedError
 from ampstep.hooks.attached import StepParts
 from ampstep.hooks.base import Hook
@@ -30,7 +31,6 @@ from ampstep.policies.loss_scale import LossScale
 from ampstep.policies.schedulers import Scheduler
 from ampstep.result import StepResult
 from ampstep.storage.compact import Compact, StorageFunction
-from ampstep.update.reevaluating import ClosureBatch, CustomBatch, checked_closure, update_by_reevaluating
 from ampstep.update.scaled_grad import scaled_grad
 
 P = ParamSpec("P")
@@ -166,11 +166,20 @@ class OptimizerStep:
         weight = checked_weight(weight)
         inner = self._begin("step(loss)")
         if inner.state.reevaluates:
-            batch = ClosureBatch(checked_closure(loss), weight, retain_graph, self.autocast, inner.precision)
-            return self._reevaluate(batch)
-        total = checked_loss(self._evaluate(loss) if callable(loss) else loss, may_be_constant=weight == 0)
-        plan = inner.micro_batches.admit(total, weight, inner.precision)
+            if not callable(loss):
+                raise TypeError(
+                    "This optimizer re-evaluates the loss, so it needs a closure: step(lambda: loss_fn(model(x), y)). "
+                    "If it does not, pass reevaluate=False."
+                )
+            return self._reevaluate(
+                lambda: inner.micro_batches.add(self, *self._admit(self._run(loss), weight), retain_graph)
+            )
+        plan, total = self._admit(self._evaluate(loss) if callable(loss) else loss, weight)
         return self._micro_batch(inner.micro_batches.add, plan, total, retain_graph)
+
+    def _admit(self, loss: Loss, weight: float) -> tuple[BackwardPlan, Tensor]:
+        total = checked_loss(loss, may_be_constant=weight == 0)
+        return self._inner.micro_batches.admit(total, weight, self._inner.precision), total
 
     if TYPE_CHECKING:
         __call__ = step
@@ -194,9 +203,10 @@ class OptimizerStep:
         weight = checked_weight(weight)
         inner = self._begin("custom_backward()")
         inner.weights.publish_edits()
+        add, admit = inner.micro_batches.add_custom, inner.micro_batches.admit_custom
         if inner.state.reevaluates:
-            return self._reevaluate(CustomBatch(fn, weight))
-        return self._micro_batch(inner.micro_batches.add_custom, inner.micro_batches.admit_custom(weight), fn)
+            return self._reevaluate(lambda: add(self, admit(weight), fn))
+        return self._micro_batch(add, admit(weight), fn)
 
     @outside_inference_mode
     def flush(self) -> StepResult:
@@ -225,14 +235,15 @@ class OptimizerStep:
         return self._inner.pipeline.close(self)
 
     @_protected
-    def _reevaluate(self, batch: ClosureBatch | CustomBatch) -> StepResult:
+    def _reevaluate(self, add_batch: Callable[[], object]) -> StepResult:
         self._follows_casts = False
-        return update_by_reevaluating(self, batch, self._inner.pipeline, self._inner.weights)
+        return self._inner.pipeline.reevaluate(self, add_batch, self._inner.weights)
 
-    @_protected
-    def _evaluate(self, closure: Callable[[], Loss]) -> Loss:
+    def _run(self, closure: Callable[[], Loss]) -> Loss:
         with torch.enable_grad(), self.autocast():
             return closure()
+
+    _evaluate = _protected(_run)
 
     def _check_free(self, action: str, error: type[AmpStepError] = AmpStepError) -> None:
         self._inner.state.check_not_busy(action, error)

@@ -60,7 +60,6 @@ def warm_up(optimizer: torch.optim.Optimizer, updates: int) -> torch.optim.lr_sc
 
 def finetune(model: nn.Module, paragraphs: list[Tensor], options: argparse.Namespace) -> list[float] | None:
     """The loss of each update, or `None` if it was interrupted."""
-    pretrained = model.state_dict()
     cast_model(model, torch.bfloat16)
     optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr, weight_decay=WEIGHT_DECAY)
     step = OptimizerStep(
@@ -74,10 +73,6 @@ def finetune(model: nn.Module, paragraphs: list[Tensor], options: argparse.Names
         scheduler=warm_up(optimizer, options.updates),
         storage=options.compact and "/".join(map(str, options.compact)),
     )
-    # The masters start with the low bits that the cast has dropped. Without them, the first small updates do not show.
-    with step.fp32_weights():
-        model.load_state_dict(pretrained)
-    del pretrained
     position: int = 0
     losses: list[float] = []
     if options.checkpoint and options.checkpoint.exists():

@@ -49,14 +49,52 @@ class OptimizerSection(Section):
     def prepare_load(self, saved: Saved) -> Callable[[], None]:
         if not saved.has_optimizer_state:
             return lambda: None
-        return _prepare_load(
-            self._parameters,
-            self._weights,
-            self._compact,
-            saved.run,
-            section(saved.state, "optimizer_state"),
-            saved.names,
-        )
+        parameters, weights, compact = self._parameters, self._weights, self._compact
+        run, states, names = saved.run, section(saved.state, "optimizer_state"), saved.names
+        described, entries, places = run["optimizers"], [], {}
+        dtypes = {each["name"]: each["dtype"] for each in run["parameters"]}
+        for slot, level, holder, group in _entries(parameters, described):
+            key = _key(names[slot], level)
+            places[key] = holder, slot.parameter
+            if key not in states and holder is not parameters.owners[slot.group]:
+                raise mismatch(
+                    f"optimizer_state.{key} is missing",
+                    "A ZeroRedundancyOptimizer's state is spread over the ranks: load each rank's own file, or use "
+                    "torch.distributed.checkpoint.",
+                )
+            entry, has_rule = field(states, key, "optimizer_state"), bool(compact.kinds(slot))
+            entries.append((slot, holder, group, *_checked_entry(entry, slot, key, has_rule)))
+
+        keys = {(_PARAMETER_KEY, name): slot.parameter for slot, name in names.items()}
+
+        def referenced(value: Any) -> Any:
+            if type(value) is tuple and len(value) == 2 and type(value[0]) is str and value[0] == _STATE_KEY:
+                holder, parameter = places[value[1]]
+                return holder.state[parameter]
+            return value
+
+        def load() -> None:
+            for optimizer, found in zip(parameters.optimizers, described, strict=True):
+                options = [group["options"] for group in found["groups"]]
+                _load_options(optimizer.param_groups, options, parameters.slots[0].parameter.device)
+                for holder, shared in zip(_holders(optimizer, found), found["shared_state"], strict=True):
+                    for key in [key for key in holder.state if not isinstance(key, Tensor)]:
+                        del holder.state[key]
+                    holder.state.update(_rekeyed(copy.deepcopy(shared), keys))
+            for slot, holder, group, shaped, rest in entries:
+                kinds = compact.kinds(slot) if slot.storage or "scales" in rest else {}
+                _load_entry(slot, holder, group, shaped, rest, dtypes[names[slot]], kinds)
+                compact.fit([slot])
+            for optimizer, found in zip(parameters.optimizers, described, strict=True):
+                if found["extras"]:
+                    extras = _replaced(_rekeyed(copy.deepcopy(found["extras"]), keys), referenced)
+                    with (
+                        weights.fp32_weights()
+                    ):  # Outside this block, torch would round the state to the weights' dtype.
+                        optimizer.load_state_dict(optimizer.state_dict() | extras)
+            parameters.refresh()
+
+        return load
 
 
 def _describe_optimizers(parameters: ParameterSet) -> list[dict[str, Any]]:
@@ -181,58 +219,6 @@ def _save_states(parameters: ParameterSet, compact: StateFormats, draft: Draft, 
 
 def _cuts(tensor: Any) -> list[int]:
     return [getattr(placement, "dim", -1) for placement in tensor.placements]
-
-
-def _prepare_load(
-    parameters: ParameterSet,
-    weights: StepWeights,
-    compact: StateFormats,
-    run: Mapping[str, Any],
-    states: Mapping[str, Any],
-    names: Mapping[Slot, str],
-) -> Callable[[], None]:
-    described, entries, places = run["optimizers"], [], {}
-    dtypes = {saved["name"]: saved["dtype"] for saved in run["parameters"]}
-    for slot, level, holder, group in _entries(parameters, described):
-        key = _key(names[slot], level)
-        places[key] = holder, slot.parameter
-        if key not in states and holder is not parameters.owners[slot.group]:
-            raise mismatch(
-                f"optimizer_state.{key} is missing",
-                "A ZeroRedundancyOptimizer's state is spread over the ranks: load each rank's own file, or use "
-                "torch.distributed.checkpoint.",
-            )
-        entry, has_rule = field(states, key, "optimizer_state"), bool(compact.kinds(slot))
-        entries.append((slot, holder, group, *_checked_entry(entry, slot, key, has_rule)))
-
-    keys = {(_PARAMETER_KEY, name): slot.parameter for slot, name in names.items()}
-
-    def referenced(value: Any) -> Any:
-        if type(value) is tuple and len(value) == 2 and type(value[0]) is str and value[0] == _STATE_KEY:
-            holder, parameter = places[value[1]]
-            return holder.state[parameter]
-        return value
-
-    def load() -> None:
-        for optimizer, saved in zip(parameters.optimizers, described, strict=True):
-            options = [group["options"] for group in saved["groups"]]
-            _load_options(optimizer.param_groups, options, parameters.slots[0].parameter.device)
-            for holder, shared in zip(_holders(optimizer, saved), saved["shared_state"], strict=True):
-                for key in [key for key in holder.state if not isinstance(key, Tensor)]:
-                    del holder.state[key]
-                holder.state.update(_rekeyed(copy.deepcopy(shared), keys))
-        for slot, holder, group, shaped, rest in entries:
-            kinds = compact.kinds(slot) if slot.storage or "scales" in rest else {}
-            _load_entry(slot, holder, group, shaped, rest, dtypes[names[slot]], kinds)
-            compact.fit([slot])
-        for optimizer, saved in zip(parameters.optimizers, described, strict=True):
-            if saved["extras"]:
-                extras = _replaced(_rekeyed(copy.deepcopy(saved["extras"]), keys), referenced)
-                with weights.fp32_weights():  # Outside this block, torch would round the state to the weights' dtype.
-                    optimizer.load_state_dict(optimizer.state_dict() | extras)
-        parameters.refresh()
-
-    return load
 
 
 def check_optimizers(parameters: ParameterSet, described: list[dict[str, Any]]) -> None:

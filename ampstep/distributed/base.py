@@ -4,10 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ampstep._log import Log
+from ampstep.distributed.totals import TotalsTable
 from ampstep.engines.choice import Largest
 from ampstep.gradients.arrival import EarlyBuckets
 from ampstep.gradients.closed_window import Gradients, measurable
@@ -19,6 +21,15 @@ from ampstep.tensors.transfers import Measured
 from ampstep.weights.parameters import ParameterSet, Slot
 
 _NOTHING = nullcontext()
+
+
+class Common(NamedTuple):
+    """What every kind of wrapper needs of the step."""
+
+    parameters: ParameterSet
+    meter: NormMeter
+    table: TotalsTable
+    log: Log
 
 
 @dataclass(slots=True)

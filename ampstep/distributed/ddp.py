@@ -18,23 +18,23 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ampstep._log import Log
 from ampstep.compat import distributed_internals
-from ampstep.distributed.base import BackwardPlan
+from ampstep.distributed.base import BackwardPlan, Common
 from ampstep.distributed.buckets import BucketPlan, Reduction
 from ampstep.distributed.exchanges import adding_nothing, has_exchange
 from ampstep.distributed.multi_rank import MultiRank
-from ampstep.distributed.totals import REFERENCE, SUMMARY_LENGTH, TotalsTable
+from ampstep.distributed.totals import REFERENCE, SUMMARY_LENGTH
 from ampstep.errors import AmpStepError, UnsupportedError
+from ampstep.gradients.accumulator import Accumulator
 from ampstep.gradients.arrival import EarlyBuckets
 from ampstep.gradients.closed_window import Gradients, widened
-from ampstep.gradients.compact_sums import CompactSums, kind_of_sum
-from ampstep.gradients.norms import ANY_NUMBER, Forecast, NormMeter, ScaledNorms
+from ampstep.gradients.compact_sums import kind_of_sum
+from ampstep.gradients.norms import ANY_NUMBER, Forecast, ScaledNorms
 from ampstep.gradients.window import Totals, Window
 from ampstep.tensors.layout import LayoutGuard
 from ampstep.tensors.streams import wait_for_all_streams
 from ampstep.tensors.transfers import Measured, read
-from ampstep.weights.parameters import ParameterSet, Slot
+from ampstep.weights.parameters import Slot
 
 
 def check_ddp(ddp: DistributedDataParallel) -> None:
@@ -99,38 +99,27 @@ class _Round:
 
 
 class DataParallel(MultiRank):
-    """Reduces each rank's sums in buckets. With `may_overlap`, buckets are sent during the last backward pass."""
+    """Reduces each rank's sums in buckets. Except under apex, they are sent during the last backward pass."""
 
-    def __init__(
-        self,
-        parameters: ParameterSet,
-        meter: NormMeter,
-        table: TotalsTable,
-        log: Log,
-        *,
-        wrappers: Sequence[DistributedDataParallel],
-        may_overlap: bool,
-        compact: CompactSums | None,
-    ) -> None:
-        group, device = wrappers[0].process_group, parameters.slots[0].in_model.device
-        super().__init__(parameters, meter, table, log, group=group, device=device)
+    def __init__(self, common: Common, wrappers: list[DistributedDataParallel], sums: Accumulator | None) -> None:
+        super().__init__(common, wrappers[0].process_group, common.parameters.slots[0].in_model.device)
         self._wrappers, self._bucket_bytes = wrappers, wrappers[0].bucket_bytes_cap
         # DDP may have queued its broadcast of the weights on a side stream, which nothing else is going to wait for.
-        wait_for_all_streams(parameters.sources)
+        wait_for_all_streams(common.parameters.sources)
         self._takeovers = [_take_over(ddp) for ddp in wrappers]
         self._mixes = any(isinstance(m, nn.SyncBatchNorm) for ddp in wrappers for m in ddp.modules())
         """Whether backward passes send gradients between ranks."""
         self._harmless_counts: set[int] = set()
         self._collectives_at_last_call = 0
         self._backward_communicated = False
-        self._overlaps, self._compact = may_overlap, compact
+        self._overlaps, self._compact = sums is not None, None if sums is None else sums.compact
         self._trainable: set[Slot] = set()
         self._plan: tuple[LayoutGuard, BucketPlan] | None = None
         self._round: _Round | None = None
 
     def let_go(self) -> None:
         """Drops the references to the wrappers when the run is over, so that they can be freed. Saving still works."""
-        self._wrappers, self._takeovers, self._facts = (), [], None
+        self._wrappers, self._takeovers, self._facts = [], [], None
 
     def check(self) -> None:
         for ddp in self._wrappers:

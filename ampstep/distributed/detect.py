@@ -7,15 +7,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ampstep._log import Log
 from ampstep.compat import distributed_internals
 from ampstep.compat.data_parallel import keep_autocast_dtype
-from ampstep.distributed.base import Ranks
+from ampstep.distributed.base import Common, Ranks
 from ampstep.distributed.single import SingleProcess
-from ampstep.distributed.totals import TotalsTable
 from ampstep.errors import UnsupportedError
 from ampstep.gradients.accumulator import Accumulator
-from ampstep.gradients.norms import NormMeter
 from ampstep.weights.parameters import ParameterSet
 
 
@@ -82,35 +79,25 @@ class Wrappers:
                         f"DDP is told to ignore {name}, and the step would reduce it. Give it a step of its own."
                     )
 
-    def take_over(
-        self,
-        parameters: ParameterSet,
-        meter: NormMeter,
-        table: TotalsTable,
-        log: Log,
-        *,
-        accumulator: Accumulator | None,
-    ) -> Ranks:
+    def take_over(self, common: Common, accumulator: Accumulator | None) -> Ranks:
         """Takes the reduction of gradients over from the wrappers, and returns the object that does it.
 
         `accumulator` is `None` under apex, which still changes the gradients after autograd has made them.
         """
         for module in self._threaded:
             keep_autocast_dtype(module)
-        if not (self.any or parameters.any_sharded):
+        if not (self.any or common.parameters.any_sharded):
             if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-                log.warn_once(
+                common.log.warn_once(
                     "unknown ranks",
                     f"There are {dist.get_world_size()} ranks, but the step was given "
                     f"{'a model that is not wrapped' if self._has_model else 'model=None'}, so it acts on this rank "
                     "alone. To reduce gradients, weights and skips across ranks, pass the DDP or FSDP model as model.",
                 )
-            return SingleProcess(parameters, meter)
+            return SingleProcess(common.parameters, common.meter)
         from ampstep.distributed.ddp import DataParallel
         from ampstep.distributed.fsdp import Sharded
 
-        common = parameters, meter, table, log
         if self._ddp:
-            compact = None if accumulator is None else accumulator.compact
-            return DataParallel(*common, wrappers=self._ddp, may_overlap=accumulator is not None, compact=compact)
-        return Sharded(*common, modules=self._fsdp, accumulator=accumulator)
+            return DataParallel(common, self._ddp, accumulator)
+        return Sharded(common, self._fsdp, accumulator)

@@ -9,19 +9,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ampstep._log import Log
 from ampstep.compat import distributed_internals
-from ampstep.distributed.base import BackwardPlan
+from ampstep.distributed.base import BackwardPlan, Common
 from ampstep.distributed.buckets import DEFAULT_BUCKET_BYTES, BucketPlan, Reduction
 from ampstep.distributed.deferred import DeferredSums
 from ampstep.distributed.exchanges import adding_nothing
 from ampstep.distributed.multi_rank import MultiRank
 from ampstep.distributed.replicas import shard_of
-from ampstep.distributed.totals import COLUMNS, SUMMARY_LENGTH, TotalsTable
+from ampstep.distributed.totals import COLUMNS, SUMMARY_LENGTH
 from ampstep.errors import UnsupportedError
 from ampstep.gradients.accumulator import Accumulator
 from ampstep.gradients.closed_window import Gradients
-from ampstep.gradients.norms import Forecast, NormMeter, ScaledNorms
+from ampstep.gradients.norms import Forecast, ScaledNorms
 from ampstep.gradients.window import Totals, Window
 from ampstep.tensors.transfers import Measured, upload
 from ampstep.weights.names import model_names
@@ -87,22 +86,12 @@ def mesh_group(parameters: ParameterSet) -> tuple[Any, str]:
 class Sharded(MultiRank):
     """Takes the shards that FSDP or tensor parallelism have reduced, and itself reduces only plain parameters."""
 
-    def __init__(
-        self,
-        parameters: ParameterSet,
-        meter: NormMeter,
-        table: TotalsTable,
-        log: Log,
-        *,
-        modules: Sequence[Any],
-        accumulator: Accumulator | None,
-    ) -> None:
-        if parameters.any_sharded:
+    def __init__(self, common: Common, modules: Sequence[Any], accumulator: Accumulator | None) -> None:
+        if (parameters := common.parameters).any_sharded:
             group, self.device_type = mesh_group(parameters)
         else:  # Only parameters that FSDP leaves alone are trained.
             group, self.device_type = dist.group.WORLD, parameters.slots[0].in_model.device.type
-        device = torch.device(self.device_type)
-        super().__init__(parameters, meter, table, log, group=group, device=device)
+        super().__init__(common, group, torch.device(self.device_type))
         self._modules, self._accumulator, self._deferred = modules, accumulator, DeferredSums(modules)
         # Tensor-parallel ranks see the same batch, whose weight counts once.
         self._data_ranks = max(distributed_internals.fsdp_data_ranks(modules), default=1)
@@ -112,7 +101,7 @@ class Sharded(MultiRank):
         self._copies_of: dict[Slot, int] = {}
         self._checked_generation = parameters.generation
         if self.size < dist.get_world_size():
-            log.warn_once(
+            common.log.warn_once(
                 "unknown ranks",
                 f"There are {dist.get_world_size()} ranks, but the model's mesh has {self.size}, so the step acts on "
                 "those alone. For data parallelism over the others, apply fully_shard on a 2-D mesh.",

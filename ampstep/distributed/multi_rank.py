@@ -11,37 +11,27 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ampstep._log import Log
 from ampstep.distributed import host, replicas
-from ampstep.distributed.base import Ranks
+from ampstep.distributed.base import Common, Ranks
 from ampstep.distributed.comparison import is_same_everywhere
 from ampstep.distributed.reference import SharedReference
-from ampstep.distributed.totals import TotalsTable, Weights
+from ampstep.distributed.totals import Weights
 from ampstep.engines.choice import Largest
 from ampstep.errors import UnsupportedError, list_names
 from ampstep.gradients.closed_window import Gradients
-from ampstep.gradients.norms import Bounds, NormMeter, ScaledNorms, as_tensor
+from ampstep.gradients.norms import Bounds, ScaledNorms, as_tensor
 from ampstep.gradients.window import Totals, Window
 from ampstep.tensors.transfers import Measured, sendable, upload
 from ampstep.weights import low_bits
-from ampstep.weights.parameters import ParameterSet, Slot
+from ampstep.weights.parameters import Slot
 
 
 class MultiRank(Ranks):
     """The ranks of one process group, which share their numbers through a `TotalsTable`."""
 
-    def __init__(
-        self,
-        parameters: ParameterSet,
-        meter: NormMeter,
-        table: TotalsTable,
-        log: Log,
-        *,
-        group: Any,
-        device: torch.device,
-    ) -> None:
-        super().__init__(parameters, meter)
-        self._table, self._log = table, log
+    def __init__(self, common: Common, group: Any, device: torch.device) -> None:
+        super().__init__(common.parameters, common.meter)
+        self._table, self._log = common.table, common.log
         self._group, self._device = group, device
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self._reference = SharedReference(group, device)

@@ -51,6 +51,7 @@ class FusedEngine(ABC):
     """Whether the update's kernels edit fp32 gradients in place."""
     is_compact = True
     """Whether its kernels load and store the compact formats."""
+    bears_huge_norms = True
     has_trial = False
     """Whether its methods try each new kernel first, and so may raise `TrialFailed`."""
 

@@ -185,13 +185,15 @@ class Engines:
             if (storage := slot.storage) is not None
         )
 
-    def _lacks_formats_for(self, optimizer: Optimizer) -> bool:
-        fused = self.choice.fused
-        return fused is not None and not fused.is_compact and self._is_compact(optimizer)
+    def _is_beyond_kernels(self, optimizer: Optimizer, update: Update) -> bool:
+        """Whether the fused engine passes this work on to the torch engine as a matter of course."""
+        if (fused := self.fused) is None:
+            return False
+        return (update.is_huge and not fused.bears_huge_norms) or (not fused.is_compact and self._is_compact(optimizer))
 
     def ready_parts(self, update: Update) -> list[Update] | None:
         """Splits `update` by optimizer if the fused engine has a current plan for each. Otherwise it returns `None`."""
-        if any(self._why_own_step(each) or self._lacks_formats_for(each) for each in update.optimizers):
+        if any(self._why_own_step(each) or self._is_beyond_kernels(each, update) for each in update.optimizers):
             return None
         parts, pending, _ = self._split(update)
         return parts if parts and not pending else None
@@ -207,7 +209,7 @@ class Engines:
             update.gradients.own_fp32()
         parts, pending, vetoed = [], [], []
         for optimizer in update.optimizers:
-            if (why := self._why_own_step(optimizer)) or self._lacks_formats_for(optimizer):
+            if (why := self._why_own_step(optimizer)) or self._is_beyond_kernels(optimizer, update):
                 self._record(optimizer, why)
                 vetoed.append(optimizer)
             elif (part := update.only([optimizer])).gradients.slots:

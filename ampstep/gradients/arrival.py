@@ -47,37 +47,29 @@ class Arrival:
 
     def backward(self, loss: Tensor, seed: Tensor | None, retain_graph: bool, buckets: EarlyBuckets | None) -> None:
         """Runs one backward pass, during which `buckets` are sent and large 16-bit gradients are summed."""
-        try:
-            self._watch_one_pass(buckets)
-            loss.backward(seed, retain_graph=retain_graph)
-        except BaseException:
-            wait_after_failed_backward(self._parameters.sources)
-            raise
-        finally:
-            self._is_listening = False
-            self._remove_hooks()
+        self._run(partial(self._watch_one_pass, buckets), partial(loss.backward, seed, retain_graph=retain_graph))
         self.reached += self._accumulator.collect(self._window, self._parameters.slots)
 
     def custom_backward(self, function: Callable[[float], T], factor: float) -> T:
         """Calls `function(factor)`, which may run any number of backward passes and keep their gradients."""
-        try:
-            self._watch_many_passes()
-            result = function(factor)
-        except BaseException:
-            wait_after_failed_backward(self._parameters.sources)
-            raise
-        finally:
-            self._is_listening = False
-            self._remove_hooks()
+        result = self._run(self._watch_many_passes, partial(function, factor))
         for slot in self._parameters.slots:
             if not slot.sharded and slot.in_model.grad is not None:
                 (slot.in_model.grad,) = owned([take_grad(slot.in_model)])
         self.reached += self._accumulator.collect(self._window, self._parameters.slots)
         return result
 
-    def _remove_hooks(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+    def _run(self, add_hooks: Callable[[], None], passes: Callable[[], T]) -> T:
+        try:
+            add_hooks()
+            return passes()
+        except BaseException:
+            wait_after_failed_backward(self._parameters.sources)
+            raise
+        finally:
+            self._is_listening = False
+            for handle in self._handles:
+                handle.remove()
 
     def _watch_one_pass(self, buckets: EarlyBuckets | None) -> None:
         large = self._accumulator.to_sum_early(self._window)

@@ -111,18 +111,12 @@ class CompactSums:
         return [found[slot] for slot in slots]
 
     def _run(
-        self,
-        window: Window,
-        variant: SumVariant,
-        slots: list[Slot],
-        addends: list[Tensor],
-        factor: float,
-        batch: object,
+        self, window: Window, variant: SumVariant, slots: list[Slot], terms: list[Tensor], factor: float, batch: object
     ) -> None:
         for slot in slots:
             window.roundings[slot] += 1
         keys = keys_for_sums(self._seed(), [slot.position for slot in slots], [window.roundings[s] for s in slots])
-        self._engines.add(Addition(variant, [window.sums[slot] for slot in slots], addends, keys, factor), batch)
+        self._engines.add(Addition(variant, [window.sums[slot] for slot in slots], terms, keys, factor), batch)
 
 
 def _can_be_the_sum(gradient: Tensor, weight: Tensor, kind: int) -> bool:

@@ -2,23 +2,26 @@
 
 import inspect
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from ampstep._validation import Loss
 from ampstep.checkpoint.section import Draft
 from ampstep.compat import torch_internals
 from ampstep.compat.inference import outside_inference_mode
+from ampstep.errors import CheckpointError
 from ampstep.hooks.base import Hook
 from ampstep.result import StepResult
 from ampstep.step import OptimizerStep
 from ampstep.storage.compact import parse_storage
 from ampstep.tensors.tables import BF16
 from ampstep.tensors.transfers import sendable
+from ampstep.weights import low_bits
 from ampstep.weights.optimizer_files import OptimizerFiles, without_masters
 
 
@@ -59,6 +62,10 @@ class BeforeUpdate(Hook):
 
 class DrivenStep(OptimizerStep):
     """A step with further methods, which are for the integrations and are not public."""
+
+    @property
+    def optimizers(self) -> Sequence[Optimizer]:
+        return self._inner.parameters.optimizers
 
     @property
     def reevaluates(self) -> bool:
@@ -127,8 +134,23 @@ class DrivenStep(OptimizerStep):
         that are 8-bit and on the CPU are widened into a temporary file in `folder`, which must exist, or with `None`
         into memory. It leaves the masters to `state_beside_optimizer()`, which then copies nothing on the CPU.
         """
-        with without_masters(self._inner.parameters.optimizers, BF16, folder):
-            yield
+        without_state = [each for each in self.optimizers if not each.state]
+        try:
+            with without_masters(self.optimizers, BF16, folder):
+                yield
+        finally:
+            # Under FSDP, torch lets them make an update of zeros to have state to save. Adam must not count that.
+            for optimizer in without_state:
+                optimizer.state.clear()
+
+    def check_loadable(self) -> None:
+        self._check_free("load_state()", CheckpointError)
+
+    def start_anew(self) -> None:
+        """A checkpoint is about to be loaded. If it has no low bits, the weights are to have none of this run's."""
+        self.discard()
+        for slot in self._inner.parameters.slots_with_masters():
+            low_bits.drop_low_bits(slot.parameter)
 
     @outside_inference_mode
     def state_beside_optimizer(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """`transformers.Trainer` with the step inside. docs/trainer.md tells what changes."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -144,7 +144,7 @@ class AmpStepMixin(_Base):
             super()._save_optimizer_and_scheduler(output_dir)
             return
         with run.step.saving_in(output_dir):
-            with _bare_optimizer_under_fsdp(self, saves=True):
+            with _bare_optimizer_under_fsdp(self):
                 super()._save_optimizer_and_scheduler(output_dir)
             if self.args.should_save or run.step.saves_collectively:
                 state = run.step.state_beside_optimizer()
@@ -162,7 +162,7 @@ class AmpStepMixin(_Base):
         if step.is_compact and is_stock and not self.is_fsdp_enabled and all(map(Path.is_file, paths)):
             _load_mapped(self.optimizer, self.lr_scheduler, *paths)
         else:
-            with _bare_optimizer_under_fsdp(self, saves=False):
+            with _bare_optimizer_under_fsdp(self), without_masters(step.optimizers):
                 load(checkpoint)
         if last is not None and not self._ampstep_has_loaded_model:
             # `auto_find_batch_size` tries again with the weights that the last attempt has left, so their masters stay.
@@ -206,7 +206,7 @@ class AmpStepTrainer(AmpStepMixin, Trainer):
 
 
 @contextmanager
-def _bare_optimizer_under_fsdp(trainer: Any, *, saves: bool) -> Iterator[None]:
+def _bare_optimizer_under_fsdp(trainer: Any) -> Iterator[None]:
     """Gives Trainer the bare optimizer while it saves or loads under FSDP.
 
     torch calls `step()` on an optimizer that has no state, to have some to save or to load into.
@@ -216,13 +216,9 @@ def _bare_optimizer_under_fsdp(trainer: Any, *, saves: bool) -> Iterator[None]:
         yield
         return
     wrapper, trainer.optimizer = trainer.optimizer, frameworks.bare_optimizer(trainer.optimizer)
-    had_state = bool(trainer.optimizer.state)
     try:
-        with nullcontext() if saves else without_masters([trainer.optimizer]):
-            yield
+        yield
     finally:
-        if saves and not had_state:  # Otherwise Adam would count that call as its first update.
-            trainer.optimizer.state.clear()
         trainer.optimizer = wrapper
 
 

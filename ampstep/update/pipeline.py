@@ -23,9 +23,11 @@ from ampstep.policies.schedulers import Schedulers
 from ampstep.policies.skipping import SkipPolicy
 from ampstep.result import StepResult
 from ampstep.tensors.transfers import Measured, read
+from ampstep.update.closures import Reevaluation
 from ampstep.update.decision import Decision
 from ampstep.update.micro_batches import MicroBatches
 from ampstep.update.updater import Updater
+from ampstep.weights.step_weights import StepWeights
 
 T = TypeVar("T")
 
@@ -48,16 +50,32 @@ class Pipeline:
         # Signal handlers wait until the last hook has run, so that a checkpoint which one of them saves is exact.
         with Uninterrupted():
             self.updater.check()
-            decision = self.measure_and_decide(step)
+            decision = self._measure_and_decide(step)
             if decision.update is not None:
                 with phase("update"):
                     apply_update = self.updater.prepare(decision.update, self.ranks.largest)
                     self._writing(apply_update)
                     del apply_update  # It holds the gradients, which are to be freed before user code runs.
             with phase("after_update"):
-                return self.conclude(step, decision)
+                return self._conclude(step, decision)
 
-    def measure_and_decide(self, step: object, logs: bool = True) -> Decision:
+    def reevaluate(self, step: object, add_batch: Callable[[], object], weights: StepWeights) -> StepResult:
+        """Evaluates the loss once. Unless that ends in a skip, the optimizer runs and may ask for more evaluations."""
+
+        def evaluate(logs: bool = False) -> Decision:
+            self.micro_batches.start_again()
+            add_batch()
+            return self._measure_and_decide(step, logs)
+
+        self.updater.check()
+        decision = evaluate(logs=True)
+        with Uninterrupted():
+            if decision.reason is None:
+                with phase("update"):
+                    decision = Reevaluation(decision, evaluate, weights, self.ranks).run()
+            return self._conclude(step, decision)
+
+    def _measure_and_decide(self, step: object, logs: bool = True) -> Decision:
         """A device that can decide by itself has applied an ordinary update by the time that this returns."""
         with self.micro_batches.backend.own_arithmetic():
             window = self.micro_batches.complete()
@@ -108,7 +126,7 @@ class Pipeline:
         update = None if applied else updater.update_for(measurement.gradients, clipping, measurement.norms.total)
         return Decision(totals.loss, norms.total, totals.weight, window.loss_scale, update, clipped, slots)
 
-    def conclude(self, step: object, decision: Decision) -> StepResult:
+    def _conclude(self, step: object, decision: Decision) -> StepResult:
         """Updates the counters and the loss scale after an update or a skip, and then calls schedulers and hooks."""
         result, decision.update = decision.result(), None  # The gradients are freed before user code runs.
         if result.updated or result.reason == "spike":

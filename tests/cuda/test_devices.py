@@ -53,7 +53,6 @@ def test_a_cast_model_with_a_layer_norm_runs_outside_autocast(devices, dtype):
     "devices", [("cpu", "cuda"), ("cuda", "cpu"), pytest.param(("cuda:1", "cuda:0"), marks=two_gpus)], ids="-".join
 )
 def test_parameters_on_several_devices(mode, devices, order, fused):
-    """Fused AdamW sends a `grad_scale` to the CPU without waiting for it, and uses it at once."""
     ours = [nn.Parameter(torch.ones(2, device=device, dtype=weight_dtype(mode))) for device in devices]
     exact = [torch.ones(2, dtype=torch.float64, device="cpu", requires_grad=True) for _ in devices]
     make = partial(AdamW, lr=0.125, eps=0.5)

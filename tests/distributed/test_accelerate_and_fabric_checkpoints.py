@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.fsdp import fully_shard
 
-from ampstep import EMA, CheckpointError, Compact, LossScale, OptimizerStep
+from ampstep import EMA, CheckpointError, Compact, LossScale, OptimizerStep, UnsupportedError
 from tests.integrations.support import as_under_torchrun
 from tests.support import assert_same
 
@@ -122,19 +122,12 @@ def test_each_script_resumes_the_others_folder(wrapper, storage, tmp_path):
 @each_wrapper
 @as_under_torchrun
 def test_what_a_checkpoint_would_lack_is_said(wrapper, tmp_path):
-    from tests.integrations.accelerate_runs import Ours, Stock
+    from tests.integrations.accelerate_runs import Ours
 
     run = Ours(gradient_accumulation_steps=2, **under(wrapper)).train(0, 3)
     with expecting_warnings("lacks 1 micro-batch"):
         run.save(tmp_path).load(tmp_path)
     assert (run.step.updates, run.step.pending) == (1, 0)
-    run = Stock(torch.bfloat16, **under(wrapper))
-    step = OptimizerStep(run.optimizer, run.model)
-    with expecting_warnings(*["prepare_step"] * (dist.get_rank() == 0)):
-        for index in range(2):
-            step(run.model(index))
-            run.save(tmp_path)
-        step(run.model(2))
 
 
 @pytest.mark.full
@@ -193,7 +186,7 @@ def test_fabric_resumes_exactly(strategy, storage, tmp_path):
         fabric.save(tmp_path / "run.ckpt", first)
         fabric.load(tmp_path / "run.ckpt", second := make(1))
     else:
-        with expecting_warnings("Use torch.distributed.checkpoint"):
+        with pytest.raises(UnsupportedError, match="only rank 0.s shards"):
             fabric.save(tmp_path / "run.ckpt", first)
         dcp.save(first, checkpoint_id=tmp_path / "run")
         dcp.load(second := make(1), checkpoint_id=tmp_path / "run")

@@ -67,7 +67,7 @@ def clear_state(p, optimizer):
 
 def load_state(p, optimizer):
     state = copy.deepcopy(optimizer.state_dict())
-    for value in state["state"][0].values():
+    for value in filter(torch.is_tensor, state["state"][0].values()):
         value.mul_(2)
     state["param_groups"][0]["lr"] = 0.05
     optimizer.load_state_dict(state)

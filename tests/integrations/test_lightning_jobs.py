@@ -273,6 +273,33 @@ def test_a_resume_before_the_backbone_is_unfrozen_is_exact(storage, trainer, tmp
 
 
 @with_each_storage
+def test_a_weight_that_is_unfrozen_by_hand_after_a_resume_has_its_low_bits(storage, trainer, tmp_path):
+    def frozen(start):
+        module = Slope(start)
+        module.backbone.requires_grad_(False)
+        return module
+
+    def job(make):
+        fitted(first := trainer(make(), max_epochs=1), frozen(1.003))
+        first.save_checkpoint(tmp_path / "last.ckpt")
+        module = fitted(trainer(make(), max_epochs=2), frozen(5.0), ckpt_path=tmp_path / "last.ckpt")
+        return exact_state(fitted(trainer(make(), max_epochs=1), module.requires_grad_(True)))
+
+    assert_follows(job, storage)
+
+
+@with_each_storage
+def test_a_checkpoint_has_the_masters_once(storage, trainer, tmp_path):
+    fitted(current := trainer(plugins(storage)(), max_epochs=1), Slope(optimizer=torch.optim.AdamW))
+    current.save_checkpoint(tmp_path / "last.ckpt")
+    saved = torch.load(tmp_path / "last.ckpt")
+    assert len(saved["AmpStepPrecision"]["masters"]) == 4
+    assert [set(each) for each in saved["optimizer_states"][0]["state"].values()] == [
+        {"step", "exp_avg", "exp_avg_sq"}
+    ] * 4
+
+
+@with_each_storage
 @pytest.mark.parametrize("lottery", [False, True])
 def test_pruning(lottery, storage, trainer):
     def job(make):

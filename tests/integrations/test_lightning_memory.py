@@ -8,6 +8,7 @@ import torch
 
 lightning = pytest.importorskip("lightning")
 
+from ampstep.engines.torch import batched
 from ampstep.engines.torch_fused import blocks
 from ampstep.integrations.lightning import AmpStepPrecision, StreamingCheckpointIO
 from ampstep.storage import packs
@@ -27,6 +28,7 @@ class Wide(Slope):
 
 def test_the_peaks(device, tmp_path, monkeypatch):
     monkeypatch.setattr(packs, "CAPACITY", {"cpu": 4096, "other": 4096})
+    monkeypatch.setattr(batched, "STRETCH", {"cpu": 4096, "other": 4096})
     monkeypatch.setattr(blocks, "CAPACITY", {"cpu": 4096, "cuda": 4096})
     kind, path, peaks = torch.device(device).type, tmp_path / "run.ckpt", {}
 

@@ -37,11 +37,11 @@ RULE_COMPILER = Compiler(
 )
 
 
-def compile_kernel(function: Callable[[int], None], variant: Sequence[object], **flags: Any) -> Any:
+def compile_kernel(function: Callable[[int], None], variant: Sequence[object]) -> Any:
     """Compiles `function` to a C function that takes one address."""
     # A name of its own gives each variant its own cache file; processes that share one can overwrite each other's.
     function.__qualname__ = "_".join([function.__name__, *map(str, variant), _stamp(inspect.getfile(function))])
-    compile_now = partial(numba.cfunc, numba.void(numba.int64), error_model="numpy", **flags)
+    compile_now = partial(numba.cfunc, numba.void(numba.int64), error_model="numpy")
     try:
         with _checking_cache(function):
             return compile_now(cache=True)(function)

@@ -2,11 +2,9 @@
 
 from typing import Any
 
-from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from ampstep.engines.numba.elements import ELEMENTS, FORMATS, as_bits, in_blocks, noise_at
+from ampstep.engines.numba.elements import ELEMENTS, FORMATS, as_bits, column_operation, in_blocks, noise_at
 from ampstep.engines.numba.vectors import F32, I8, I16, I32, I64, Array, Variable, Vector, where
 from ampstep.storage import formats
 from ampstep.storage.conversions import ConversionVariant
@@ -22,10 +20,7 @@ def conversion_loop(variant: ConversionVariant) -> Any:
         in_blocks(builder, args[4], args[5], chunk.narrow if variant.narrows else chunk.widen)
         return context.get_dummy_value()
 
-    def convert(_: Any, stored: Any, extra: Any, wide: Any, key: Any, first: Any, count: Any) -> Any:
-        return types.void(*[types.int64] * 6), emit
-
-    return intrinsic(convert)
+    return column_operation(emit)
 
 
 class _Chunk:

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
+from numba import types
 from numba.core import cgutils
+from numba.extending import intrinsic
 
 from ampstep.engines.numba.vectors import F32, I8, I16, I32, I64, OPERATIONS, Array, Vector
 from ampstep.storage import formats
@@ -34,6 +36,11 @@ def noise_at(builder: Any, key: Any, index: Any, lanes: int) -> Vector:
     keys, first = (Vector.filled(builder, builder.trunc(each, I32), lanes) for each in (key, index))
     noise: Vector = FORMATS["random_bits"](keys, first + order)
     return noise
+
+
+def column_operation(emit: Callable[..., Any]) -> Any:
+    """An operation that takes the four entries of a tensor's column in a table, a first element and a count."""
+    return intrinsic(lambda _, row0, row1, row2, row3, first, count: (types.void(*[types.int64] * 6), emit))
 
 
 def in_blocks(builder: Any, first: Any, count: Any, block: Callable[[Any, Any, int], None]) -> None:

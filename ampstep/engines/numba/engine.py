@@ -104,13 +104,7 @@ class NumbaEngine(FusedEngine):
         return measured
 
     def _merge(self, how: Merge, shapes: Shapes, wide: Sequence[Tensor], narrow: Sequence[Tensor]) -> None:
-        if shapes.launch_data is None:
-            table = np.zeros((2, len(wide)), dtype=np.int64)
-            task = _Task(chunks_of(shapes.sizes, range(len(wide)), _CHUNK), table, np.zeros(0))
-            shapes.launch_data = tables.writer(table), task
-        set_addresses, task = shapes.launch_data
-        set_addresses(*pointers(wide), *pointers(narrow))
-        task.run(kernels.merge_kernel(how, shapes.kinds[0]), self._threads)
+        self._run(kernels.merge_kernel(how, shapes.kinds[0]), shapes, [pointers(wide), pointers(narrow)])
 
     def _add(self, addition: Addition, shapes: Shapes) -> None:
         self._run(kernels.add_kernel(addition.variant), shapes, addition.table())
@@ -118,12 +112,12 @@ class NumbaEngine(FusedEngine):
     def _convert(self, conversion: Conversion, shapes: Shapes) -> None:
         self._run(kernels.convert_kernel(conversion.variant), shapes, conversion.table())
 
-    def _run(self, kernel: Any, shapes: Shapes, table: Table) -> None:
+    def _run(self, kernel: Any, shapes: Shapes, rows: Table | list[list[int]]) -> None:
         if shapes.launch_data is None:
-            kept = np.empty_like(table)
-            shapes.launch_data = kept, _Task(chunks_of(shapes.sizes, range(table.shape[1]), _CHUNK), kept, np.zeros(0))
+            kept = np.zeros((4, len(shapes.sizes)), np.int64)
+            shapes.launch_data = kept, _Task(chunks_of(shapes.sizes, range(kept.shape[1]), _CHUNK), kept, np.zeros(0))
         kept, task = shapes.launch_data
-        kept[:] = table
+        kept[: len(rows)] = rows
         task.run(kernel, self._threads)
 
     def _compile(self, variants: set[Variant], device: torch.device) -> None:

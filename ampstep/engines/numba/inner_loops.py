@@ -13,7 +13,17 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ampstep.engines.numba.elements import AHEAD, ELEMENTS, FORMATS, LANES, Gradient, as_bits, in_blocks, widened
+from ampstep.engines.numba.elements import (
+    AHEAD,
+    ELEMENTS,
+    FORMATS,
+    LANES,
+    Gradient,
+    as_bits,
+    column_operation,
+    in_blocks,
+    widened,
+)
 from ampstep.engines.numba.vectors import F32, I8, I16, I32, I64, OPERATIONS, Array, Variable, Vector, where
 from ampstep.engines.plan import GRAD, KEY, SCALES, STATE, TARGET, WEIGHT, Variant
 from ampstep.engines.rules.base import MAX_STATE
@@ -27,7 +37,7 @@ _RULES = Compiler(lambda function: function, OPERATIONS)
 
 
 def merge_loop(how: Merge, kind: int) -> Any:
-    """An operation `(address of the fp32 tensor, of the 16-bit one, first element, count)` for a kernel."""
+    """An operation `(address of the fp32 tensor, of the 16-bit one, two unused numbers, first element, count)`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         wide, narrow = Array(builder, args[0], F32), Gradient(builder, args[1], kind)
@@ -42,13 +52,10 @@ def merge_loop(how: Merge, kind: int) -> Any:
                     values = _unless_edited(wide.load(index, lanes), values, kind)
                 wide.store(index, values)
 
-        in_blocks(builder, args[2], args[3], block)
+        in_blocks(builder, args[4], args[5], block)
         return context.get_dummy_value()
 
-    def merge(_: Any, wide: Any, narrow: Any, first: Any, count: Any) -> Any:
-        return types.void(*[types.int64] * 4), emit
-
-    return intrinsic(merge)
+    return column_operation(emit)
 
 
 def update_loop(variant: Variant) -> Any:

@@ -1,14 +1,14 @@
 """The CPU kernels. Each is a C function of one argument, the address of a task, that any number of threads run at once.
 
 Threads claim chunks from a shared counter. What a chunk computes never depends on who runs it, so neither does the
-result. Only the sums of squares may be reordered by the compiler; the update is strict IEEE arithmetic.
+result. All of it is strict IEEE arithmetic.
 """
 
 import inspect
 from functools import cache
 from typing import Any
 
-from numpy import float32, float64, int32
+from numpy import float32, float64
 
 from ampstep.engines.numba.compilation import RULE_COMPILER, compile_kernel
 from ampstep.engines.numba.conversion_loops import conversion_loop
@@ -16,8 +16,6 @@ from ampstep.engines.numba.inner_loops import merge_loop, update_loop
 from ampstep.engines.numba.memory import (
     claim,
     from_bits,
-    larger_magnitude,
-    load,
     load_f32,
     load_f64,
     load_i64,
@@ -32,7 +30,6 @@ from ampstep.storage.conversions import ConversionVariant
 from ampstep.storage.sums import SumVariant
 from ampstep.tensors.elementwise import with_globals
 from ampstep.tensors.merging import Merge
-from ampstep.tensors.tables import SQUARED8
 
 # These are a task's int64 fields. CHUNKS points to rows as from `chunks_of`, and TABLE to addresses, with one column
 # for each of TENSORS.
@@ -51,8 +48,6 @@ _coefficients_of = cache(RULE_COMPILER.coefficients)
 @cache
 def measure_kernel(kind: int, peaks: bool) -> Any:
     """The kernel that writes the sum of squares and the largest magnitude of each chunk to DATA."""
-    if kind == SQUARED8:
-        return _coded_measure_kernel(peaks)
 
     def measure(task: int) -> None:
         chunks, table, results = load_i64(task, CHUNKS), load_i64(task, TABLE), load_i64(task, DATA)
@@ -63,40 +58,14 @@ def measure_kernel(kind: int, peaks: bool) -> Any:
             gradient = load_i64(table, load_i64(chunks, 3 * chunk))
             start = load_i64(chunks, 3 * chunk + 1)
             end = start + load_i64(chunks, 3 * chunk + 2)
-            total, peak = 0.0, int32(0)
-            while start < end:
-                stop, partial = min(start + _BLOCK, end), float32(0)
-                for i in range(start, stop):
-                    value = load(gradient, i, kind)
-                    partial += value * value
-                    if peaks:
-                        peak = larger_magnitude(peak, value)
-                total += partial  # type: ignore[assignment]
-                start = stop
-            store_f64(results, 2 * chunk, total)
-            store_f64(results, 2 * chunk + 1, from_bits(peak))
-
-    return compile_kernel(measure, [kind, int(peaks)], fastmath={"reassoc", "contract"})
-
-
-def _coded_measure_kernel(peaks: bool) -> Any:
-    def measure_codes(task: int) -> None:
-        chunks, table, results = load_i64(task, CHUNKS), load_i64(task, TABLE), load_i64(task, DATA)
-        while True:
-            chunk = claim(task)
-            if chunk >= load_i64(task, COUNT):
-                return
-            codes = load_i64(table, load_i64(chunks, 3 * chunk))
-            start = load_i64(chunks, 3 * chunk + 1)
-            end = start + load_i64(chunks, 3 * chunk + 2)
             total, peak = 0.0, float32(0)
             while start < end:
-                partial, largest = inner_loop(codes, start, min(_BLOCK, end - start))
+                partial, largest = inner_loop(gradient, start, min(_BLOCK, end - start))
                 total, peak, start = total + partial, max(peak, from_bits(largest)), start + _BLOCK
             store_f64(results, 2 * chunk, total)
             store_f64(results, 2 * chunk + 1, peak)
 
-    return compile_kernel(with_globals(measure_codes, {"inner_loop": measure_loop(peaks)}), [int(peaks)])
+    return compile_kernel(with_globals(measure, {"inner_loop": measure_loop(kind, peaks)}), [kind, int(peaks)])
 
 
 @cache
@@ -131,18 +100,7 @@ def _four_row_kernel(loop: Any, name: list[object]) -> Any:
 @cache
 def merge_kernel(how: Merge, kind: int) -> Any:
     """The kernel that merges 16-bit tensors into fp32 ones. TABLE has a row of fp32 addresses, then one of 16-bit."""
-
-    def merge(task: int) -> None:
-        chunks, table = load_i64(task, CHUNKS), load_i64(task, TABLE)
-        while True:
-            chunk = claim(task)
-            if chunk >= load_i64(task, COUNT):
-                return
-            tensor = load_i64(chunks, 3 * chunk)
-            wide, narrow = load_i64(table, tensor), load_i64(table, load_i64(task, TENSORS) + tensor)
-            inner_loop(wide, narrow, load_i64(chunks, 3 * chunk + 1), load_i64(chunks, 3 * chunk + 2))
-
-    return compile_kernel(with_globals(merge, {"inner_loop": merge_loop(how, kind)}), [int(how), kind])
+    return _four_row_kernel(merge_loop(how, kind), ["merge", int(how), kind])
 
 
 @cache

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-decorators
-"""Loads and stores on raw addresses, for the numba kernels. numba has no float16 on a CPU."""
+"""Loads and stores on raw addresses, for the numba kernels."""
 
 from typing import Any
 
@@ -7,8 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from ampstep.engines.numba.vectors import F32, I16, I32, I64
-from ampstep.tensors.tables import FP16, FP32
+from ampstep.engines.numba.vectors import F32, I64
 
 
 def _element(builder: Any, address: Any, index: Any, element_type: Any) -> Any:
@@ -35,32 +34,6 @@ def _accessors(numba_type: Any, element_type: Any) -> tuple[Any, Any]:
 load_i64, _ = _accessors(types.int64, I64)
 load_f64, store_f64 = _accessors(types.float64, ir.DoubleType())
 load_f32, store_f32 = _accessors(types.float32, F32)
-
-
-@intrinsic(prefer_literal=True)
-def load(_: Any, address: Any, index: Any, kind: Any) -> Any:
-    """Element `index` of an array of a constant kind, as fp32."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        if kind.literal_value == FP32:
-            return builder.load(_element(builder, args[0], args[1], F32))
-        bits = builder.load(_element(builder, args[0], args[1], I16))
-        if kind.literal_value == FP16:
-            return builder.fpext(builder.bitcast(bits, ir.HalfType()), F32)
-        return builder.bitcast(builder.shl(builder.zext(bits, I32), I32(16)), F32)
-
-    return types.float32(types.int64, types.int64, kind), emit
-
-
-@intrinsic
-def larger_magnitude(_: Any, peak: Any, value: Any) -> Any:
-    """`max(peak, |value|)` on fp32 bit patterns: an integer maximum vectorises, a floating-point one does not."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        magnitude = builder.and_(builder.bitcast(args[1], I32), I32(0x7FFFFFFF))
-        return builder.select(builder.icmp_signed(">", magnitude, args[0]), magnitude, args[0])
-
-    return types.int32(types.int32, types.float32), emit
 
 
 @intrinsic

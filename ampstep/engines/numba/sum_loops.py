@@ -1,4 +1,4 @@
-"""The loops that add to compact sums and measure them, in vectors of a fixed width, as those of `inner_loops.py`."""
+"""The loops that add to compact sums and that measure gradients, in vectors, as those of `inner_loops.py`."""
 
 from typing import Any
 
@@ -14,6 +14,7 @@ from ampstep.engines.numba.elements import (
     Gradient,
     as_bits,
     as_value,
+    column_operation,
     in_blocks,
     noise_at,
 )
@@ -21,7 +22,7 @@ from ampstep.engines.numba.vectors import F32, I16, I32, I64, Array, Variable, V
 from ampstep.storage import formats
 from ampstep.storage.formats import BLOCK
 from ampstep.storage.sums import SumVariant
-from ampstep.tensors.tables import BF16, NONE, SQUARED8
+from ampstep.tensors.tables import BF16, FP32, NONE
 
 
 def add_loop(variant: SumVariant) -> Any:
@@ -32,25 +33,24 @@ def add_loop(variant: SumVariant) -> Any:
         in_blocks(builder, args[4], args[5], chunk.block)
         return context.get_dummy_value()
 
-    def add(_: Any, total: Any, gradient: Any, key: Any, factor: Any, first: Any, count: Any) -> Any:
-        return types.void(*[types.int64] * 6), emit
-
-    return intrinsic(add)
+    return column_operation(emit)
 
 
-def measure_loop(peaks: bool) -> Any:
-    """An operation `(address of an 8-bit sum, first element, count) -> (sum of squares, bits of the largest)`."""
+def measure_loop(kind: int, peaks: bool) -> Any:
+    """An operation `(address of a gradient, first element, count) -> (sum of squares, bits of the largest)`."""
     result = types.Tuple((types.float32, types.int32))
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        codes = Gradient(builder, args[0], SQUARED8)
+        gradient = Gradient(builder, args[0], kind)
         squares = {lanes: Variable(Vector.filled(builder, F32(0), lanes)) for lanes in (LANES, 1)}
         largest = {lanes: Variable(Vector.filled(builder, I32(0), lanes)) for lanes in (LANES, 1)}
 
         def block(start: Any, count: Any, lanes: int) -> None:
-            scale = codes.scale(start, lanes)
+            scale = gradient.scale(start, lanes)
             with cgutils.for_range_slice(builder, start, builder.add(start, count), I64(lanes)) as (index, _):
-                values = codes.load(index, lanes, scale)
+                if kind != FP32:  # The hardware keeps ahead of a loop that reads that much.
+                    gradient.prefetch(builder.add(index, I64(4 * AHEAD)))
+                values = gradient.load(index, lanes, scale)
                 squares[lanes].set(squares[lanes].get() + values * values)
                 if peaks:
                     largest[lanes].set(largest[lanes].get().call("smax", as_bits(values) & formats.MAGNITUDE))

@@ -126,14 +126,8 @@ class _Batch(Workspace):
     """One call of each optimizer's `step()`. Its launches go by the formats that it has, and not by its tensors."""
 
     def __init__(self, steps: OwnSteps, update: Update, scratch: Scratch, name: object) -> None:
-        self._steps, self._engines, self._update, self._scratch, self._name = (
-            steps,
-            steps.engines,
-            update,
-            scratch,
-            name,
-        )
-        self._conversions = 0
+        self._steps, self._update, self._scratch, self._name = steps, update, scratch, name
+        self._engines, self._conversions = steps.engines, 0
         is_small = name is not None and type(update.optimizers[0]) in RULE_OF
         self._small = SmallBatch(_stretch_for(update), {}) if is_small else None
 

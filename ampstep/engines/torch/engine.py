@@ -139,17 +139,12 @@ def apply(update: Update) -> None:
     """Runs the optimizers. The gradients must be editable, and masters must stand in for their parameters."""
     gradients = update.gradients
     unfused = fused_option.make_safe(update)
-    grad_scale = None if unfused else fused_option.grad_scale(update)
-    if grad_scale is None:
-        gradients.multiply(update.factors, update.limit)
+    gradients.multiply(update.factors, update.limit)
     update.parameters.set_grads(gradients.slots, [slot.parameter for slot in gradients.slots], gradients.tensors)
     decay(update)
     with _overridden(update, unfused):
         for optimizer in update.optimizers:
-            if grad_scale is None:
-                optimizer.step()
-            else:
-                fused_option.step_with_grad_scale(optimizer, grad_scale)
+            optimizer.step()
 
 
 def decay(update: Update) -> None:

@@ -1,4 +1,4 @@
-"""torch's own optimizers with `fused=True`: what they can do for the torch engine, and where they go wrong."""
+"""torch's own optimizers with `fused=True`: where they go wrong, and what the torch engine does about it."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -6,14 +6,12 @@ from operator import itemgetter
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import Adam, AdamW, Optimizer
 
-from ampstep.compat import torch_internals
 from ampstep.compat.torch_internals import local
 from ampstep.engines.base import Update
 from ampstep.gradients.closed_window import Gradients, any_sparse
 from ampstep.tensors.layout import is_dense, same_order
-from ampstep.tensors.precision import dtypes_of
 from ampstep.weights.parameters import states_of
 
 
@@ -69,33 +67,3 @@ def _plainly_safe(optimizers: Sequence[Optimizer], gradients: Gradients) -> bool
         except (IndexError, KeyError, RuntimeError, TypeError):  # There are no parameters, or state is not dense.
             return False
     return not any_sparse(gradients.tensors) and all(map(Tensor.is_contiguous, gradients.tensors))
-
-
-def grad_scale(update: Update) -> Tensor | None:
-    """The factor as torch's `grad_scale`, if every optimizer can divide by it inside its own kernel."""
-    factor, tensors = update.factors[0], update.gradients.tensors
-    if factor == 1 or update.limit is not None or any(other != factor for other in update.factors) or not tensors:
-        return None
-    for optimizer in update.optimizers:
-        if not all(group.get("fused") for group in optimizer.param_groups):
-            return None
-        # Hooks and overrides must see true gradients.
-        if type(optimizer) not in (Adam, AdamW, SGD) or torch_internals.step_is_replaced(optimizer):
-            return None
-        if torch_internals.has_step_hooks(optimizer):
-            return None
-    # grad_scale is fp32, which would cost an fp64 model its digits.
-    if dtypes_of(tensors) != {torch.float32}:
-        return None
-    # torch would send grad_scale to other devices without waiting for it to arrive.
-    if len({tensor.device for tensor in tensors}) > 1:
-        return None
-    return torch.full((), 1 / factor, dtype=torch.float32, device=tensors[0].device)
-
-
-def step_with_grad_scale(optimizer: Optimizer, scale: Tensor) -> None:
-    vars(optimizer).update(grad_scale=scale, found_inf=None)
-    try:
-        optimizer.step()
-    finally:
-        del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]

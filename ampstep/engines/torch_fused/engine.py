@@ -9,7 +9,6 @@ from ampstep.engines.base import Update
 from ampstep.engines.decision import DeviceDecision
 from ampstep.engines.fused import FusedEngine, Shapes
 from ampstep.engines.plan import Plan
-from ampstep.engines.rules import adam
 from ampstep.engines.rules.base import Rule
 from ampstep.engines.torch import engine as torch_engine
 from ampstep.engines.torch_fused import edits, kernels
@@ -32,7 +31,7 @@ class TorchFusedEngine(FusedEngine):
 
     name = "torch-fused"
     writes_gradients = True
-    is_compact = False
+    is_compact = bears_huge_norms = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -96,10 +95,7 @@ class TorchFusedEngine(FusedEngine):
             if update.limit is not None:
                 multi_tensor.mul_(lists.gradients, factors[settings.scale])
                 multi_tensor.clamp_(lists.gradients, update.limit)
-            if update.is_huge and plan.rule is adam.RULE:
-                kernels.run_adam_unfused(settings, lists, scales[settings.scale])
-            else:
-                kernels.run(settings, lists, scales[settings.scale], None)
+            kernels.run(settings, lists, scales[settings.scale], None)
 
         def scale_of(group: int) -> int:
             return factors.index(update.factors[group])

@@ -106,19 +106,3 @@ def run(settings: Settings, lists: Lists, grad_scale: Tensor | None, found_inf: 
         torch_internals.fused_optimizer("sgd")(weights, gradients, state[0] if state else [], **arguments)
     else:
         torch_internals.fused_optimizer("adagrad")(weights, gradients, state[0], counts, **arguments)
-
-
-def run_adam_unfused(settings: Settings, lists: Lists, grad_scale: Tensor | None) -> None:
-    """Runs Adam's rule one tensor at a time, for a gradient so huge that the fused kernel would make NaN."""
-    lr, decay = float(settings.lr), settings.decay
-    for weight, gradient, count, *state in zip(lists.weights, lists.gradients, lists.counts, *lists.state, strict=True):
-        gradient = gradient if grad_scale is None else gradient / grad_scale
-        gradient = -gradient if settings.maximize else gradient
-        if decay and settings.decouples:
-            weight.mul_(1 - lr * decay)
-        elif decay:
-            gradient = gradient + decay * weight
-        coefficients = adam.coefficients(count.double(), lr, *settings.options)
-        results = adam.RULE.update(weight, gradient, *state[:2], state[-1], *coefficients, *settings.formula.switches)
-        for tensor, result in zip((weight, *state), results, strict=False):
-            tensor.copy_(result)

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from ampstep.compat import frameworks
 from ampstep.integrations.accelerate.checkpoints import Checkpoints
-from ampstep.integrations.accelerate.prepared_step import PreparedStep
+from ampstep.integrations.driven_step import DrivenStep
 from ampstep.step import OptimizerStep
 
 __all__ = ["prepare_step"]
@@ -41,6 +41,6 @@ def prepare_step(
             "what accelerator.prepare(model, optimizer) returns, and prepare them again after free_memory()."
         )
     step_options.setdefault("accumulation_steps", accelerator.gradient_accumulation_steps)
-    step = PreparedStep(optimizers, model, **step_options)
+    step = DrivenStep(optimizers, model, **step_options)
     Checkpoints.of(accelerator).add(step, optimizers[0])
     return step

@@ -6,7 +6,7 @@
 import copy
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial, update_wrapper
 from pathlib import Path
@@ -16,11 +16,12 @@ from accelerate import Accelerator
 from torch.optim import Optimizer
 
 from ampstep._log import Log
-from ampstep.checkpoint.checkpointer import checked_run
 from ampstep.compat import frameworks
-from ampstep.integrations.accelerate.prepared_step import PreparedStep
+from ampstep.integrations.driven_step import DrivenStep
 from ampstep.integrations.files import read_step_file, unmap, write_step_file
 from ampstep.integrations.patching import intercepted
+from ampstep.tensors.tables import BF16
+from ampstep.weights.optimizer_files import without_masters
 
 _ATTRIBUTE = "_ampstep_checkpoints"
 
@@ -35,7 +36,7 @@ class Checkpoints:
 
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator, self._log = accelerator, Log()
-        self._steps: dict[int, PreparedStep] = {}
+        self._steps: dict[int, DrivenStep] = {}
         """Each step under the number of its first optimizer, which is in the names of both their files."""
         for name in ("save_state", "load_state", "free_memory"):
             original = getattr(accelerator, name)
@@ -48,7 +49,7 @@ class Checkpoints:
         found: Checkpoints = vars(accelerator)[_ATTRIBUTE]
         return found
 
-    def add(self, step: PreparedStep, optimizer: Optimizer) -> None:
+    def add(self, step: DrivenStep, optimizer: Optimizer) -> None:
         self._steps[frameworks.prepared_optimizers(self._accelerator).index(optimizer)] = step
 
     def free_memory(self, free: Callable[..., Any], *objects: Any) -> Any:
@@ -68,7 +69,7 @@ class Checkpoints:
             states = {}
             for number, step in self._steps.items():
                 self._warn_of_open_window(step)
-                stack.enter_context(step.while_saved(Path(place)))
+                stack.enter_context(step.saving_in(place))
                 if writes or is_sharded:
                     states[number] = step.state_beside_optimizer()
             folder = save(output_dir, *args, **kwargs)
@@ -78,7 +79,7 @@ class Checkpoints:
             accelerator.wait_for_everyone()
         return folder
 
-    def _warn_of_open_window(self, step: PreparedStep) -> None:
+    def _warn_of_open_window(self, step: DrivenStep) -> None:
         if step.pending and self._accelerator.num_processes > 1:
             self._log.warn_once(
                 "open window",
@@ -99,10 +100,11 @@ class Checkpoints:
         for step in self._steps.values():
             step.check_loadable()
         states = {step: read_step_file(folder, number) for number, step in self._steps.items()}
-        has_masters = {step: state is not None and _has_masters(state) for step, state in states.items()}
         with ExitStack() as stack:
             for step in states:
-                stack.enter_context(step.while_loaded(has_masters[step]))
+                step.start_anew()
+                if step.saves_collectively:  # torch loads into a `state_dict()`, which is to be small.
+                    stack.enter_context(without_masters(step.optimizers, BF16))
             # The optimizer's file is mapped, and goes to the device one tensor at a time in the step's own format.
             for each in frameworks.prepared_optimizers(self._accelerator):
                 stack.enter_context(intercepted(each, "load_state_dict", partial(_load_unmapped, each)))
@@ -124,10 +126,6 @@ class Checkpoints:
         folders = Path(self._accelerator.project_dir, "checkpoints").glob("*")
         numbered = {int(found[0]): each for each in folders if (found := re.search(r"\d+", each.name))}
         return numbered[max(numbered)] if numbered else None
-
-
-def _has_masters(state: Mapping[str, Any]) -> bool:
-    return any(entry["master_for"] is not None for entry in checked_run(state)["parameters"])
 
 
 def _load_unmapped(optimizer: Optimizer, load: Callable[[Any], None], state_dict: Any) -> None:
