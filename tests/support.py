@@ -96,7 +96,9 @@ def through_a_file(state, weights_only=True):
 def assert_same(actual, expected, path=""):
     """Bit for bit, through dicts and lists. NaN equals NaN."""
     if isinstance(expected, torch.Tensor):
-        if path.endswith(".step"):  # ASGD makes its counts on a GPU, and torch leaves loaded ones on the host.
+        if path.endswith(
+            (".step", ".mu_product")
+        ):  # ASGD makes its counts on a GPU, and torch leaves loaded ones on the host.
             actual, expected = actual.cpu(), expected.cpu()
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, msg=lambda m: f"{path}: {m}")
     elif isinstance(expected, dict):

@@ -144,12 +144,12 @@ class AmpStepMixin(_Base):
             super()._save_optimizer_and_scheduler(output_dir)
             return
         with run.step.saving_in(output_dir):
+            is_sharded = run.step.saves_collectively
+            state = run.step.state_beside_optimizer() if self.args.should_save or is_sharded else {}
             with _bare_optimizer_under_fsdp(self):
                 super()._save_optimizer_and_scheduler(output_dir)
-            if self.args.should_save or run.step.saves_collectively:
-                state = run.step.state_beside_optimizer()
-                if self.args.should_save and (self.args.process_index == 0 or not run.step.saves_collectively):
-                    write_step_file(state, output_dir)
+            if self.args.should_save and (self.args.process_index == 0 or not is_sharded):
+                write_step_file(state, output_dir)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None:

@@ -19,7 +19,7 @@ from ampstep.weights import optimizer_files
 from tests.compact.other_optimizers import NAMES, SERVED, found, maker, values
 from tests.compact.support import Run, name_of
 from tests.memory import Alive
-from tests.support import assert_same, gradient, parameter, through_a_file, without_masters
+from tests.support import assert_same, default_engine, gradient, parameter, through_a_file, without_masters
 
 
 @pytest.fixture(autouse=True)
@@ -168,7 +168,9 @@ def test_calls_are_bounded_and_adamw_beside_muon_keeps_its_kernels(monkeypatch, 
     for kind in (type(muon), AdamW):
         monkeypatch.setattr(kind, "step", lambda self, run=kind.step: (calls.append(self), run(self)))
     step(sum(gradient(p, 1.0) for p in [*matrices, vector]))
-    assert 32 < calls.count(muon) <= 65 and adamw not in calls and not caplog.messages
+    assert (
+        32 < calls.count(muon) <= 65 and (adamw in calls) == (default_engine() == "torch-fused") and not caplog.messages
+    )
     assert {each.dtype for each in step.state_dict()["masters"].values()} == {torch.int8}
     assert "momentum_buffer_codes" in muon.state[matrices[-1]] and "exp_avg_codes" in adamw.state[vector]
 

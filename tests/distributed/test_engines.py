@@ -57,24 +57,22 @@ def test_a_kernel_fails_on_one_rank(wrapper, kernel):
 
 @with_planted_faults
 @pytest.mark.parametrize("kernel", ["merge", "apply"])
-def test_a_kernel_that_is_needed_later_fails_on_one_rank(wrapper, kernel):
+def test_a_kernel_that_is_needed_later_and_fails_is_an_error_with_the_way_out(wrapper, kernel):
     """Accumulation needs `merge`, and AMSGrad another build of `apply`."""
     from tests.ptx_standin import faults
 
     run = Run(wrapper, "bf16-master", make_optimizer=AdamW, max_grad_norm=0.1)
     assert run.feed(0).updated and run.feed(1).updated and run.step.engine == "triton"
-    with pytest.MonkeyPatch.context() as patch, logged() as messages:
-        if dist.get_rank() == 1:
-            faults.failing_launch(patch, kernel)
+    before = whole_weights(run.step)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(UnsupportedError, match="AMPSTEP_ENGINE=torch-fused"):
+        faults.failing_launch(patch, kernel)
         if kernel == "merge":
             run.step.accumulation_steps = 2
         else:
             run.optimizer.param_groups[0]["amsgrad"] = True
             run.optimizer.state.clear()
-        for index in range(2, 6):
-            run.feed(index)
-    assert run.step.engine == "torch-fused" and len(messages) == 1 and run.step.skips == 0
-    return as_lists(whole_weights(run.step))
+        run.feed(2)
+    assert_same(whole_weights(run.step), before)
 
 
 @pytest.mark.parametrize("other", ["named", "auto"])

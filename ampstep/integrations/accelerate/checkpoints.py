@@ -16,6 +16,7 @@ from accelerate import Accelerator
 from torch.optim import Optimizer
 
 from ampstep._log import Log
+from ampstep.checkpoint.checkpointer import checked_run
 from ampstep.compat import frameworks
 from ampstep.integrations.driven_step import DrivenStep
 from ampstep.integrations.files import read_step_file, unmap, write_step_file
@@ -101,10 +102,13 @@ class Checkpoints:
             step.check_loadable()
         states = {step: read_step_file(folder, number) for number, step in self._steps.items()}
         with ExitStack() as stack:
-            for step in states:
+            for step, state in states.items():
                 step.start_anew()
-                if step.saves_collectively:  # torch loads into a `state_dict()`, which is to be small.
+                # Shards are loaded into a `state_dict()`. The model's must hold an fp32 run's, and the other be small.
+                if step.saves_collectively:
                     stack.enter_context(without_masters(step.optimizers, BF16))
+                    if state is None or not checked_run(state)["precision"].endswith("master"):
+                        stack.enter_context(step.fp32_weights())
             # The optimizer's file is mapped, and goes to the device one tensor at a time in the step's own format.
             for each in frameworks.prepared_optimizers(self._accelerator):
                 stack.enter_context(intercepted(each, "load_state_dict", partial(_load_unmapped, each)))
