@@ -10,6 +10,7 @@ from torch.amp.grad_scaler import GradScaler
 
 from ampstep._log import Log
 from ampstep._validation import one_of
+from ampstep.checkpoint import fabric
 from ampstep.checkpoint.checkpointer import Checkpointer
 from ampstep.checkpoint.masters import MasterSection
 from ampstep.checkpoint.open_window import WindowSection
@@ -56,8 +57,10 @@ from ampstep.update.micro_batches import MicroBatches
 from ampstep.update.pipeline import Pipeline
 from ampstep.update.updater import Updater
 from ampstep.weights.apex import ApexWeights
+from ampstep.weights.buffer_guard import BufferGuard
+from ampstep.weights.outside_calls import pass_modes_on
 from ampstep.weights.parameters import ParameterSet
-from ampstep.weights.step_weights import StepWeights
+from ampstep.weights.step_weights import StepWeights, check_masters
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,10 +123,10 @@ def build(
     clipper = make_clipper(clip, max_grad_norm)
     decay = Decay(weight_decay, no_decay, [group for each in optimizers for group in each.param_groups])
     hook_list, log = HookList(hooks), Log()
-    schedulers = Schedulers(scheduler, optimizers, log)
+    schedulers = Schedulers(scheduler, optimizers)
     clips = clip is not None or max_grad_norm is not None
     reevaluates = checked_reevaluation(optimizers, reevaluate, clips=clips, shared=shared_model is not None)
-    state, wrappers = StepState(accumulation_steps, reevaluates), Wrappers(model)
+    state, wrappers = StepState(accumulation_steps, reevaluates), Wrappers(model, optimizers)
     if shared_model is not None and wrappers.any:
         raise UnsupportedError("shared_model cannot be combined with a DDP or FSDP model. Use one or the other.")
     pairs = {} if shared_model is None else hogwild.pair_up(shared_model, model)
@@ -149,6 +152,9 @@ def build(
             loss_scale, computes_in_fp16=mode.compute_dtype is torch.float16 or wrappers.computes_in_fp16
         )
     wrappers.check(parameters)
+    framework.refuse_other_window(state.accumulation_steps)
+    if not under_apex:
+        check_masters(parameters)
     skips = SkipPolicy(on_nonfinite, max_consecutive_skips, scale, log)
     engines = Engines(engine, parameters, veto, log)
     strays = StrayGradients(parameters, on_stray_grad, log)
@@ -156,24 +162,28 @@ def build(
         hook_list.check(parameters)
 
     # From here on the user's objects are touched.
-    framework.warn_of_other_window(state.accumulation_steps, log)
-    framework.guard_checkpoints()
+    parameters.announce()
     salt = Salt(parameters)
     compact_sums = CompactSums(engines, partial(_seed_for_sums, salt, skips), log) if storages else None
-    accumulator = Accumulator(parameters, engines, wrappers.any, compact_sums)
+    accumulator = Accumulator(parameters, engines, compact_sums)
     weights = (ApexWeights if mode is Precision.APEX else StepWeights)(parameters, engines, mode, log)
     meter = NormMeter(engines.measure, clipper.norm_type, clipper.complex_as_pairs)
     common = Common(parameters, meter, TotalsTable(parameters, scale, skips, engines, weights), log)
     ranks = wrappers.take_over(common, accumulator if scale.in_gradients else None)
     weights.before_change = ranks.before_weights_change
     weights.take_over()
+    for wrapper, strategy in framework.fabrics_optimizers:
+        pass_modes_on(wrapper, frameworks.bare_optimizer(wrapper))
+        fabric.watch_strategy(strategy)
     compact = StateFormats(parameters, log, salt)
     compact.fit(parameters.slots)
     backend = _backend(mode, parameters, accumulator, pairs)
     hook_list.attach(HookContext(step, StepParts(parameters, weights, ranks, state)), is_copy)
 
-    watchdog = Watchdog(parameters, log, is_scaled=scale.in_use, ranks=ranks.size)
-    micro_batches = MicroBatches(state, parameters, backend, ranks, scale, hook_list, strays, watchdog)
+    watchdog = Watchdog(parameters, log, scale, has_chosen_scale=loss_scale is not None, ranks=ranks.size)
+    micro_batches = MicroBatches(
+        state, parameters, backend, ranks, scale, hook_list, strays, watchdog, BufferGuard(model)
+    )
     if ranks.size > 1:
         arguments = {
             "precision": mode.value,

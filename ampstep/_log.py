@@ -20,9 +20,6 @@ class Log:
         self._said.add(kind)
         logger.warning(message)
 
-    def __contains__(self, kind: str) -> bool:
-        return kind in self._said
-
 
 def add_note(error: BaseException, note: str) -> None:
     """`error.add_note`, which Python 3.10 lacks. The error keeps its type, for the user's handlers to match."""

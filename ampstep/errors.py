@@ -11,7 +11,7 @@ class BackwardError(AmpStepError):
     """A backward pass was not where it belongs.
 
     An `on_backward` hook contradicted itself or another hook, `step.backward` was called outside one, or there was a
-    stray gradient under `on_stray_grad="raise"`.
+    gradient from a backward pass outside any step.
     """
 
 

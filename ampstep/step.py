@@ -15,7 +15,7 @@ from ampstep import _pickles
 from ampstep._build import Components, build
 from ampstep._validation import Loss, checked_loss, checked_weight, flag
 from ampstep.checkpoint.section import Draft
-from ampstep.compat.autocast import autocast
+from ampstep.compat.autocast import autocast, for_forward_pass
 from ampstep.compat.inference import outside_inference_mode
 from ampstep.compat.torch_internals import is_any_autocast_enabled
 from ampstep.diagnostics.diagnosis import Diagnosis
@@ -29,6 +29,7 @@ from ampstep.policies.clipper import ClipFunction
 from ampstep.policies.clipping import ClipNorm, ClipValue
 from ampstep.policies.loss_scale import LossScale
 from ampstep.policies.schedulers import Scheduler
+from ampstep.policies.stray_gradients import own_passes
 from ampstep.result import StepResult
 from ampstep.storage.compact import Compact, StorageFunction
 from ampstep.update.scaled_grad import scaled_grad
@@ -103,8 +104,8 @@ class OptimizerStep:
         cuda_sync: Wait for the GPU after each update, for readers on other streams or in other processes.
         engine: `"torch"`, `"torch-fused"`, `"numba"` or `"triton"`. `"auto"` takes the fastest that is installed,
             fits and passes its trial, or the one that the environment variable `AMPSTEP_ENGINE` names.
-        on_stray_grad: A gradient that another backward pass has left on the parameters is dropped. `"warn"` says so
-            once, `"drop"` is silent, as a GAN wants, and `"raise"` is a `BackwardError`.
+        on_stray_grad: A gradient that a backward pass outside any step has left on the parameters is a
+            `BackwardError`. `"warn"` drops it and says so once, and `"drop"` is silent.
         storage: A `Compact`, or its arguments as a string such as `"24/8/8"`, for smaller masters, optimizer state and
             gradients. Or `fn(name, parameter)`, which returns one of these or `None`. `None` keeps all in fp32.
     """
@@ -130,7 +131,7 @@ class OptimizerStep:
         reevaluate: bool | None = None,
         cuda_sync: bool = False,
         engine: str = "auto",
-        on_stray_grad: Literal["warn", "drop", "raise"] = "warn",
+        on_stray_grad: Literal["warn", "drop", "raise"] = "raise",
         storage: Compact | str | StorageFunction | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
@@ -213,6 +214,7 @@ class OptimizerStep:
         """Closes the window now, as after the last batch of an epoch. With none open it does nothing."""
         self._begin("flush()")
         if not self.pending:
+            self._inner.micro_batches.strays.drop()
             return StepResult(loss_scale=self.loss_scale)
         self._inner.micro_batches.before_work()
         return self._close()
@@ -276,7 +278,9 @@ class OptimizerStep:
             torch.clear_autocast_cache()
         else:
             self._inner.weights.publish_edits()
-        return autocast(self._device_types(), self._inner.precision.compute_dtype)
+            if not self.pending:
+                self._inner.micro_batches.buffers.take_edits()
+        return for_forward_pass(self._device_types(), self._inner.precision.compute_dtype)
 
     def backward(self, loss: Loss, *, retain_graph: bool = False) -> None:
         """Runs a backward pass with this micro-batch's scale and weight, from `Hook.on_backward`. Calls add up."""
@@ -286,7 +290,12 @@ class OptimizerStep:
             backward(checked_loss(loss), retain_graph)
 
     def grad(
-        self, outputs: Tensor | Sequence[Tensor], inputs: Tensor | Iterable[Tensor], *, create_graph: bool = False
+        self,
+        outputs: Tensor | Sequence[Tensor],
+        inputs: Tensor | Iterable[Tensor],
+        *,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
     ) -> tuple[Tensor, ...]:
         """`torch.autograd.grad` under the loss scale, returned unscaled and in at least fp32, for gradient penalties.
 
@@ -296,7 +305,9 @@ class OptimizerStep:
         window = self._inner.state.window
         scale = window.loss_scale if window.pending else self.loss_scale
         with self._inner.framework.allowing_backward():
-            return scaled_grad(outputs, inputs, scale, create_graph, window if self._inner.scale.in_use else None)
+            return scaled_grad(
+                outputs, inputs, scale, retain_graph, create_graph, window if self._inner.scale.in_use else None
+            )
 
     def gradient(self, parameter: Tensor) -> Tensor | None:
         """A copy of `parameter`'s true gradient so far: the weighted mean over this rank's open window, in fp32.
@@ -341,7 +352,11 @@ class OptimizerStep:
         """
         self._begin("diagnose()")
         self._inner.ranks.settle(self._inner.state.window)
-        with autocast(self._device_types(), None), self._inner.framework.allowing_backward():
+        with (
+            autocast(self._device_types(), None),
+            self._inner.framework.allowing_backward(),
+            own_passes(self._inner.parameters),
+        ):
             return self._inner.diagnoser.diagnose(
                 self._inner.state.window, None if loss is None else checked_loss(loss)
             )

@@ -61,7 +61,10 @@ def test_every_public_name_has_a_docstring(name):
         ("transformers", dict.fromkeys(("AmpStepMixin", "AmpStepTrainer"), "(*args, step_options=None, **kwargs)")),
         (
             "lightning",
-            {"AmpStepPrecision": "(precision='auto', **step_options)", "StreamingCheckpointIO": "(*args, **kwargs)"},
+            {
+                "AmpStepPrecision": "(precision='auto', *, keep_fp32=None, **step_options)",
+                "StreamingCheckpointIO": "(*args, **kwargs)",
+            },
         ),
         ("accelerate", {"prepare_step": "(accelerator, optimizer, model=None, **step_options)"}),
     ],

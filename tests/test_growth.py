@@ -104,8 +104,8 @@ def test_dropping_a_step_frees_its_masters_and_hooks(engine):
     use_a_step()  # Imports and compilation leave garbage of their own, which holds frames.
     gc.collect()
     assert [reference() for reference in use_a_step()] == [None] * 5
-    # Each layer that has weights keeps the two hooks that watch its loads.
-    for owner, count in ((optimizer, 0), (model, 0), (model[0], 2), (model[1], 2)):
+    # Each layer that has weights keeps the two hooks that watch its loads, and the optimizer the one on its `step`.
+    for owner, count in ((optimizer, 1), (model, 0), (model[0], 2), (model[1], 2)):
         assert sum(len(hooks) for name, hooks in vars(owner).items() if name.endswith("_hooks")) == count
 
 

@@ -124,7 +124,7 @@ def test_several_optimizers_share_one_norm_and_one_decision(mode, engine):
 def test_only_its_own_gradients_count(mode, engine, ending):
     used, idle = parameter([0.0], mode), parameter([0.0], mode)
     optimizer = SGD([used, idle], lr=1)
-    step = make_step(optimizer, mode=mode, engine=engine, accumulation_steps=3)
+    step = make_step(optimizer, mode=mode, engine=engine, accumulation_steps=3, on_stray_grad="warn")
     for _ in range(2):
         (gradient(used, 100) + gradient(idle, 100)).backward()
         step(gradient(used, 1))

@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Callable, Collection, Mapping
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ampstep.checkpoint import tensors
 from ampstep.checkpoint.checkpointer import checked_run
+from ampstep.checkpoint.experts import stackings
 from ampstep.checkpoint.outline import damaged, field, mismatch, section
 from ampstep.compat.dcp_template import as_plain
 from ampstep.compat.torch_internals import gathered, is_dtensor, local, without_wrappers
@@ -56,7 +57,7 @@ def fp32_state_dict(model_state: Mapping[str, Any], step_state: Mapping[str, Any
         if has_shards and not model_state:  # FSDP gives a gathered state only to rank 0.
             return {}
 
-    tied, checksum = run.get("tied"), cache(_checksum)
+    tied, checksum = run.get("tied"), lru_cache(2)(_checksum)
     aliases = [alias for each in (tied or {}).values() for alias in each]
     keys = _keys_by_name([*(entry["name"] for entry in run["parameters"]), *aliases], weights)
     unclaimed = {key: weights[key] for key in weights.keys() - keys.values()}
@@ -66,6 +67,11 @@ def fp32_state_dict(model_state: Mapping[str, Any], step_state: Mapping[str, Any
         master = _Master(entry, masters, checksum)
         found = [keys[each] for each in (name, *(tied or {}).get(name, ())) if each in keys]
         found = found or master.recognised_among(unclaimed)
+        if not found and (
+            parts := next((each for each in stackings(entry, unclaimed) if master.fits(each.whole)), None)
+        ):
+            exact |= parts.split(master.joined(parts.whole)[0])
+            continue
         if not found:
             if master.saved is not None and not is_outside_model(name) and "low_bits" not in entry:
                 missing.append(name)

@@ -42,7 +42,10 @@ class WindowSection(Section):
         draft.run.update(
             pending=window.pending, world_size=ranks.size, sharded=parameters.any_sharded, ranks=ranks.state_dict()
         )
-        sealed = seal(content_of(window, parameters.slots) if window.pending else None, "window", self._log)
+        content = content_of(window, parameters.slots) if window.pending else None
+        if content is not None and (buffers := self._micro_batches.buffers.state_dict()):
+            content["buffers"] = buffers
+        sealed = seal(content, "window", self._log)
         if ranks.size == 1:
             draft.state["window"] = sealed
             return
@@ -60,6 +63,7 @@ class WindowSection(Section):
             self._ranks.forget_window()
             self._ranks.load_state_dict(saved.run["ranks"])
             self._micro_batches.resume(window, rescale=not same_mode)
+            self._micro_batches.buffers.load_state_dict(content and content.get("buffers"))
 
         return load
 
@@ -146,6 +150,7 @@ def _restored(saved: Mapping[str, Any], names: Mapping[Slot, str]) -> Window:
         window.loss_sum = saved["loss_sum"].to(widest_float(device)).to(device, copy=True)
     if saved["penalty_overflow"] is not None:
         window.penalty_overflow = saved["penalty_overflow"].to(device, copy=True)
+    window.has_weight_0 = True  # A checkpoint does not tell.
     window.weightless = {slots[name] for name in saved["weightless"]}
     for name, each in compact.items():
         _restore_compact(window, slots[name], each, name)

@@ -12,7 +12,9 @@ from ampstep.compat.torch_internals import local
 from ampstep.tensors.transfers import sendable
 from ampstep.weights.parameters import Slot
 
-_ADVICE = ". With torch.distributed.checkpoint, load into the state_dict() of a step that has not updated yet"
+_ADVICE = (
+    "torch.distributed.checkpoint loads another storage only into a step that has not updated yet: build a new one."
+)
 _HOLD_EXACTLY = {
     "torch.bfloat16": (torch.float32,),
     "torch.float16": (torch.float32,),
@@ -35,7 +37,8 @@ def checked(value: object, slot: Slot, path: str, dtype: str, is_compact: bool =
     if not local(value).numel() and isinstance(saved := getattr(torch, dtype.removeprefix("torch."), 0), torch.dtype):
         value = value.to(saved)  # Nothing was copied into an empty template, so it has kept its own dtype.
     if str(value.dtype) != dtype and not (is_compact and value.dtype in _HOLD_EXACTLY.get(dtype, ())):
-        raise damaged(f"{path} is {value.dtype}, and was saved as {dtype}{_ADVICE if is_compact else ''}")
+        found = f"{path} is {value.dtype}, and was saved as {dtype}"
+        raise mismatch(found, _ADVICE) if is_compact or slot.storage is not None else damaged(found)
     if torch_internals.is_dtensor(value) and _spread(value) != _spread(slot.parameter):
         raise mismatch(
             f"{path} is sharded in another way, or is another rank's shard",

@@ -1,6 +1,6 @@
 """Every private attribute of DDP and FSDP that the package touches. tests/distributed checks each one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, cast
@@ -34,9 +34,18 @@ def ddp_broadcasts_buffers(ddp: DistributedDataParallel) -> bool:
     return bool(wanted and ddp.modules_buffers)
 
 
-def ddp_broadcast_buffers(ddp: DistributedDataParallel) -> None:
-    if ddp_broadcasts_buffers(ddp):
-        ddp._sync_buffers()
+@torch.no_grad()
+def ddp_broadcast_buffers(ddp: DistributedDataParallel, is_chosen: Callable[[nn.Module], bool]) -> None:
+    """Sends rank 0's buffers of the chosen modules."""
+    buffers = {
+        each: None
+        for prefix, module in ddp.module.named_modules()
+        if module._buffers and is_chosen(module)
+        for name, each in module.named_buffers(prefix, recurse=False)
+        if name not in ddp.parameters_to_ignore
+    }
+    if buffers:
+        ddp._distributed_broadcast_coalesced(list(buffers), ddp.broadcast_bucket_size, 0)
 
 
 def ddp_forget_forward(ddp: DistributedDataParallel) -> None:
@@ -109,13 +118,23 @@ def fsdp_reduce_dtypes(modules: Sequence[nn.Module]) -> list[torch.dtype | None]
 
 
 def fsdp_data_ranks(modules: Sequence[nn.Module]) -> set[int]:
-    """How many ranks each group of parameters is averaged over."""
-    return {group.mesh_info.mesh.size() for group in _fsdp_groups(modules)}
+    """How many ranks' batches each group is averaged over. Experts get those of more ranks than their mesh has."""
+    groups = _fsdp_groups(modules)
+    return {int(getattr(each, "gradient_divide_factor", None) or each.mesh_info.mesh.size()) for each in groups}
 
 
 def fsdp_parameters_by_group(modules: Sequence[nn.Module]) -> list[list[Tensor]]:
     """The sharded parameters of each call of `fully_shard`. FSDP gathers and reduces such a group as one tensor."""
-    return [[parameter.sharded_param for parameter in group.fsdp_params] for group in _fsdp_groups(modules)]
+    return [list(map(_sharded_parameter, group.fsdp_params)) for group in _fsdp_groups(modules)]
+
+
+def _sharded_parameter(member: Any) -> Tensor:
+    """A load with `assign=True` replaces the parameters, which FSDP notices only at its first forward pass."""
+    is_shown = member.sharded_state.name == "SHARDED"
+    return cast(
+        Tensor,
+        getattr(member._module_info.module, member._module_info.param_name) if is_shown else member.sharded_param,
+    )
 
 
 def fsdp_parameters(modules: Sequence[nn.Module]) -> set[Tensor]:
@@ -123,8 +142,12 @@ def fsdp_parameters(modules: Sequence[nn.Module]) -> set[Tensor]:
 
 
 def fsdp_divides_by_another_factor(modules: Sequence[Any]) -> bool:
-    names = "gradient_divide_factor", "reduce_scatter_reduce_op"
-    return any(getattr(group, name, None) for group in _fsdp_groups(modules) for name in names)
+    """Whether some group's sum over the ranks is divided by another number than that of the data-parallel ranks."""
+    groups = list(_fsdp_groups(modules))
+    if not any(getattr(each, "gradient_divide_factor", None) for each in groups):
+        return any(getattr(each, "reduce_scatter_reduce_op", None) for each in groups)
+    ranks = max(each.mesh_info.mesh.size() for each in groups)
+    return any(each.gradient_divide_factor not in (None, ranks) for each in groups)
 
 
 def fsdp_defers(modules: Sequence[Any]) -> bool:

@@ -5,14 +5,12 @@ is imported here: one that is not loaded has made no wrappers.
 """
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from torch import nn
 
-from ampstep._log import Log
 from ampstep.compat import torch_internals
 from ampstep.errors import UnsupportedError
 
@@ -107,21 +105,18 @@ class Framework:
         self._optimizers = [each for each in optimizers if bare_optimizer(each) is not each]
         self._has_fabric = bare_model(model) is not model or any(map(_is_fabrics, self._optimizers))
 
-    def warn_of_other_window(self, accumulation_steps: int | None, log: Log) -> None:
+    def refuse_other_window(self, accumulation_steps: int | None) -> None:
         for theirs in {each.gradient_state.num_steps for each in self._optimizers if _is_accelerated(each)}:
-            if theirs > 1 and accumulation_steps not in (None, theirs):
-                log.warn_once(
-                    "other window",
-                    f"The Accelerator has gradient_accumulation_steps={theirs}, which the step does not go by: it "
-                    f"updates after every {accumulation_steps} micro-batch(es). Pass accumulation_steps={theirs}.",
+            if theirs > 1 and accumulation_steps == 1:
+                raise ValueError(
+                    f"The Accelerator has gradient_accumulation_steps={theirs}, and the step would update after every "
+                    f"micro-batch. Pass accumulation_steps={theirs}."
                 )
 
-    def guard_checkpoints(self) -> None:
-        """Fabric's `ModelParallelStrategy` would save only rank 0's part of a step, and skip it on loading."""
-        for strategy in (each._strategy for each in self._optimizers if _is_fabrics(each)):
-            if any(kind.__name__ == "ModelParallelStrategy" for kind in type(strategy).__mro__):
-                for name in {"save_checkpoint", "load_checkpoint"} - vars(strategy).keys():
-                    vars(strategy)[name] = partial(_without_steps, getattr(strategy, name))
+    @property
+    def fabrics_optimizers(self) -> list[tuple[Any, Any]]:
+        """Fabric's wrappers, each with its strategy."""
+        return [(each, each._strategy) for each in self._optimizers if _is_fabrics(each)]
 
     @contextmanager
     def allowing_backward(self) -> Iterator[None]:
@@ -142,12 +137,3 @@ class Framework:
             for callback in each._callbacks if _is_fabrics(each) else ():
                 if callable(hook := getattr(callback, "on_after_optimizer_step", None)):
                     hook(strategy=each._strategy, optimizer=each.optimizer)
-
-
-def _without_steps(method: Callable[..., Any], path: Any, state: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(state, Mapping) and any(_is(each, "OptimizerStep", "ampstep.step") for each in state.values()):
-        raise UnsupportedError(
-            "Under ModelParallelStrategy, Fabric would keep only rank 0's shards of the step. Give it the optimizer in "
-            "the step's place, or use torch.distributed.checkpoint's save and load on {'model': model, 'step': step}."
-        )
-    return method(path, state, *args, **kwargs)

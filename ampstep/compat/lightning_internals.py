@@ -1,6 +1,7 @@
 """The private names of Lightning's Trainer that the plugin needs. tests/integrations runs into each of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,25 @@ SWAP_MODELS, COPY_AVERAGE = "_swap_models", "_copy_average_to_current"
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:
     return list(trainer.callbacks)  # type: ignore[attr-defined]
+
+
+@contextmanager
+def first_callback(trainer: Any, callback: Callback) -> Iterator[None]:
+    trainer.callbacks = [callback, *trainer.callbacks]
+    try:
+        yield
+    finally:
+        trainer.callbacks = [each for each in trainer.callbacks if each is not callback]
+
+
+def advancing_schedulers(trainer: Trainer) -> tuple[object, str]:
+    """The object and the name of the method that advances the schedulers of an `interval`."""
+    return trainer.fit_loop.epoch_loop, "update_lr_schedulers"
+
+
+def wrappers_of_optimizers(trainer: Trainer) -> list[Any]:
+    """What `self.optimizers()` gives a LightningModule."""
+    return list(trainer.strategy._lightning_optimizers)
 
 
 def averager_of(callback: WeightAveraging) -> Any:

@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache
+from contextlib import AbstractContextManager
+from functools import cache, lru_cache
 from typing import Any, TypeVar, cast
 
 import torch
@@ -44,12 +45,26 @@ def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
     It is the guard of torch.compile: four times faster than asking each tensor, and it keeps none of them alive.
     """
-    guards: Any = torch._C._dynamo.guards.TensorGuards
-    return cast(Callable[..., bool], guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check)
+    try:
+        guards: Any = torch._C._dynamo.guards.TensorGuards
+        return cast(Callable[..., bool], guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check)
+    except (AttributeError, TypeError):  # This release of torch lacks it, or has changed it.
+        known = list(map(_layout_of, tensors))
+        return lambda *others: list(map(_layout_of, others)) == known
 
 
-# Before torch 2.9, only the builds for CUDA can count the users of a piece of memory.
-_COUNTS_USERS = hasattr(torch._C, "_storage_Use_Count") or torch.__version__ >= "2.9"
+def _layout_of(tensor: object) -> object:
+    if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
+        return None
+    return (
+        type(tensor),
+        tensor.dtype,
+        tensor.device,
+        tensor.shape,
+        tensor.stride(),
+        tensor.requires_grad,
+        tensor.is_neg(),
+    )
 
 
 def memory_users(tensor: Tensor) -> tuple[int, int]:
@@ -58,10 +73,10 @@ def memory_users(tensor: Tensor) -> tuple[int, int]:
     Where torch cannot count them the answer is huge, so that the step copies what it cannot prove to be its own.
     """
     storage = tensor.untyped_storage()
-    if not _COUNTS_USERS:
+    if (count := getattr(torch._C, "_storage_Use_Count", None)) is None:  # Before 2.9, only builds for CUDA have it.
         return storage._cdata, sys.maxsize
     # One user is `storage` itself. Memory that cannot be resized belongs to someone else, such as numpy.
-    return storage._cdata, torch._C._storage_Use_Count(storage._cdata) - 1 + (not storage.resizable())
+    return storage._cdata, count(storage._cdata) - 1 + (not storage.resizable())
 
 
 def is_view(tensor: Tensor) -> bool:
@@ -88,6 +103,12 @@ def never_traced(function: F) -> F:
 def is_any_autocast_enabled() -> bool:
     """Whether autocast is on for a CPU, for CUDA, or for most other types of device."""
     return torch._C._is_any_autocast_enabled()
+
+
+def wraps_other_tensors(tensor: Tensor) -> bool:
+    """Whether this is a subclass that has no memory of its own, as a quantised tensor is."""
+    is_dispatched = type(tensor).__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+    return type(tensor) not in (Tensor, nn.Parameter) and is_dispatched and hasattr(tensor, "__tensor_flatten__")
 
 
 def copy_to(tensor: Tensor, device: torch.device) -> Tensor:
@@ -118,6 +139,27 @@ def function_of(node_class: type) -> Any:
 def output_dtypes(node: object) -> list[torch.dtype]:
     """The dtypes of what the forward operation behind an autograd node returned."""
     return [entry.dtype for entry in getattr(node, "_input_metadata", ())]
+
+
+def saved_dtypes(node: Any) -> list[torch.dtype]:
+    """The dtypes of what a compiled graph has saved for its backward pass. They are all that shows of its inside."""
+    is_compiled = type(node).__name__ == "CompiledFunctionBackward"
+    saved = node._raw_saved_tensors if is_compiled else ()
+    has_hooks = any(getattr(each, "unpack_hook", None) is not None for each in saved)
+    return [each.dtype for each in node.saved_tensors if each is not None] if saved and not has_hooks else []
+
+
+def compiling_backward_without_autocast() -> AbstractContextManager[Any] | None:
+    """A block in which `torch.compile` expects backward passes outside autocast, which is where the step runs them.
+
+    It would otherwise compute the gradients of a part under `autocast(enabled=False)` in 16 bits.
+    """
+    if torch.compiler.is_compiling():
+        return None
+    config: Any = sys.modules.get("torch._functorch.config")
+    if getattr(config, "backward_pass_autocast", None) != "same_as_forward":
+        return None
+    return cast(AbstractContextManager[Any], config.patch(backward_pass_autocast="off"))
 
 
 def is_profiling() -> bool:
@@ -153,6 +195,13 @@ def step_is_replaced(optimizer: Optimizer) -> bool:
     if step is None:
         return False
     return not (hasattr(step, "_wrapped_by_lr_sched") and getattr(step, "__wrapped__", None) is type(optimizer).step)
+
+
+@lru_cache(64)
+def is_foreign(step: Any, package: str) -> bool:
+    """Whether a class's `step`, or a function that it wraps, comes from neither torch nor the class's own package."""
+    home = getattr(step, "__globals__", {}).get("__name__", "").partition(".")[0]
+    return home not in ("torch", package) or (hasattr(step, "__wrapped__") and is_foreign(step.__wrapped__, package))
 
 
 def step_without_hooks(optimizer: Optimizer) -> None:
@@ -202,6 +251,11 @@ def persistent_buffers(model: nn.Module) -> list[tuple[nn.Module, str]]:
         for name, _ in module.named_buffers(recurse=False)
         if name not in module._non_persistent_buffers_set
     ]
+
+
+def buffers_of(module: nn.Module) -> Any:
+    """A live mapping of a module's own buffers, which is many times faster to ask than the module."""
+    return module._buffers if isinstance(module._buffers, dict) else dict(module.named_buffers(recurse=False))
 
 
 REPLICATE = "_replicate_for_data_parallel"

@@ -20,11 +20,13 @@ OVERRIDDEN = (
     "_load_optimizer_and_scheduler",
     "_load_best_model",
 )
+AFTER_LOAD = "_issue_warnings_after_load"
+"""The method that is given the keys which a load has missed."""
 
 
 def check_version() -> None:
     """Refuses a Trainer that lacks a method in OVERRIDDEN, since its own clipping or saving would silently stay on."""
-    if missing := [name for name in OVERRIDDEN if not hasattr(transformers.Trainer, name)]:
+    if missing := [name for name in (*OVERRIDDEN, AFTER_LOAD) if not hasattr(transformers.Trainer, name)]:
         raise UnsupportedError(
             f"The Trainer of transformers {transformers.__version__} has no {missing[0]}. ampstep supports {SUPPORTED}."
         )

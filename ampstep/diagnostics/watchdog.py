@@ -1,17 +1,19 @@
-"""Warnings of silent mistakes that the step can see. Each is given once, with the names and the fix."""
+"""Mistakes that would spoil a run in silence. Those that may be intended are warnings, and the others errors."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ampstep._log import Log
-from ampstep.compat import torch_internals
+from ampstep.compat import distributed_internals, torch_internals
 from ampstep.compat.graph import nodes_of
 from ampstep.compat.optimizers import STEPS_IN_BACKWARD
+from ampstep.compat.torch_internals import version
 from ampstep.diagnostics.model_changes import ModelChanges
 from ampstep.errors import UnsupportedError, list_names
+from ampstep.policies.loss_scale import Scale
 from ampstep.tensors.precision import Precision
 from ampstep.weights.names import model_names
 from ampstep.weights.parameters import ParameterSet, Slot
@@ -22,65 +24,110 @@ _NOTHING = nullcontext()
 class Watchdog:
     """Looks for lost gradients and for parameters that will never train, at moments when that costs almost nothing."""
 
-    def __init__(self, parameters: ParameterSet, log: Log, *, is_scaled: bool, ranks: int) -> None:
-        self._parameters, self._log, self._is_scaled, self._ranks = parameters, log, is_scaled, ranks
+    def __init__(self, parameters: ParameterSet, log: Log, scale: Scale, *, has_chosen_scale: bool, ranks: int) -> None:
+        self._parameters, self._log, self._ranks = parameters, log, ranks
+        self._is_scaled, self._has_chosen_scale = scale.in_use, has_chosen_scale
         self._is_first_backward, self._has_checked_storage = True, False
         self._changes = ModelChanges(parameters.model)
         self._generation = parameters.generation
         self._reported: set[str] = set()
+        self._untrained: dict[str, Tensor] = {}
+        """The model's trainable parameters that are in no optimizer, if their gradients are not true ones."""
+        self._versions: dict[str, int] = {}
 
     def watch_model(self) -> None:
         """Starts to watch the step's model anew, after it has been replaced by another object."""
         self._changes = ModelChanges(self._parameters.model)
 
     def check_first_loss(self, loss: Tensor, precision: Precision) -> None:
-        """Refuses a bf16 loss if an `nn.DataParallel` that the step was not given ran its replicas in fp16."""
-        if not self._is_first_backward or precision.compute_dtype is not torch.bfloat16:
+        """Refuses a forward pass that has run in fp16 although the step has no loss scale."""
+        if not self._is_first_backward or self._is_scaled or not _computed_in_fp16(loss):
             return
-        model = self._parameters.model
-        if model is not None and any(isinstance(module, nn.DataParallel) for module in model.modules()):
-            return
-        if any(map(torch_internals.copies_to_replicas, nodes_of(loss))) and _computed_in_fp16(loss):
+        if self._has_chosen_scale:
+            self._log.warn_once(
+                "unscaled fp16",
+                "The forward pass ran in fp16, and the GradScaler is disabled, so small gradients become 0. A "
+                "GradScaler() is disabled where there is no CUDA. Leave loss_scale out to get a scale.",
+            )
+        elif precision.compute_dtype is torch.bfloat16 and any(map(torch_internals.copies_to_replicas, nodes_of(loss))):
             raise UnsupportedError(
                 "The replicas of nn.DataParallel ran in fp16, not in bf16, so small gradients would become 0. Pass the "
                 "nn.DataParallel module to the step as its model."
             )
+        else:
+            raise UnsupportedError(
+                "The forward pass ran in fp16, and the step has no loss scale, so small gradients would become 0. Pass "
+                "precision='fp16'. If only a part of the model is fp16, pass loss_scale=ampstep.LossScale(), or "
+                "loss_scale=1 to go on without a scale."
+            )
 
-    def around_backward(self, loss: Tensor | None) -> AbstractContextManager[None]:
-        return self._first_backward(loss) if self._is_first_backward else _NOTHING
+    def around_backward(self) -> AbstractContextManager[None]:
+        return self._first_backward() if self._is_first_backward else _NOTHING
 
     @contextmanager
-    def _first_backward(self, loss: Tensor | None) -> Iterator[None]:
-        if loss is not None and not self._is_scaled and _computed_in_fp16(loss):
-            self._log.warn_once(
-                "unscaled fp16",
-                "The forward pass ran in fp16 with no loss scale, so small gradients become 0. Pass precision='fp16' "
-                "and leave loss_scale at its default. A GradScaler() is disabled where there is no CUDA.",
-            )
-        # This waits for the first backward pass, since add_param_group and freezing often follow the constructor.
-        self._report_untrained(dict(self._parameters.outsiders()))
+    def _first_backward(self) -> Iterator[None]:
         with ExitStack() as stack:
             for optimizer in filter(torch_internals.takes_hooks, self._parameters.optimizers):
                 stack.enter_context(optimizer.register_step_pre_hook(_refuse_step))
             yield
         self._is_first_backward = False
 
-    def after_update(self, used: Sequence[Slot]) -> None:
-        """Warns of new parameters that will never train, and of a window that gave no gradient at all.
-
-        `used` has the slots that had a gradient. It is ordinary for some to have none, such as an idle expert's.
-        """
+    def before_window(self) -> None:
+        """Looks for parameters that have replaced the optimizer's, and for those that something else trains."""
         if self._changes.happened() or self._generation != self._parameters.generation:
-            self._generation = self._parameters.generation
-            ours = set(self._parameters.sources)
-            names = model_names(self._parameters.model).items()
-            outsiders = {name: parameter for parameter, name in names if parameter not in ours}
-            self._changes.remember(frozen=[each for each in outsiders.values() if not each.requires_grad])
-            self._report_untrained(outsiders)
+            self._look_at_model()
+        if edited := [name for name, seen in self._versions.items() if version(self._untrained[name]) != seen]:
+            self._versions = {}
+            if edited := [name for name in edited if not self._has_another_step(self._untrained[name])]:
+                flaw = "are not reduced across the ranks" if self._ranks > 1 else "still have the loss scale"
+                raise UnsupportedError(
+                    f"Something outside the step has changed {list_names(edited)}, whose gradients {flaw}. Give the "
+                    "step their optimizer too, as in OptimizerStep([first, second], model). If they are not meant to "
+                    "train, freeze them."
+                )
+
+    def _look_at_model(self) -> None:
+        model, slots = self._parameters.model, {slot.name for slot in self._parameters.slots}
+        sharded = [] if model is None else list(filter(distributed_internals.is_fsdp2, model.modules()))
+        # After a forward pass, FSDP shows whole tensors in place of the optimizer's shards.
+        ours, whole = set(self._parameters.sources), set(distributed_internals.fsdp_unsharded_parameters(sharded))
+        outsiders = {
+            name: each
+            for each, name in model_names(model).items()
+            if each not in ours and not (name in slots and each in whole)
+        }
+        untrained = {name: each for name, each in outsiders.items() if each.requires_grad}
+        if untrained and self._parameters.of_other_steps():
+            theirs = {each for other in self._parameters.of_other_steps() for each in other.sources}
+            untrained = {name: each for name, each in untrained.items() if each not in theirs}
+        if replaced := [name for name in untrained if name in slots]:
+            raise UnsupportedError(
+                f"The model's {list_names(replaced)} were replaced by new parameters, which would never train: the "
+                "optimizer has the old ones. Build the optimizer and the step again, or keep the parameters, as "
+                "load_state_dict does without assign=True."
+            )
+        self._generation = self._parameters.generation
+        self._changes.remember(frozen=[each for each in outsiders.values() if not each.requires_grad])
+        self._untrained, self._versions = untrained if self._is_scaled or self._ranks > 1 else {}, {}
+        if forgotten := [name for name in untrained if name not in self._reported]:
+            self._reported.update(forgotten)
+            self._log.warn(
+                "no optimizer",
+                f"Trainable parameters of the model are in no optimizer of this step: {list_names(forgotten)}. It does "
+                f"not update them{', nor reduce their gradients across ranks' if self._ranks > 1 else ''}. Add them to "
+                "the optimizer, or freeze them.",
+            )
+
+    def _has_another_step(self, parameter: Tensor) -> bool:
+        return any(parameter is each for other in self._parameters.of_other_steps() for each in other.sources)
+
+    def after_update(self, used: Sequence[Slot]) -> None:
+        """`used` has the slots that had a gradient. It is ordinary for some to have none, such as an idle expert's."""
+        self._versions = {name: version(each) for name, each in self._untrained.items() if each.grad is not None}
         if used and not self._has_checked_storage:  # This waits for an update, since the model may yet be cast.
             self._has_checked_storage = True
             self._report_idle_storage()
-        if not used and "replaced" not in self._log:
+        if not used:
             slots = self._parameters.slots
             names_of_all = [slot.name for slot in slots if slot.in_model.requires_grad] or [slot.name for slot in slots]
             self._log.warn_once(
@@ -105,25 +152,6 @@ class Watchdog:
                 "ampstep.cast_model(model, torch.bfloat16), or load it with dtype=torch.bfloat16.",
             )
 
-    def _report_untrained(self, outsiders: dict[str, Tensor]) -> None:
-        names = [name for name, each in outsiders.items() if each.requires_grad and name not in self._reported]
-        self._reported.update(names)
-        ours = {slot.name for slot in self._parameters.slots}
-        if replaced := [name for name in names if name in ours]:
-            self._log.warn(
-                "replaced",
-                f"The model's {list_names(replaced)} were replaced by new parameters, which will never train: the "
-                "optimizer has the old ones. Build the optimizer and the step again, or keep the parameters, as "
-                "load_state_dict does without assign=True.",
-            )
-        if forgotten := [name for name in names if name not in ours]:
-            self._log.warn(
-                "no optimizer",
-                f"Trainable parameters of the model are in no optimizer of this step: {list_names(forgotten)}. It does "
-                f"not update them{', nor reduce their gradients across ranks' if self._ranks > 1 else ''}. Add them to "
-                "the optimizer or freeze them, unless another step has them.",
-            )
-
     def after_drop(self, pending: int) -> None:
         """Warns if the step is being deleted with `pending` micro-batches that were never applied."""
         if pending:
@@ -141,4 +169,5 @@ def _refuse_step(*_: object) -> None:
 
 
 def _computed_in_fp16(loss: Tensor) -> bool:
-    return any(torch.float16 in torch_internals.output_dtypes(node) for node in nodes_of(loss))
+    found = (torch_internals.output_dtypes(node) + torch_internals.saved_dtypes(node) for node in nodes_of(loss))
+    return any(torch.float16 in dtypes for dtypes in found)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from ampstep.distributed import collectives
 from ampstep.gradients.compact_sums import CompactSums, kind_of_sum
 from ampstep.storage.sums import decoded, is_coded
 from ampstep.tensors import multi_tensor
@@ -116,7 +116,7 @@ class Reduction:
         flat.mul_(self._ratio_on(flat.device))
         if tail is not None:
             upload_into(flat[bucket.size :], tail.to(flat.dtype))
-        self._works.append(dist.all_reduce(flat, group=self._group, async_op=True))
+        self._works.append(collectives.all_reduce(flat, self._group, async_op=True))
         self.started += 1
         return flat[bucket.size :].real
 
@@ -127,7 +127,7 @@ class Reduction:
             summed_tail = self.start_next(sums, tail if self.started == len(buckets) - 1 else None)
         if tail is not None and not buckets:
             summed_tail = moved(tail, self._plan.slots[0].in_model.device) if self._plan.slots else tail
-            dist.all_reduce(summed_tail, group=self._group)
+            collectives.all_reduce(summed_tail, self._group)
         for slot in self._plan.sparse:
             self._reduced[slot] = self._reduce_rows(slot, sums.pop(slot, None))
         while self._works:
@@ -158,10 +158,10 @@ class Reduction:
             self.had_sum.add(slot)
             total = (total if total.is_sparse else total.to_sparse(1)).to(dtype).coalesce()
             touched[total.indices()[0]] = 1
-        dist.all_reduce(touched, dist.ReduceOp.MAX, self._group)
+        collectives.all_reduce(touched, self._group, takes_largest=True)
         rows = touched.nonzero()[:, 0]
         values = torch.zeros(len(rows), *weight.shape[1:], dtype=dtype, device=weight.device)
         if total is not None:
             values[torch.searchsorted(rows, total.indices()[0])] = total.values() * self._ratio_on(weight.device)
-        dist.all_reduce(values, group=self._group)
+        collectives.all_reduce(values, self._group)
         return torch.sparse_coo_tensor(rows[None], values, weight.shape, is_coalesced=True, check_invariants=False)

@@ -14,13 +14,14 @@ from functools import cache
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ampstep.compat import distributed_internals
+from ampstep.distributed import collectives
 from ampstep.distributed.base import BackwardPlan, Common
 from ampstep.distributed.buckets import BucketPlan, Reduction
+from ampstep.distributed.buffers import BufferBroadcast
 from ampstep.distributed.exchanges import adding_nothing, has_exchange
 from ampstep.distributed.multi_rank import MultiRank
 from ampstep.distributed.totals import REFERENCE, SUMMARY_LENGTH
@@ -107,6 +108,7 @@ class DataParallel(MultiRank):
         # DDP may have queued its broadcast of the weights on a side stream, which nothing else is going to wait for.
         wait_for_all_streams(common.parameters.sources)
         self._takeovers = [_take_over(ddp) for ddp in wrappers]
+        self._buffers = BufferBroadcast(wrappers)
         self._mixes = any(isinstance(m, nn.SyncBatchNorm) for ddp in wrappers for m in ddp.modules())
         """Whether backward passes send gradients between ranks."""
         self._harmless_counts: set[int] = set()
@@ -120,6 +122,7 @@ class DataParallel(MultiRank):
     def let_go(self) -> None:
         """Drops the references to the wrappers when the run is over, so that they can be freed. Saving still works."""
         self._wrappers, self._takeovers, self._facts = [], [], None
+        self._buffers = BufferBroadcast([])
 
     def check(self) -> None:
         for ddp in self._wrappers:
@@ -138,6 +141,7 @@ class DataParallel(MultiRank):
         return {parameter for ddp in self._wrappers for parameter in ddp.module.parameters()}
 
     def plan_backward(self, window: Window, loss: Tensor | None, weight: float) -> BackwardPlan:
+        self._buffers.send_if_due()
         if not self._mixes and loss is not None and loss.requires_grad:
             # Walking the graph is slow, so it is done only when the number of collectives between two calls is new.
             between = distributed_internals.collectives_so_far(self._group) - self._collectives_at_last_call
@@ -174,7 +178,7 @@ class DataParallel(MultiRank):
     def _begin(self, window: Window) -> Reduction:
         if self._round is None:
             table = self._own_table(window)
-            work = dist.all_reduce(table, group=self._group, async_op=True)
+            work = collectives.all_reduce(table, self._group, async_op=True)
             self._round = _Round(table, work, self._reduction(self._current_plan(window), table, work))
         return self._round.reduction
 
@@ -272,17 +276,15 @@ class DataParallel(MultiRank):
         """Notes that backward passes exchange gradients between ranks, although the loss's graph did not show it."""
         self._mixes = True
         if not ranks_alike:
-            self._log.warn_once(
-                "mixing",
+            raise UnsupportedError(
                 "The backward pass exchanges gradients between ranks in code that the step cannot look into, such as a "
-                "compiled graph. The ranks had different weights, so this one window weighted the exchanged part "
-                "wrongly. Later ones are right. To avoid it, run the backward pass inside step.custom_backward.",
+                "compiled graph. The ranks had different weights, so this window was dropped; later ones are right. "
+                "Run the backward pass inside step.custom_backward."
             )
 
     def after_window(self) -> None:
         self._trainable = set()
-        for ddp in self._wrappers:
-            distributed_internals.ddp_broadcast_buffers(ddp)
+        self._buffers.after_window()
         self._collectives_at_last_call = distributed_internals.collectives_so_far(self._group)
 
     def forget_window(self) -> None:
@@ -290,9 +292,14 @@ class DataParallel(MultiRank):
         self._trainable, self._round = set(), None
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"overlaps": self._overlaps, "mixes": self._mixes}
+        return super().state_dict() | {
+            "overlaps": self._overlaps,
+            "mixes": self._mixes,
+            "buffers_are_due": self._buffers.is_due,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._overlaps = self._overlaps and state.get("overlaps", True)
         self._mixes |= state.get("mixes", False)
+        self._buffers.is_due = state.get("buffers_are_due", False)

@@ -1,19 +1,52 @@
 """Finding out from the model how it is spread over ranks."""
 
+import gc
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from ampstep.compat import distributed_internals
 from ampstep.compat.data_parallel import keep_autocast_dtype
+from ampstep.compat.torch_internals import is_dtensor, loaded
 from ampstep.distributed.base import Common, Ranks
 from ampstep.distributed.single import SingleProcess
 from ampstep.errors import UnsupportedError
 from ampstep.gradients.accumulator import Accumulator
 from ampstep.weights.parameters import ParameterSet
+
+
+def _has_several_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def _is_wrapper(module: nn.Module) -> bool:
+    return isinstance(module, DistributedDataParallel) or distributed_internals.is_fsdp2(module)
+
+
+def wrappers_around(parameters: Sequence[Tensor]) -> list[nn.Module]:
+    """The DDP and FSDP1 modules that have some of these parameters. Nothing leads from a parameter to its wrapper."""
+    if not _has_several_ranks() or any(map(is_dtensor, parameters)):
+        return []
+    kinds = DistributedDataParallel, loaded("torch.distributed.fsdp", "FullyShardedDataParallel")
+
+    def search() -> list[nn.Module]:
+        wanted, found = set(parameters), []
+        for wrapper in (each for each in gc.get_objects() if issubclass(type(each), kinds)):
+            # A wrapper whose constructor has failed lacks these attributes.
+            inside = wrapper.module.named_parameters() if hasattr(wrapper, "module") else ()
+            ignored = getattr(wrapper, "parameters_to_ignore", ())
+            found += [wrapper] * any(each in wanted and name not in ignored for name, each in inside)
+        return found
+
+    if not search():
+        return []
+    gc.collect()  # A wrapper that has been dropped does not count.
+    return search()
 
 
 class Wrappers:
@@ -22,8 +55,12 @@ class Wrappers:
     The modules that drive them are imported only when needed: some builds of torch have no `torch.distributed`.
     """
 
-    def __init__(self, model: nn.Module | None) -> None:
+    def __init__(self, model: nn.Module | None, optimizers: Sequence[Optimizer]) -> None:
         modules = [] if model is None else list(model.modules())
+        if not any(map(_is_wrapper, modules)):
+            modules += wrappers_around(
+                [p for each in optimizers for group in each.param_groups for p in group["params"]]
+            )
         if any(map(distributed_internals.is_fsdp1, modules)):
             raise UnsupportedError(
                 "model uses FullyShardedDataParallel (FSDP1), which is not supported. Use FSDP2: "
@@ -87,14 +124,13 @@ class Wrappers:
         for module in self._threaded:
             keep_autocast_dtype(module)
         if not (self.any or common.parameters.any_sharded):
-            if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            if _has_several_ranks():
                 common.log.warn_once(
                     "unknown ranks",
-                    f"There are {dist.get_world_size()} ranks, but the step was given "
-                    f"{'a model that is not wrapped' if self._has_model else 'model=None'}, so it acts on this rank "
-                    "alone. To reduce gradients, weights and skips across ranks, pass the DDP or FSDP model as model.",
+                    f"There are {dist.get_world_size()} ranks, but the step's parameters are in no DDP or FSDP model, "
+                    "so it acts on this rank alone. To reduce gradients, weights and skips across ranks, wrap it.",
                 )
-            return SingleProcess(common.parameters, common.meter)
+            return SingleProcess(common.parameters, common.meter, wrappers_around)
         from ampstep.distributed.ddp import DataParallel
         from ampstep.distributed.fsdp import Sharded
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ampstep.compat import distributed_internals
+from ampstep.distributed import collectives
 from ampstep.distributed.base import BackwardPlan, Common
 from ampstep.distributed.buckets import DEFAULT_BUCKET_BYTES, BucketPlan, Reduction
 from ampstep.distributed.deferred import DeferredSums
@@ -30,8 +31,8 @@ from ampstep.weights.parameters import ParameterSet, Slot
 def check_fsdp(modules: Sequence[nn.Module]) -> None:
     if distributed_internals.fsdp_divides_by_another_factor(modules):
         raise UnsupportedError(
-            "FSDP's set_gradient_divide_factor cannot work with the step, which needs FSDP to average gradients, as it "
-            "does by default. Remove that call, and weight the losses with step(loss, weight=...)."
+            "FSDP's set_gradient_divide_factor cannot work with the step, unless the factor is the number of "
+            "data-parallel ranks. Remove that call, and weight the losses with step(loss, weight=...)."
         )
 
 
@@ -180,7 +181,7 @@ class Sharded(MultiRank):
         contribution = self._contribution(gradients, self._meter.measure(gradients))
         parts = contribution, upload(self._used, torch.float64, self._device), self._own_table(window).reshape(-1)
         everything = torch.cat(parts)
-        dist.all_reduce(everything, group=self._group)
+        collectives.all_reduce(everything, self._group)
         summed, used, table = everything.split_with_sizes(list(map(len, parts)))
         return self._condensed(summed), used, self._table.summary(table.view(self.size, COLUMNS))
 

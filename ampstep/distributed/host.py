@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ampstep.compat import distributed_internals
+from ampstep.distributed import collectives
 from ampstep.tensors.devices import widest_float
 
 _gloo_twins: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
@@ -21,10 +22,10 @@ def largest(values: Sequence[float], group: Any, device: torch.device, may_make_
         return list(values)
     if (host_group := _host_group(group, device, may_make_group)) is None:
         tensor = torch.tensor(values, dtype=widest_float(device), device=device)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
+        collectives.all_reduce(tensor, group, takes_largest=True)
         return tensor.tolist()
     numbers = array.array("d", values)
-    dist.all_reduce(torch.frombuffer(numbers, dtype=torch.float64), dist.ReduceOp.MAX, host_group)
+    collectives.all_reduce(torch.frombuffer(numbers, dtype=torch.float64), host_group, takes_largest=True)
     return list(numbers)
 
 

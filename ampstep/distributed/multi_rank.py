@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ampstep.distributed import host, replicas
+from ampstep.distributed import collectives, host, replicas
 from ampstep.distributed.base import Common, Ranks
 from ampstep.distributed.comparison import is_same_everywhere
 from ampstep.distributed.reference import SharedReference
@@ -101,7 +101,7 @@ class MultiRank(Ranks):
         if not is_same_everywhere(str([sums[slot] for slot in stored if not slot.sharded]), self.largest):
             for each in (each for slot, each in stored.items() if not slot.sharded):
                 sent = sendable(each).to(self._device).contiguous()
-                dist.broadcast(sent, dist.get_global_rank(self._group, 0), self._group)
+                collectives.broadcast_from_first(sent, self._group)
                 each.data.copy_(sent)
         if replicas.shards_differ({slot: sums[slot] for slot in stored if slot.sharded}, self.size, self.largest):
             for slot in (slot for slot in stored if slot.sharded):
@@ -134,7 +134,7 @@ class MultiRank(Ranks):
 
     def _all_reduce(self, values: list[float]) -> list[float]:
         tensor = upload(values, torch.float64, self._device)
-        dist.all_reduce(tensor, group=self._group)
+        collectives.all_reduce(tensor, self._group)
         return tensor.tolist()
 
     def on_any(self, condition: bool) -> bool:
@@ -147,7 +147,7 @@ class MultiRank(Ranks):
     def _read_norms(self, gradients: Gradients, measured: Measured) -> ScaledNorms:
         # The norms are reduced under DDP too, because all ranks must skip if a hook has made a NaN on one.
         contribution = self._contribution(gradients, measured)
-        dist.all_reduce(contribution, group=self._group)
+        collectives.all_reduce(contribution, self._group)
         return self._norms_from(self._condensed(contribution).tolist(), gradients)
 
     def _contribution(self, gradients: Gradients, measured: Measured) -> Tensor:

@@ -1,19 +1,35 @@
 """The ranks of a run that has only one process."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from ampstep.distributed.base import Ranks
+from ampstep.errors import UnsupportedError
 from ampstep.gradients.closed_window import Gradients
-from ampstep.gradients.norms import ANY_NUMBER, FINITE, Forecast, ScaledNorms
+from ampstep.gradients.norms import ANY_NUMBER, FINITE, Forecast, NormMeter, ScaledNorms
 from ampstep.gradients.window import Totals, Window
 from ampstep.tensors.transfers import Measured, read
+from ampstep.weights.parameters import ParameterSet
 
 
 class SingleProcess(Ranks):
     """One process has nothing to reduce, so the window's sums are the gradient."""
+
+    def __init__(
+        self, parameters: ParameterSet, meter: NormMeter, wrappers_around: Callable[[list[Tensor]], Sequence[object]]
+    ) -> None:
+        super().__init__(parameters, meter)
+        self._wrappers_around: Callable[[list[Tensor]], Sequence[object]] | None = wrappers_around
+
+    def check(self) -> None:
+        if self._wrappers_around is not None and self._wrappers_around(self._parameters.sources):
+            raise UnsupportedError(
+                "The model was wrapped for several ranks after the step was built, so the ranks would weight, clip and "
+                "skip each in their own way. Build the step after wrapping the model."
+            )
+        self._wrappers_around = None
 
     def reduce(self, window: Window) -> Gradients:
         return window.take(self._parameters.slots, may_be_borrowed=True)

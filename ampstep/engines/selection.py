@@ -259,6 +259,10 @@ class Engines:
                 return "an optimizer has step hooks, which only optimizer.step() calls"
             if torch_internals.step_is_replaced(each):
                 return "optimizer.step was replaced"
+            kind = type(each)
+            is_bypassed = kind in RULE_OF or each in self._parameters.storages
+            if is_bypassed and torch_internals.is_foreign(kind.step, kind.__module__.partition(".")[0]):
+                return f"{kind.__name__}.step was replaced"
         return None
 
     def _foresee(self, optimizer: Optimizer) -> str | None:

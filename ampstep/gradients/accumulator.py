@@ -6,7 +6,6 @@ from operator import attrgetter, is_
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ampstep.compat import torch_internals
@@ -40,14 +39,12 @@ class NarrowGradients:
 class Accumulator:
     """Moves gradients from `.grad` into a window's sums."""
 
-    def __init__(
-        self, parameters: ParameterSet, engines: Merger, knows_wrapper: bool = False, compact: CompactSums | None = None
-    ) -> None:
+    def __init__(self, parameters: ParameterSet, engines: Merger, compact: CompactSums | None = None) -> None:
         self.compact = compact
         """It is set if the step has a `storage`."""
         self._narrow: NarrowGradients | None = None
         self._has_buffers = False
-        self._parameters, self._engines, self._knows_wrapper = parameters, engines, knows_wrapper
+        self._parameters, self._engines = parameters, engines
 
     def lend_sums(self, window: Window) -> None:
         """Puts sums on `.grad` where autograd can add to them in place, so that no second set of gradients is alive.
@@ -84,8 +81,6 @@ class Accumulator:
             if self.compact is None:
                 return []
             large = self._facts().compact
-        if large and not self._knows_wrapper and dist.is_available() and dist.is_initialized():
-            return []  # The model may be in a DDP that the step was not given, which needs the gradients on `.grad`.
         return [slot for slot in large if slot.in_model.requires_grad]
 
     def _facts(self) -> NarrowGradients:
@@ -161,6 +156,9 @@ class Accumulator:
         """Adds one slot's `.grad` to its sum, on the current stream. User code may keep it, so it is never edited."""
         grad, slot.in_model.grad = slot.in_model.grad, None
         assert grad is not None
+        if slot.sharded and grad.device_mesh.device_type == "cuda" and torch_internals.local(grad).is_cpu:  # type: ignore[attr-defined]
+            # Before torch 2.13, FSDP calls a parameter's hook while the gradient is still on its way to the host.
+            torch.cuda.current_stream().synchronize()
         grad = (_local_shard(grad, slot.in_model) if slot.sharded else grad).detach()
         if self.compact is not None and self._stays_compact(window, slot, grad):
             self.compact.add(window, {slot: grad.detach()}, slot)

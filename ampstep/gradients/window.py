@@ -40,6 +40,7 @@ class Window:
 
     expects_more = False
     """Whether the window is known to get another micro-batch after the one that is running."""
+    has_weight_0 = False
     is_exact = False
     """Whether all sums are to be fp32, whatever the step's storage is."""
 
@@ -84,6 +85,7 @@ class Window:
                 self.loss_sum.mul_(self.reference / reference)
             self.reference = reference
         if weight == 0:
+            self.has_weight_0 = True
             return 0.0
         share = weight / reference
         self.weight += weight

@@ -8,6 +8,7 @@ from torch import Tensor
 from ampstep.errors import BackwardError
 from ampstep.hooks.attached import Attachable, HookContext
 from ampstep.hooks.base import Hook
+from ampstep.hooks.restore_buffers import RestoreBuffers
 from ampstep.result import StepResult
 from ampstep.weights.parameters import ParameterSet, Slot
 
@@ -28,6 +29,10 @@ class HookList:
         self._attachable = [hook for hook in self.all if isinstance(hook, Attachable)]
         self.backward: Callable[[Tensor, bool], None] | None = None
         """The function that `step.backward` calls. It is set only while `on_backward` runs."""
+
+    @property
+    def restore_buffers(self) -> bool:
+        return any(isinstance(hook, RestoreBuffers) for hook in self.all)
 
     def check(self, parameters: ParameterSet) -> None:
         for hook in self._attachable:

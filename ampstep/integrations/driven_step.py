@@ -90,10 +90,6 @@ class DrivenStep(OptimizerStep):
         self.close_after_next(closes)
         return self(loss, weight=weight)
 
-    def dilute(self, micro_batches: int) -> None:
-        """Counts that many more micro-batches, each of weight 1 and with a gradient of 0."""
-        self._inner.micro_batches.dilute(micro_batches)
-
     @outside_inference_mode
     def follow_model(self) -> None:
         """The run is over. Brings all that the step keeps to where the model is, and drops what it can make again."""
@@ -108,6 +104,7 @@ class DrivenStep(OptimizerStep):
         for slot in inner.parameters.slots:
             slot.buffer = None
         inner.state.window.follow_parameters(torch_internals.local(inner.parameters.sources[0]).device)
+        inner.micro_batches.buffers.follow_model()
         inner.hooks.call_moved()
 
     def let_go_of_ddp(self) -> None:

@@ -6,21 +6,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from ampstep._log import logger
-from ampstep.compat import frameworks, torch_internals, trainer_internals
+from ampstep.compat import frameworks, trainer_internals
 from ampstep.errors import CheckpointError
 from ampstep.integrations.driven_step import checked_options
-from ampstep.integrations.files import read_step_file, unmap, write_step_file
+from ampstep.integrations.files import announce_step_file, read_step_file, unmap, write_step_file
 from ampstep.integrations.patching import intercepted
 from ampstep.integrations.trainer.fresh_hooks import FreshHooks
+from ampstep.integrations.trainer.loading import loading_model
 from ampstep.integrations.trainer.run import Run
 from ampstep.step import OptimizerStep
-from ampstep.tensors.precision import HALF_DTYPES
-from ampstep.weights import low_bits
 from ampstep.weights.optimizer_files import has_had_a_step, without_masters
 
 __all__ = ["AmpStepMixin", "AmpStepTrainer"]
@@ -60,11 +59,6 @@ class AmpStepMixin(_Base):
     def step(self) -> OptimizerStep | None:
         """The step, once training has begun."""
         return None if self._ampstep_run is None else self._ampstep_run.step
-
-    @property
-    def _ampstep_model(self) -> nn.Module:
-        assert self.model is not None
-        return self.model
 
     # Trainer's public methods.
 
@@ -110,9 +104,9 @@ class AmpStepMixin(_Base):
 
     # Trainer's private methods, which `trainer_internals.OVERRIDDEN` lists.
 
-    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        with _replacing_weights(self._ampstep_model):
-            super()._load_from_checkpoint(*args, **kwargs)
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        with loading_model(self, resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
         self._ampstep_has_loaded_model = True
 
     def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
@@ -146,9 +140,11 @@ class AmpStepMixin(_Base):
         with run.step.saving_in(output_dir):
             is_sharded = run.step.saves_collectively
             state = run.step.state_beside_optimizer() if self.args.should_save or is_sharded else {}
+            if writes := self.args.should_save and (self.args.process_index == 0 or not is_sharded):
+                announce_step_file(output_dir)
             with _bare_optimizer_under_fsdp(self):
                 super()._save_optimizer_and_scheduler(output_dir)
-            if self.args.should_save and (self.args.process_index == 0 or not is_sharded):
+            if writes:
                 write_step_file(state, output_dir)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
@@ -175,7 +171,7 @@ class AmpStepMixin(_Base):
 
     def _load_best_model(self) -> None:
         """Gives the model the best checkpoint's masters too. The optimizer and the hooks stay as training left them."""
-        with _replacing_weights(self._ampstep_model):
+        with loading_model(self, str(self.state.best_model_checkpoint)):
             super()._load_best_model()
         if self._ampstep_run is None or not (step := self._ampstep_run.step).has_masters:
             return
@@ -220,28 +216,6 @@ def _bare_optimizer_under_fsdp(trainer: Any) -> Iterator[None]:
         yield
     finally:
         trainer.optimizer = wrapper
-
-
-@contextmanager
-def _replacing_weights(model: nn.Module) -> Iterator[None]:
-    """Around a load, after which the trained weights are to have none of the last run's low bits.
-
-    PEFT would also replace a 16-bit adapter by a new fp32 one that no optimizer has.
-    """
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            low_bits.drop_low_bits(parameter)
-    before = [
-        (module, name, parameter, parameter.dtype)
-        for module in model.modules()
-        for name, parameter in module.named_parameters(recurse=False)
-        if parameter.dtype in HALF_DTYPES and not torch_internals.is_dtensor(parameter)
-    ]
-    yield
-    for module, name, parameter, dtype in before:
-        if (loaded := getattr(module, name)).dtype != dtype:
-            parameter.data = loaded.data.to(dtype)
-            setattr(module, name, parameter)
 
 
 def _without_placing(prepare: Callable[..., Any], optimizer: Any, device_placement: object = None) -> Any:

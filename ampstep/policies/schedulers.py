@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from ampstep._log import Log
 from ampstep.compat import frameworks
 
 _MOST_IN_A_LIST = 64  # The search for schedulers stops after this many items of a list, as a longer one is data.
@@ -33,9 +32,9 @@ Scheduler = LRScheduler | SchedulerLike | Callable[[int], object]
 class Schedulers:
     """The step's `scheduler` argument."""
 
-    def __init__(self, given: object, optimizers: Sequence[Optimizer], log: Log) -> None:
+    def __init__(self, given: object, optimizers: Sequence[Optimizer]) -> None:
         self.all: list[Any] = [] if given is None else list(given) if isinstance(given, Sequence) else [given]
-        self._optimizers, self._log = optimizers, log
+        self._optimizers = optimizers
         for each in self.all:
             _check(frameworks.bare_scheduler(each))
 
@@ -57,12 +56,10 @@ class Schedulers:
             return
         is_set_again = any(math.isclose(returned, value, rel_tol=1e-6) for value in before)
         if not (is_set_again or any(self.wrapped())):
-            self._log.warn_once(
-                "returned rate",
-                f"The scheduler function returned {float(returned):g} and left the optimizer as it was. "
-                "What it returns is ignored. Set group['lr'] in it, or pass "
-                "torch.optim.lr_scheduler.LambdaLR(optimizer, function), "
-                "which multiplies the first rate by the result.",
+            raise ValueError(
+                f"The scheduler function returned {float(returned):g} and left the optimizer as it was, so the rate "
+                "would never change. Set group['lr'] in it, or pass torch.optim.lr_scheduler.LambdaLR(optimizer, "
+                "function), which multiplies the first rate by the result. If it sets something else, return None."
             )
 
     def _options(self) -> list[float] | None:

@@ -1,6 +1,7 @@
 """A window's life: it opens, takes micro-batches, and ends or is dropped."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -16,9 +17,10 @@ from ampstep.gradients.step_state import StepState
 from ampstep.gradients.window import Window
 from ampstep.hooks.calling import HookList
 from ampstep.policies.loss_scale import Scale
-from ampstep.policies.stray_gradients import StrayGradients
+from ampstep.policies.stray_gradients import StrayGradients, own_passes
 from ampstep.tensors.precision import Precision
 from ampstep.update.agreement import Agreement
+from ampstep.weights.buffer_guard import BufferGuard
 from ampstep.weights.parameters import ParameterSet
 
 
@@ -34,6 +36,7 @@ class MicroBatches:
     hooks: HookList
     strays: StrayGradients
     watchdog: Watchdog
+    buffers: BufferGuard
     agreement: Agreement | None = None
     """Checks that all ranks have the same settings. It is `None` on one process."""
 
@@ -62,6 +65,8 @@ class MicroBatches:
 
     def _plan(self, loss: Tensor | None, weight: float) -> BackwardPlan:
         self.parameters.refuse_resized(self.state.window.sums)
+        if not self.state.window.pending:
+            self.watchdog.before_window()
         self.before_work()
         return self.ranks.plan_backward(self.state.window, loss, weight)
 
@@ -85,7 +90,8 @@ class MicroBatches:
             has_hooks = bool(self.hooks.on_backward) and loss.requires_grad
             with (
                 self.ranks.during_backward(window, plan, closes, not has_hooks) as buckets,
-                self.watchdog.around_backward(loss),
+                self.watchdog.around_backward(),
+                own_passes(self.parameters),
             ):
                 if has_hooks:
                     self._backward_with_hooks(step, plan, loss, window.scale * share, retain_graph)
@@ -117,8 +123,8 @@ class MicroBatches:
         window, closes = self.state.window, self.state.next_closes
         with phase("backward"):
             share = self._count(plan)
-            with self.ranks.during_backward(window, plan, closes, False), self.watchdog.around_backward(None):
-                with torch.enable_grad():
+            with self.ranks.during_backward(window, plan, closes, False), self.watchdog.around_backward():
+                with torch.enable_grad(), own_passes(self.parameters):
                     returned = self.backend.custom_backward(
                         function, window.scale * share, window if plan.runs else Window()
                     )
@@ -131,11 +137,6 @@ class MicroBatches:
                     self.hooks.take_over_backward(step, loss.detach(), None)
                     self.strays.drop()
         return closes
-
-    def dilute(self, micro_batches: int) -> None:
-        """Counts micro-batches of weight 1 whose gradient is 0. Every rank must do the same."""
-        for _ in range(micro_batches):
-            self._count(BackwardPlan(1.0, max(self.state.window.reference, 1.0), False, None))
 
     def _count(self, plan: BackwardPlan) -> float:
         """Counts a micro-batch in the window, and returns its weight relative to the window's reference."""
@@ -168,8 +169,10 @@ class MicroBatches:
             self.backend.make_editable(window)
             self.backend.rescale(window, window.scale / old)
 
-    def end(self) -> None:
+    def end(self, is_skipped: bool) -> None:
         """Forgets a window that has been applied or skipped. From here on, hooks may call the step."""
+        # A batch of weight 0 may have been NaN without causing a skip.
+        self.buffers.after_window(may_be_spoilt=is_skipped or self.state.window.has_weight_0)
         self.state.window, self.state.busy = Window(), False
         self.ranks.after_window()
 
@@ -178,5 +181,9 @@ class MicroBatches:
             self.state.window = Window()
             self.parameters.clear_grads()
             self.scale.forget_window()
+            with suppress(
+                RuntimeError
+            ):  # A device that has failed raises again, and the first error is the one to report.
+                self.buffers.after_window(may_be_spoilt=True)
             self.ranks.forget_window()
             self.hooks.call_discarded()

@@ -133,7 +133,9 @@ class Pipeline:
             self.clipper.observe(max(decision.grad_norm, decision.peak_norm))
         if result.skipped:
             error = self.skips.count_skip(result)
-            self.micro_batches.end()
+            if not self.hooks.restore_buffers:
+                error = self.micro_batches.buffers.error_for_lost() or error
+            self.micro_batches.end(is_skipped=True)
             for on_skip in self.hooks.on_skip:
                 on_skip(step, result)
             if error is not None:
@@ -142,7 +144,7 @@ class Pipeline:
 
         self.skips.count_update()
         self.updater.after_update()
-        self.micro_batches.end()
+        self.micro_batches.end(is_skipped=False)
         self.micro_batches.watchdog.after_update(decision.used)
         if self.cuda_sync:
             self.updater.wait_for_devices()

@@ -16,6 +16,7 @@ def scaled_grad(
     outputs: Tensor | Sequence[Tensor],
     inputs: Tensor | Iterable[Tensor],
     scale: float,
+    retain_graph: bool | None,
     create_graph: bool,
     window: Window | None,
 ) -> tuple[Tensor, ...]:
@@ -23,7 +24,7 @@ def scaled_grad(
     outputs, inputs = _tensors("outputs", outputs), _tensors("inputs", inputs)
     seeds = [torch.full_like(output, scale, dtype=at_least_fp32(output.dtype)) for output in outputs]
     with torch.autocast(outputs[0].device.type, enabled=False):
-        scaled = torch.autograd.grad(outputs, inputs, seeds, create_graph=create_graph)
+        scaled = torch.autograd.grad(outputs, inputs, seeds, retain_graph, create_graph)
     if window is not None:
         window.note_penalty(_all_finite(outputs) & ~_all_finite(scaled).to(outputs[0].device))
     # The gradients are widened first, because unscaling in 16 bits would lose the small values that the scale has

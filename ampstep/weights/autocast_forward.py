@@ -3,6 +3,7 @@
 It stands in for a module's `forward`. Hooks could not do it: after Ctrl-C they would leave autocast on.
 """
 
+import inspect
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -102,8 +103,21 @@ class CastForward(ABC):
         module = self._living_module()
         return self.replaced or MethodType(type(module).forward, module)
 
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """For code that wraps the function of a bound `forward`. It has no `__wrapped__` to be unwrapped too far by."""
+
+        def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            own = self if module is self._module() else type(self)(module, ".".join(self._path), self._is_outermost)
+            return own(*args, **kwargs)
+
+        signature = inspect.signature(self.__wrapped__)
+        first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        vars(forward)["__signature__"] = signature.replace(parameters=[first, *signature.parameters.values()])
+        return forward
+
     def __getattr__(self, name: str) -> Any:
-        if name in ("__code__", "__name__", "__qualname__", "__self__", "__func__"):
+        if name in ("__code__", "__name__", "__qualname__", "__self__"):
             return getattr(self.__wrapped__, name)
         raise AttributeError(name)
 
@@ -144,6 +158,14 @@ class InFp32(CastForward):
             return self._forward(args, kwargs)
         output = self._forward(tuple(map(_widened, args)), {name: _widened(value) for name, value in kwargs.items()})
         return output.to(narrow[0]) if isinstance(output, Tensor) and output.is_floating_point() else output
+
+
+class AlwaysInFp32(InFp32):
+    """The same for a layer whose inputs autocast does not bring to one dtype."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        parameter = self._parameter()
+        return self._forward(args, kwargs) if parameter is None else self._outside_autocast(parameter, args, kwargs)
 
 
 def unwrap(module: nn.Module) -> None:

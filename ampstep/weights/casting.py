@@ -1,12 +1,10 @@
 """Casting a model's parameters to 16 bits for the master modes."""
 
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.parametrize import ParametrizationList
 
 from ampstep._validation import flag
 from ampstep.compat.torch_internals import is_dtensor
@@ -14,11 +12,10 @@ from ampstep.errors import UnsupportedError
 from ampstep.tensors.layout import Place, place_of, span_of
 from ampstep.tensors.precision import HALF_DTYPES
 from ampstep.weights import layers, low_bits
-from ampstep.weights.autocast_forward import CastForward, InAutocast, InFp32, unwrap
+from ampstep.weights.autocast_forward import AlwaysInFp32, CastForward, InAutocast, InFp32, unwrap
+from ampstep.weights.fp32_layers import has_spectral_norm, is_norm, listed_as_fp32, mixes_no_dtypes, needs_fp32
 
-# This matches torch's normalisation layers and most hand-written ones: LayerNorm, BatchNorm2d, LlamaRMSNorm.
-_NORM_CLASS = re.compile(r"Norm(\dd)?$")
-
+KeepFp32 = Callable[[str, nn.Module], bool]
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
@@ -26,14 +23,14 @@ def cast_model(
     model: ModuleT,
     dtype: torch.dtype,
     *,
-    keep_fp32: Callable[[str, nn.Module], bool] | None = None,
+    keep_fp32: KeepFp32 | None = None,
     keep_low_bits: bool = True,
 ) -> ModuleT:
     """Casts a model's parameters in place to `torch.float16` or `torch.bfloat16`, for the master modes, and returns it.
 
-    Normalisation layers (classes named `...Norm` or `...Norm2d`, and their subclasses) stay fp32, and so does all of
-    each module for which `keep_fp32(name, module)` is true. No buffer loses precision. Called outside autocast, the
-    model enters it by itself.
+    These stay fp32: normalisation layers (classes named `...Norm` or `...Norm2d`, and their subclasses), torch's layers
+    that cannot bear 16 bits, what `from_pretrained` would keep so, and all of each module for which
+    `keep_fp32(name, module)` is true. No buffer loses precision. Outside autocast, the model enters it by itself.
 
     Parameters keep their identity, so tied weights and an existing optimizer stay valid. Call it before wrapping the
     model in DDP or FSDP; under FSDP2, shard each module that stays fp32 by itself.
@@ -47,14 +44,25 @@ def cast_model(
         raise ValueError(f"cast_model's dtype must be torch.float16, torch.bfloat16 or torch.float32, got {dtype!r}.")
     if keep_fp32 is not None and not callable(keep_fp32):
         raise TypeError(f"keep_fp32 must be a function of (name, module), got {keep_fp32!r}.")
-    keep_low_bits = flag("keep_low_bits", keep_low_bits)
-    kept = {module for module in model.modules() if _is_norm(module) or _has_spectral_norm(module)}
-    for name, module in model.named_modules() if keep_fp32 else ():
-        if keep_fp32 and keep_fp32(name, module):
+    cast_parameters(model, list(model.parameters()), dtype, keep_fp32, flag("keep_low_bits", keep_low_bits))
+    return model
+
+
+def cast_parameters(
+    model: nn.Module,
+    chosen: Sequence[nn.Parameter],
+    dtype: torch.dtype,
+    keep_fp32: KeepFp32 | None,
+    keep_low_bits: bool,
+) -> None:
+    """`cast_model` for some of the model's parameters. The others stay as they are."""
+    kept = {module for module in model.modules() if is_norm(module) or has_spectral_norm(module)}
+    for name, module in model.named_modules():
+        if needs_fp32(module) or (keep_fp32 and keep_fp32(name, module)):
             kept.update(module.modules())
 
-    in_fp32 = {each for module in kept for each in module.parameters(recurse=False)}
-    targets = {p: torch.float32 if p in in_fp32 else dtype for p in model.parameters() if p.is_floating_point()}
+    in_fp32 = {each for module in kept for each in module.parameters(recurse=False)} | listed_as_fp32(model, dtype)
+    targets = {p: torch.float32 if p in in_fp32 else dtype for p in chosen if p.is_floating_point()}
     for name, each in model.named_parameters():
         # Assigning to a DTensor's `.data` would change the dtype that it shows, but not its shard.
         if is_dtensor(each) and each in targets and each.dtype != targets[each]:
@@ -63,23 +71,15 @@ def cast_model(
     _cast_parameters(targets, keep_low_bits)
     layers.watch(model)
     for module in model.modules():
-        _widen_buffers(module, torch.float32 if module in kept else dtype)
+        own = list(module.parameters(recurse=False))
+        if not own or not targets.keys().isdisjoint(own):
+            _widen_buffers(module, torch.float32 if module in kept else dtype)
         unwrap(module)
-    if dtype in HALF_DTYPES:
+    if any(each.dtype in HALF_DTYPES for each in model.parameters()):
+        for module in filter(mixes_no_dtypes, kept):
+            if name := next((name for name, _ in module.named_parameters()), None):
+                AlwaysInFp32(module, name, False).install()
         _wrap(model, is_outermost=True)
-    return model
-
-
-def _is_norm(module: nn.Module) -> bool:
-    return any(_NORM_CLASS.search(base.__name__) for base in type(module).__mro__)
-
-
-def _has_spectral_norm(module: nn.Module) -> bool:
-    """Whether the module has a spectral norm, which multiplies weight and buffers in operations that autocast skips."""
-    if isinstance(module, ParametrizationList):
-        return any(_is_norm(each) and next(each.buffers(), None) is not None for each in module)
-    buffers = dict(module.named_buffers(recurse=False))
-    return any(name.removesuffix("orig") + "u" in buffers for name, _ in module.named_parameters(recurse=False))
 
 
 def _cast_parameters(targets: dict[nn.Parameter, torch.dtype], keep_low_bits: bool) -> None:
@@ -104,7 +104,7 @@ def _widen_buffers(module: nn.Module, dtype: torch.dtype) -> None:
     for name, buffer in list(module.named_buffers(recurse=False)):
         # A norm's statistics must have its parameters' dtype.
         if (buffer.dtype in HALF_DTYPES and buffer.dtype != dtype) or (
-            buffer.dtype is torch.float64 and _is_norm(module)
+            buffer.dtype is torch.float64 and is_norm(module)
         ):
             setattr(module, name, buffer.float())
 

@@ -37,7 +37,7 @@ EXTRAS = "ampstep"
 
 # `Optimizer.load_state_dict` rounds each tensor to its parameter's dtype, unless it is under this key.
 _UNROUNDED = "step"
-_ATTRIBUTE = "_ampstep_masters"
+_ATTRIBUTE, _EXACT_STATE = "_ampstep_masters", "_ampstep_exact_state"
 
 
 class Form(NamedTuple):
@@ -109,7 +109,7 @@ class OptimizerFiles:
         for place, values in masters.items():
             state = states.get(keys[place], {}) if is_usual else None
             if isinstance(state, dict) and (state or (keeps_none and parameters[place].requires_grad)):
-                states[keys[place]] = {**state, MASTER: {_UNROUNDED: values}}
+                states[keys[place]] = {**state, MASTER: {_UNROUNDED: _with_state(values, state)}}
             else:
                 apart[str(place)] = values
         extras = {"names": [self.names.get(each) for each in parameters], **({"masters": apart} if apart else {})}
@@ -188,6 +188,32 @@ def masters_in(saved: Mapping[str, Any]) -> dict[int, Tensor]:
         if (values := _master_in(saved["state"].get(key) or saved["state"].get(str(key)))) is not None:
             found[place] = values
     return found
+
+
+def _with_state(master: Tensor, state: dict[str, Any]) -> Tensor:
+    """Lets the master carry the fp32 state past the rounding of an optimizer that loads it before it has a step.
+
+    `torch.save` writes each piece of memory once, and distributed checkpoints leave a tensor's attributes out.
+    """
+    if is_dtensor(master):
+        return master
+    master = master.detach()
+    wide = {key: each for key, each in state.items() if type(each) is Tensor and each.dtype is torch.float32}
+    setattr(master, _EXACT_STATE, wide)
+    return master
+
+
+def has_exact_state(state: dict[str, Any]) -> bool:
+    return hasattr(_master_in(state), _EXACT_STATE)
+
+
+def restore_exact_state(optimizer: Optimizer) -> None:
+    """Undoes that rounding, unless the optimizer has trained on since."""
+    for state in getattr(optimizer, "state", {}).values():
+        for key, exact in getattr(_master_in(state), _EXACT_STATE, {}).items():
+            rounded: Any = dict.get(state, key)
+            if getattr(rounded, "dtype", None) in HALF_DTYPES and torch.equal(exact.to(rounded), rounded):
+                state[key] = exact.to(rounded.device, copy=True)
 
 
 def take_from_state(optimizer: Optimizer) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter, is_, itemgetter
 from typing import Any, cast
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -127,6 +128,9 @@ def sparse_weights(model: nn.Module | None) -> set[Tensor]:
     return {m.weight for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
 
 
+_of_living_steps: "WeakValueDictionary[int, ParameterSet]" = WeakValueDictionary()
+
+
 class ParameterSet:
     """The slots of all optimizers, in order.
 
@@ -169,6 +173,14 @@ class ParameterSet:
         self.refresh()
         if not self.slots:
             raise ValueError("optimizer has no parameters.")
+
+    def announce(self) -> None:
+        """Lets other steps know that one trains these parameters."""
+        _of_living_steps[id(self)] = self
+
+    def of_other_steps(self) -> list["ParameterSet"]:
+        found = (reference() for reference in _of_living_steps.valuerefs())
+        return [each for each in found if each is not None and each is not self]
 
     def refresh(self) -> None:
         """Follows `add_param_group`, `load_state_dict` and edits of `param_groups`."""

@@ -7,6 +7,7 @@ since it loads only into tensors that `state_dict()` offers.
 import inspect
 import warnings
 from collections.abc import Mapping
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -60,6 +61,12 @@ def _state_dtypes(
     return {name: value.dtype for name, value in state.items() if has_shape_of(value, stand_in, name)}
 
 
+def trial_devices(optimizer: Optimizer) -> list[torch.device]:
+    """A trial is cheapest on the CPU. An optimizer that has kernels of its own may need the parameters' device."""
+    own = (torch_internals.local(each).device for group in optimizer.param_groups for each in group["params"][:1])
+    return list(dict.fromkeys([torch.device("cpu"), *(each for each in own if each.type != "meta")]))
+
+
 def trial_state(
     optimizer: Optimizer, group: Group, shape: tuple[int, ...], dtype: torch.dtype
 ) -> dict[str, Tensor] | None:
@@ -70,8 +77,8 @@ def trial_state(
         for name, value in group.items()
         if name != "params" and name != "param_names" and name not in _EXECUTION_OPTIONS
     }
-    stand_in = torch.nn.Parameter(torch.ones(shape, dtype=dtype, device="cpu"))
-    for is_sparse in (False, True):
+    for device, is_sparse in product(trial_devices(optimizer), (False, True)):
+        stand_in = torch.nn.Parameter(torch.ones(shape, dtype=dtype, device=device))
         try:
             with torch.random.fork_rng(devices=[]), torch.no_grad(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")

@@ -10,28 +10,30 @@ calls `reconcile`, which does all three. An update calls the cheaper `catch_up`,
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from ampstep._log import Log
 from ampstep.compat.inference import outside_inference_mode
 from ampstep.compat.signals import Uninterrupted
-from ampstep.compat.torch_internals import get_data, local
-from ampstep.errors import AmpStepError, list_names
+from ampstep.compat.torch_internals import get_data, local, wraps_other_tensors
+from ampstep.errors import AmpStepError, UnsupportedError, list_names
 from ampstep.storage.conversions import Workspace
 from ampstep.tensors.merging import Merge, Merger
-from ampstep.tensors.precision import HALF_DTYPES, Precision, dtypes_of
+from ampstep.tensors.precision import HALF_DTYPES, Precision, dtypes_of, resolve_precision
 from ampstep.weights import layers, low_bits, swapping
 from ampstep.weights.kept import keep, kept_with
 from ampstep.weights.masters import Master
-from ampstep.weights.optimizer_files import OptimizerFiles, take_from_state
+from ampstep.weights.optimizer_files import OptimizerFiles, restore_exact_state, take_from_state
+from ampstep.weights.outside_calls import OutsideCalls
 from ampstep.weights.parameters import ParameterSet, Slot, masters_of
 from ampstep.weights.placement import fit_masters
-from ampstep.weights.saved_master import WHOLE, SavedMaster
-from ampstep.weights.wide_state import WideState
+from ampstep.weights.saved_master import WHOLE, SavedMaster, with_edits
+from ampstep.weights.wide_state import WideState, refuse_fp16_squares
 
 _PLAIN = Workspace()
 
@@ -61,8 +63,11 @@ class StepWeights:
         if self._precision.compute_dtype is not None:
             self._wide_state.watch_optimizers()
             self._watch_model()
+            for optimizer in parameters.optimizers:
+                OutsideCalls.watch(optimizer, on_masters)
         for optimizer in parameters.optimizers:
             OptimizerFiles.of(optimizer).newest_step = weakref.ref(self)
+            restore_exact_state(optimizer)
         self.refresh()
         self._name_masters()
         for optimizer in parameters.optimizers:
@@ -133,6 +138,7 @@ class StepWeights:
         self._wide_state.widen(slot)
         bits = WHOLE if slot.storage is None else slot.storage.master_bits
         if (master := slot.master) is None:
+            _check_master(slot)
             master = slot.master = Master.of(slot.parameter, self, bits)
         elif is_needed:
             master.want_at_least(bits)
@@ -406,11 +412,51 @@ class StepWeights:
             self._block = outer
 
 
+class _Edits:
+    """Merges edits where there is no step, and so no engine."""
+
+    def merge(self, how: Merge, wide: Sequence[Tensor], narrow: Sequence[Tensor], batch: object = None) -> None:
+        for master, weight in zip(wide, narrow, strict=True):
+            master.copy_(with_edits(master, weight))
+
+
+def on_masters(optimizer: Optimizer) -> AbstractContextManager[None]:
+    """A block in which the optimizer's weights are their masters, also when its step is gone."""
+    if (weights := OptimizerFiles.of(optimizer).newest_step()) is None:
+        parameters = ParameterSet([optimizer], None, None)
+        mode = resolve_precision(
+            None, [(slot.name, slot.parameter) for slot in parameters.slots], [], expects_fp16=False
+        )
+        weights = StepWeights(parameters, _Edits(), mode, Log())
+    return weights.fp32_weights()
+
+
+def check_masters(parameters: ParameterSet) -> None:
+    """Refuses the 16-bit weights that cannot have a master, and state that has lost too much to be widened."""
+    for slot in parameters.slots:
+        if slot.parameter.requires_grad and slot.parameter.dtype in HALF_DTYPES and not slot.is_placeholder:
+            _check_master(slot)
+            refuse_fp16_squares(parameters, slot)
+
+
+def _check_master(slot: Slot) -> None:
+    if wraps_other_tensors(weight := local(slot.parameter)):
+        raise UnsupportedError(
+            f"{slot.name} is a 16-bit {type(weight).__name__}, which keeps its values in other tensors, so no master "
+            "can stand in for it. Leave the model in fp32 and pass precision='bf16', or convert its layers in a way "
+            "that leaves their weights plain, as torchao's module_swap=True does."
+        )
+
+
 def _weight_of(slot: Slot) -> Tensor:
     return slot.parameter if slot.master is None else slot.master.weight
 
 
 def _needs_master(frozen: Slot) -> bool:
-    """A frozen weight's low bits wait on the host. A shard's come to the step, so that they can be resharded."""
-    kept = kept_with(frozen.parameter) if frozen.sharded else None
-    return frozen.master is not None or (kept is not None and kept.stored is not None)
+    """A frozen weight's low bits wait on the host, with two exceptions.
+
+    The step takes a shard's, to reshard them, and those that another step has just loaded, to pass them on in a save.
+    """
+    if frozen.master is not None or (kept := kept_with(frozen.parameter)) is None:
+        return frozen.master is not None
+    return kept.is_resuming or (frozen.sharded and kept.stored is not None)

@@ -13,11 +13,14 @@ from ampstep.compat.inference import outside_inference_mode
 from ampstep.compat.optimizers import state_holders, with_inner
 from ampstep.compat.torch_internals import local, takes_hooks
 from ampstep.compat.weak_hook import Registration
+from ampstep.errors import UnsupportedError
 from ampstep.storage.optimizers import narrowable
 from ampstep.tensors.precision import HALF_DTYPES
-from ampstep.weights.optimizer_files import MASTER
+from ampstep.weights.optimizer_files import MASTER, has_exact_state
 from ampstep.weights.parameters import ParameterSet, Slot
 from ampstep.weights.state_probe import StateProbe
+
+SQUARES = frozenset({"exp_avg_sq", "square_avg", "sum"})
 
 
 class WideState:
@@ -103,6 +106,18 @@ class WideState:
                     or not self._is_16_bit_by_choice(optimizer, slot, name)
                 }
                 _unround(loaded, incoming, parameter.dtype)
+
+
+def refuse_fp16_squares(parameters: ParameterSet, slot: Slot) -> None:
+    """Most squares of gradients are 0 in fp16, and dividing by those would make the next update huge."""
+    state = parameters.state_of(slot)
+    for key in SQUARES.intersection(dict.keys(state)) if isinstance(state, dict) and not has_exact_state(state) else ():
+        is_rounded = getattr(state[key], "dtype", None) is slot.parameter.dtype is torch.float16
+        if is_rounded and float(state.get("step", 1)) and slot.storage is None:
+            raise UnsupportedError(
+                f"The optimizer's {key} for {slot.name} is fp16, in which small values have become 0. torch rounds it "
+                "in optimizer.load_state_dict(): call that after building the step, or before casting the model."
+            )
 
 
 @outside_inference_mode

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch import optim
 
-from ampstep import CheckpointError
+from ampstep import CheckpointError, OptimizerStep
 from tests.checkpoint.runs import Run
 from tests.checkpoint.test_optimizer_state import OPTIMIZERS, maker
-from tests.support import assert_same
+from tests.support import assert_same, mlp, mlp_loss
 
 dcp = pytest.importorskip("torch.distributed.checkpoint")
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -98,3 +98,15 @@ def test_offering_a_template_changes_nothing():
     random = torch.get_rng_state()
     assert run.step.state_dict()["optimizer_state"]["0.weight"]["tensors"].keys() == {"exp_avg", "exp_avg_sq"}
     assert not run.optimizer.state and not calls and torch.equal(torch.get_rng_state(), random)
+
+
+@pytest.mark.parametrize(("saved", "loading"), [(None, "32/16"), (None, "16/16"), ("32/16", "24/8")])
+def test_another_storage_in_a_step_that_has_updated_says_what_to_do(saved, loading, tmp_path):
+    def job(storage):
+        step = OptimizerStep(torch.optim.AdamW((model := mlp("bf16-master")).parameters()), model, storage=storage)
+        step(mlp_loss(step, model, 0))
+        return {"model": model, "step": step}
+
+    dcp.save(job(saved), checkpoint_id=tmp_path)
+    with pytest.raises(CheckpointError, match="does not fit.*has not updated yet"):
+        dcp.load(job(loading), checkpoint_id=tmp_path)

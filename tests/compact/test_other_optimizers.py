@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from ampstep import ClipValue, OptimizerStep, UnsupportedError
 from ampstep.engines.torch import batched
+from ampstep.engines.torch import engine as torch_engine
 from ampstep.storage import optimizers, packs
 from ampstep.tensors.tables import BF16
 from ampstep.weights import optimizer_files
@@ -165,8 +166,9 @@ def test_calls_are_bounded_and_adamw_beside_muon_keeps_its_kernels(monkeypatch, 
     matrices, vector = [parameter(torch.ones(6, 6), "bf16-master") for _ in range(200)], parameter([1.0], "bf16-master")
     muon, adamw, calls = maker("Muon", ns_steps=1)(matrices), AdamW([vector]), []
     step = OptimizerStep([muon, adamw], storage="24/8")
-    for kind in (type(muon), AdamW):
-        monkeypatch.setattr(kind, "step", lambda self, run=kind.step: (calls.append(self), run(self)))
+    monkeypatch.setattr(
+        torch_engine, "apply", lambda each, run=torch_engine.apply: (calls.extend(each.optimizers), run(each))
+    )
     step(sum(gradient(p, 1.0) for p in [*matrices, vector]))
     assert (
         32 < calls.count(muon) <= 65 and (adamw in calls) == (default_engine() == "torch-fused") and not caplog.messages
@@ -183,9 +185,9 @@ def test_a_step_hook_is_called_once_and_sees_all_gradients(caplog):
 
 
 def test_a_failure_in_one_batch_leaves_a_usable_step(monkeypatch):
-    run, calls, real = run_of("NAdam", (24, 8)).train(0, 1), [], NAdam.step
+    run, calls, real = run_of("NAdam", (24, 8)).train(0, 1), [], torch_engine.apply
     with monkeypatch.context() as patch:
-        patch.setattr(NAdam, "step", lambda self: (calls.append(self), 1 / (2 - len(calls)), real(self)))
+        patch.setattr(torch_engine, "apply", lambda each: (calls.append(each), 1 / (2 - len(calls)), real(each)))
         with pytest.raises(ZeroDivisionError):
             run.train(1, 2)
     assert len(run.optimizer.param_groups[0]["params"]) == 5
@@ -342,3 +344,18 @@ def test_trainer_with_adafactor(tmp_path, caplog):
     torch.testing.assert_close(trained("32/32", "exact"), trained(None, "default"), rtol=0, atol=1e-4)
     assert_same(trained("24/32/8", "first"), trained("24/32/8", "second", "first/checkpoint-2"))
     assert not any("widened to fp32" in each for each in caplog.messages)
+
+
+@pytest.mark.cuda_only
+def test_an_optimizer_that_runs_only_on_a_gpu_has_its_trial_there():
+    """So it is with lion-pytorch's `use_triton=True`, which puts a kernel in the place of `update_fn`."""
+    lion = pytest.importorskip("lion_pytorch").Lion([p := parameter([1.0], "bf16-master")], lr=2**-10)
+
+    def only_on_a_gpu(weight, *arguments, plain=lion.update_fn):
+        assert weight.is_cuda
+        plain(weight, *arguments)
+
+    lion.update_fn = only_on_a_gpu
+    (step := OptimizerStep(lion, storage="32/8"))(gradient(p, 1))
+    with step.fp32_weights():
+        assert p.item() == 1 - 2**-10

@@ -85,7 +85,7 @@ def test_memory_users():
 
 
 def test_where_torch_cannot_count_users_a_kept_gradient_is_still_not_overwritten(monkeypatch):
-    monkeypatch.setattr(torch_internals, "_COUNTS_USERS", False)
+    monkeypatch.delattr(torch._C, "_storage_Use_Count", raising=False)
     p, kept = parameter([0.0], "bf16-master"), []
     hook = type("Keeping", (ampstep.Hook,), {"before_update": lambda self, step: kept.append(p.grad)})()
     step = ampstep.OptimizerStep(SGD([p], lr=1), accumulation_steps=2, hooks=[hook])

@@ -19,14 +19,14 @@ def test_a_sound_run_logs_nothing(mode, caplog):
 
 
 @pytest.mark.parametrize(("dtype", "warnings"), [(torch.float16, 1), (torch.bfloat16, 0)])
-def test_an_fp16_forward_pass_with_no_scale(dtype, warnings, device, caplog):
+def test_an_fp16_forward_pass_with_a_disabled_scaler(dtype, warnings, device, caplog):
     layer = nn.Linear(2, 1)
-    step = OptimizerStep(SGD(layer.parameters()), layer)
+    step = OptimizerStep(SGD(layer.parameters()), layer, loss_scale=torch.amp.GradScaler(enabled=False))
     for _ in range(3):
         with torch.autocast(device, dtype):
             output = layer(torch.ones(2))
         step(output.float().square())
-    assert ["fp16 with no loss scale" in message for message in caplog.messages] == [True] * warnings
+    assert ["the GradScaler is disabled" in message for message in caplog.messages] == [True] * warnings
 
 
 def test_trainable_parameters_in_no_optimizer(caplog):
@@ -45,14 +45,6 @@ def test_a_step_dropped_with_an_open_window(caplog):
     assert len(caplog.messages) == 1 and "flush()" in caplog.text
 
 
-def assign(model):
-    model.load_state_dict({name: each.clone() for name, each in model.state_dict().items()}, assign=True)
-
-
-def new_head(model):
-    model[3] = nn.Linear(12, 3, dtype=model[3].weight.dtype)
-
-
 def new_layer(model):
     model.append(nn.Linear(3, 3, dtype=model[3].weight.dtype))
 
@@ -62,8 +54,6 @@ def unfreeze(model):
 
 
 CHANGES = {
-    assign: "0.weight, 1.weight, 1.bias, 3.weight, 3.bias were replaced",
-    new_head: "3.weight, 3.bias were replaced",
     new_layer: "no optimizer of this step: 4.weight, 4.bias",
     unfreeze: "no optimizer of this step: 0.bias",
 }

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.fsdp import fully_shard
 
-from ampstep import EMA, CheckpointError, Compact, LossScale, OptimizerStep, UnsupportedError
+from ampstep import EMA, Compact, LossScale, OptimizerStep, UnsupportedError
 from tests.integrations.support import as_under_torchrun
 from tests.support import assert_same
 
@@ -193,9 +193,8 @@ def test_fabric_resumes_exactly(strategy, storage, tmp_path):
     assert_same(found := train(second, 4, 9), train(first, 4, 9))
     if strategy == "ddp":
         fabric.save(tmp_path / "open.ckpt", first)
-        if dist.get_rank():
-            with pytest.raises(CheckpointError, match="saved in mid-window"):
-                second["step"].load_state_dict(torch.load(tmp_path / "open.ckpt")["step"])
+        fabric.load(tmp_path / "open.ckpt", second := make(2))
+        assert_same(train(second, 9, 12), train(first, 9, 12))
     for each in (first, second):
         each["step"].discard()
     return found.tolist()

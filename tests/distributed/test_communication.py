@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ampstep import ClipValue, GradNormLogger, Hook, OptimizerStep
+from ampstep import ClipValue, GradNormLogger, Hook, OptimizerStep, UnsupportedError
 from tests.distributed.support import (
     Collectives,
     HostReads,
@@ -69,6 +69,7 @@ def test_ddp_buckets_follow_bucket_cap_mb():
 def test_sharded_adds_only_small_collectives_to_those_of_plain_fsdp(wrapper, size, mode):
     run = Run(wrapper, mode, accumulation_steps=2, max_grad_norm=1.0)
     plain = recorded(lambda: run.loss(0).backward())
+    run.optimizer.zero_grad()
 
     def added():
         seen = recorded(lambda: run.step(run.loss(0)))
@@ -216,10 +217,11 @@ def test_loss_that_exchanges_gradients_between_ranks(resumed):
 
 @pytest.mark.ranks(2)
 def test_an_exchange_that_the_graph_does_not_show_is_not_silent():
-    with logged() as messages, pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr("ampstep.distributed.ddp.has_exchange", lambda loss: False)
-        centred_window(Run("ddp"), 0, (1, 5))
-    assert len(messages) == 1 and "exchanges gradients" in messages[0]
+        with pytest.raises(UnsupportedError, match="exchanges gradients.*custom_backward"):
+            centred_window(run := Run("ddp"), 0, (1, 5))
+    assert (run.step.updates, run.step.pending) == (0, 0)
 
 
 class Centring(nn.SyncBatchNorm):

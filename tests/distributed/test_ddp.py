@@ -329,14 +329,6 @@ def test_other_combinations_that_cannot_be_right_are_refused():
             OptimizerStep(sgd(model.parameters()), model, **options)
 
 
-@pytest.mark.parametrize(("given", "words"), [(None, "model=None"), ("inner", "not wrapped")])
-def test_warns_when_it_is_not_given_the_wrapper(given, words):
-    model = wrap(net(), "ddp")
-    with logged() as messages:
-        OptimizerStep(sgd(model.parameters()), given and model.module)
-    assert len(messages) == 1 and words in messages[0]
-
-
 def test_warns_of_parameters_that_nothing_reduces():
     with logged() as messages:
         Run("ddp", make_optimizer=lambda ps: sgd(list(ps)[:-1])).feed(0)

@@ -98,7 +98,7 @@ def test_broadcast_buffers_finds_replaced_ones(wanted):
     model = wrap(nn.BatchNorm1d(1), "ddp", **({} if wanted else {"broadcast_buffers": False}))
     model.module.running_mean = torch.full((1,), 5.0 + dist.get_rank())
     assert internals.ddp_broadcasts_buffers(model) == wanted
-    internals.ddp_broadcast_buffers(model)
+    internals.ddp_broadcast_buffers(model, lambda _: wanted)
     assert model.module.running_mean.item() == (5 if wanted else 5 + dist.get_rank())
 
 

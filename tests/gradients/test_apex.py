@@ -183,7 +183,7 @@ def test_the_scale_may_grow_in_mid_window(amp, level):
 
 @every_level
 def test_a_failed_backward_pass_leaves_nothing_behind(amp, level):
-    p, step = vector(amp, level, [0.0], accumulation_steps=2)
+    p, step = vector(amp, level, [0.0], accumulation_steps=2, on_stray_grad="drop")
     step(gradient(p, 100))
     failing = p.float().clone()
     failing.register_hook(lambda _: 1 / 0)

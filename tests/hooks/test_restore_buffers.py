@@ -38,7 +38,7 @@ class Normed:
 def test_evaluation_is_finite_after_a_forward_pass_that_overflowed(mode, engine, hooked):
     run = Normed(mode, engine, hooked=hooked).train(1, None, 2)
     run.model.eval()
-    assert run.step.skips == 1 and run.loss(3).isfinite() == hooked
+    assert run.step.skips == 1 and run.loss(3).isfinite()
 
 
 @pytest.mark.parametrize("earlier", [(), (1, 2)])

@@ -2,6 +2,7 @@
 
 import lightning
 import torch
+from lightning.pytorch.plugins.precision import Precision
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -43,8 +44,26 @@ def make_trainer(plugin=None, **options):
     return lightning.Trainer(plugins=plugin, **{**defaults, **options})
 
 
+class MeanOfWindow(Precision):
+    """Plain Lightning, but a short window is divided by its own length, and not by that of a full one."""
+
+    count = 0
+
+    def backward(self, *args, **kwargs):
+        self.count += 1
+        super().backward(*args, **kwargs)
+
+    def _after_closure(self, model, optimizer):
+        for each in (each for each in model.parameters() if each.grad is not None):
+            each.grad *= (
+                model.trainer.accumulate_grad_batches / self.count if model.trainer.accumulate_grad_batches > 1 else 1
+            )
+        self.count = 0
+        super()._after_closure(model, optimizer)
+
+
 def fit(plugin=None, module=None, *, batches=None, ckpt_path=None, **options):
-    trainer = make_trainer(plugin, **options)
+    trainer = make_trainer(MeanOfWindow() if plugin is None and "precision" not in options else plugin, **options)
     trainer.fit(Regression() if module is None else module, batches or loader(), ckpt_path=ckpt_path)
     return trainer
 

@@ -42,3 +42,13 @@ def as_under_torchrun(test):
             return test(**arguments)
 
     return wrapped
+
+
+def small_mixture():
+    """A Qwen3-MoE. Its file has keys for each expert, where the model has one for all."""
+    from transformers import AutoModelForCausalLM, Qwen3MoeConfig
+
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "moe_intermediate_size": 8, "head_dim": 8}
+    counts = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2, "num_experts": 4}
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(Qwen3MoeConfig(**sizes, **counts, num_experts_per_tok=2, use_cache=False))

@@ -24,12 +24,13 @@ def prepared(steps=4, **options):
 
 def test_every_update_that_is_reported_happens(engine, caplog):
     accelerator, p, optimizer = prepared()
-    step, seen = OptimizerStep(optimizer, engine=engine), []
+    with pytest.raises(ValueError, match="Pass accumulation_steps=4"):
+        OptimizerStep(optimizer)
+    step, seen = OptimizerStep(optimizer, engine=engine, accumulation_steps=2), []
     for g in (1, 1, 1, 0):
         with accelerator.accumulate():
             seen.append((step(gradient(p, g)).updated, p.item()))
-    assert seen == [(True, -1), (True, -2), (True, -3), (True, -3)]
-    assert ["Pass accumulation_steps=4" in message for message in caplog.messages] == [True]
+    assert seen == [(False, 0), (True, -1), (False, -1), (True, -1.5)] and not caplog.messages
 
 
 def test_a_flush_in_the_middle_of_accelerates_window(engine, caplog):

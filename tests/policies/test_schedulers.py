@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
@@ -144,7 +145,7 @@ def test_an_optimizer_is_no_scheduler():
 @pytest.mark.parametrize("kind", [float, torch.tensor])
 @pytest.mark.parametrize("sets_it", [False, True])
 @pytest.mark.every_case
-def test_a_function_that_only_returns_the_rate_is_a_warning(sets_it, kind, lr, caplog):
+def test_a_function_that_only_returns_the_rate_is_an_error(sets_it, kind, lr, caplog):
     def schedule(updates):
         group, rate = optimizer.param_groups[0], 0.3 if updates < 3 else 0.2
         if sets_it:
@@ -154,7 +155,8 @@ def test_a_function_that_only_returns_the_rate_is_a_warning(sets_it, kind, lr, c
     p = parameter([0.0])
     optimizer = torch.optim.SGD([p], lr=torch.tensor(1.0) if lr == "tensor" else lr)
     step = make_step(optimizer, mode="fp32", scheduler=schedule)
-    for _ in range(4):
-        step(gradient(p, 1))
     would_wait = lr == "tensor" and p.is_cuda
-    assert ["LambdaLR" in message for message in caplog.messages] == ([] if sets_it or would_wait else [True])
+    with nullcontext() if sets_it or would_wait else pytest.raises(ValueError, match="LambdaLR"):
+        for _ in range(4):
+            step(gradient(p, 1))
+    assert step.updates == (4 if sets_it or would_wait else 1) and not caplog.messages

@@ -257,3 +257,16 @@ def test_an_ema_that_is_saved_before_the_model_that_holds_its_step():
     saved["model"].step(gradient(saved["model"][0], 1))
     with saved["ema"].applied():
         assert saved["model"][0].tolist() == [-1.25] * 4
+
+
+def test_a_frozen_weights_master_outlasts_another_steps_reload_before_the_model_is_loaded():
+    model = nn.ParameterList([parameter([1.0], "bf16-master"), parameter([1.0], "bf16-master")])
+    step = OptimizerStep(torch.optim.SGD(model.parameters(), lr=2**-12), model)
+    step(gradient(model[0], 1))
+    new = nn.ParameterList([parameter([5.0], "bf16-master"), parameter([5.0], "bf16-master")])
+    new[0].requires_grad_(False)
+    resumed, second = (OptimizerStep(torch.optim.SGD(new.parameters(), lr=2**-12), new) for _ in range(2))
+    resumed.load_state_dict(step.state_dict())
+    second.load_state_dict(second.state_dict())
+    new.load_state_dict(model.state_dict())
+    assert next(resumed.named_parameters())[1].item() == 1 - 2**-12

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from ampstep.compat import torch_internals
 from ampstep.compat.inference import outside_inference_mode
 from ampstep.engines.torch.groups import in_parts
+from ampstep.weights.state_probe import trial_devices
 
 _SHAPES = (4, 6), (6, 4), (6,)
 # The gradients of each update have another size, so that a limit on their norm is passed in some and not in others.
@@ -24,22 +25,27 @@ _SIZES = 30.0, 0.01, 1.0
 @outside_inference_mode
 def why_not_in_batches(optimizer: Optimizer) -> str | None:
     """Why the optimizer, with the options that it has now, has failed the trial. It is left as it was."""
-    try:
-        with torch.random.fork_rng(devices=[]), torch.no_grad(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            whole, batched = _run(optimizer, in_batches=False), _run(optimizer, in_batches=True)
-    except Exception as error:
-        return f"a trial on tiny tensors on the CPU raised {type(error).__name__}: {error}"
-    if not all(map(torch.equal, whole, batched)):
-        return "in a trial, it updated a parameter differently when it was not given the others too"
-    return None
+    why = None
+    for device in trial_devices(optimizer):
+        try:
+            with torch.random.fork_rng(devices=[]), torch.no_grad(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                whole, batched = _run(optimizer, device, in_batches=False), _run(optimizer, device, in_batches=True)
+        except Exception as error:
+            why = f"a trial on tiny tensors on {device} raised {type(error).__name__}: {error}"
+            continue
+        is_same = all(map(torch.equal, whole, batched))
+        return (
+            None if is_same else "in a trial, it updated a parameter differently when it was not given the others too"
+        )
+    return why
 
 
-def _run(optimizer: Optimizer, in_batches: bool) -> list[Tensor]:
+def _run(optimizer: Optimizer, device: torch.device, in_batches: bool) -> list[Tensor]:
     generator = torch.Generator().manual_seed(0)
 
     def drawn(shape: tuple[int, ...]) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
 
     trial = _without_parameters(optimizer)
     for group, real in zip(trial.param_groups, optimizer.param_groups, strict=True):

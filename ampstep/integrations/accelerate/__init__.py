@@ -1,5 +1,6 @@
 """A step that is part of Accelerate's `save_state` and `load_state`. docs/accelerate.md has the recipes."""
 
+import inspect
 from typing import Any
 
 from accelerate import Accelerator
@@ -7,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ampstep.compat import frameworks
+from ampstep.errors import UnsupportedError
 from ampstep.integrations.accelerate.checkpoints import Checkpoints
 from ampstep.integrations.driven_step import DrivenStep
 from ampstep.step import OptimizerStep
@@ -33,6 +35,11 @@ def prepare_step(
     """
     if not isinstance(accelerator, Accelerator):
         raise TypeError(f"prepare_step's first argument must be the Accelerator, got {type(accelerator).__name__}.")
+    if "load_kwargs" not in inspect.signature(type(accelerator).load_state).parameters:
+        raise UnsupportedError(
+            "prepare_step needs Accelerate 1.8 or later. Upgrade it, or build a plain OptimizerStep, whose masters "
+            "are saved with the optimizer."
+        )
     optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
     frameworks.refuse_unsupported(optimizers, model)
     if not all(each in frameworks.prepared_optimizers(accelerator) for each in optimizers):

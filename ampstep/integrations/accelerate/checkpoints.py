@@ -19,7 +19,7 @@ from ampstep._log import Log
 from ampstep.checkpoint.checkpointer import checked_run
 from ampstep.compat import frameworks
 from ampstep.integrations.driven_step import DrivenStep
-from ampstep.integrations.files import read_step_file, unmap, write_step_file
+from ampstep.integrations.files import announce_step_file, read_step_file, unmap, write_step_file
 from ampstep.integrations.patching import intercepted
 from ampstep.tensors.tables import BF16
 from ampstep.weights.optimizer_files import without_masters
@@ -73,6 +73,13 @@ class Checkpoints:
                 stack.enter_context(step.saving_in(place))
                 if writes or is_sharded:
                     states[number] = step.state_beside_optimizer()
+                if writes and project.automatic_checkpoint_naming:
+                    # Accelerate refuses to number a folder that exists, so this must wait until it has made it.
+                    numbered = Path(place, "checkpoints", f"checkpoint_{accelerator.save_iteration}")
+                    announce = partial(_announce_first, numbered, number)
+                    stack.enter_context(intercepted(step.optimizers[0], "state_dict", announce))
+                elif writes:
+                    announce_step_file(Path(place), number)
             folder = save(output_dir, *args, **kwargs)
             for number, state in states.items() if writes else ():
                 write_step_file(state, folder, number)
@@ -130,6 +137,11 @@ class Checkpoints:
         folders = Path(self._accelerator.project_dir, "checkpoints").glob("*")
         numbered = {int(found[0]): each for each in folders if (found := re.search(r"\d+", each.name))}
         return numbered[max(numbered)] if numbered else None
+
+
+def _announce_first(folder: Path, number: int, state_dict: Callable[[], Any]) -> Any:
+    announce_step_file(folder, number)
+    return state_dict()
 
 
 def _load_unmapped(optimizer: Optimizer, load: Callable[[Any], None], state_dict: Any) -> None:

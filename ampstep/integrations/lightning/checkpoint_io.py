@@ -1,13 +1,14 @@
 """Writing and reading a checkpoint without holding the whole file in memory."""
 
 import os
-import uuid
 import zipfile
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
+
+from ampstep.integrations.files import save_whole
 
 
 class StreamingCheckpointIO(TorchCheckpointIO):
@@ -22,13 +23,7 @@ class StreamingCheckpointIO(TorchCheckpointIO):
             super().save_checkpoint(checkpoint, path, storage_options)
             return
         target.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = target.with_name(f".{uuid.uuid4().hex}.part")
-        try:
-            with unfinished.open("wb") as file:
-                torch.save(checkpoint, file)
-            unfinished.replace(target)
-        finally:
-            unfinished.unlink(missing_ok=True)
+        save_whole(checkpoint, target)
 
     def load_checkpoint(self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None) -> dict[str, Any]:
         """Returns tensors that are read from the file as they are used."""

@@ -1,6 +1,6 @@
 """What the plugin adds to Lightning's saving and loading, so that neither loses the weights' low bits."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -51,28 +51,17 @@ def _save(
 def _widened(trainer: Trainer, folder: Path | None, state_dict: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """The model's state with its weights' low bits, for a checkpoint that has no other place for them."""
     state = state_dict()
-    _widen(trainer, state, (), folder)
-    return state
-
-
-def widen_frozen(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
-    """The step's state lacks what a cast has rounded away from the weights that its optimizer does not have."""
-    ours = {each for optimizer in trainer.optimizers for group in optimizer.param_groups for each in group["params"]}
-    _widen(trainer, checkpoint.get("state_dict", {}), ours, None)
-
-
-def _widen(trainer: Trainer, state: dict[str, Any], but: Container[Tensor], folder: Path | None) -> None:
-    """Puts the weights that have low bits into `state` in fp32. With a `folder`, those lie in a file there."""
     wanted = {
         name: weight
         for name, weight in _half_weights(trainer).items()
-        if trainer.is_global_zero and weight not in but and _is_same(state.get(name), weight)
-        if (kept := kept_with(weight)) and (kept.unrounded is not None or (not but and kept.stored is not None))
+        if trainer.is_global_zero and _is_same(state.get(name), weight)
+        if (kept := kept_with(weight)) and (kept.unrounded is not None or kept.stored is not None)
     }
     weights = list(dict.fromkeys(wanted.values()))
     copies = (low_bits.exact_values(each).to("cpu", torch.float32) for each in weights)
     wide = dict(zip(weights, copies if folder is None else spilled(copies, folder), strict=True))
     state.update({name: wide[weight] for name, weight in wanted.items()})
+    return state
 
 
 def _is_same(saved: object, weight: Tensor) -> bool:

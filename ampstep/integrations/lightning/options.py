@@ -48,7 +48,7 @@ def plugin_options(
     HookList(options["hooks"])
     SkipPolicy(on_nonfinite, max_consecutive_skips, make_scale(loss_scale, computes_in_fp16=False), Log())
     one_of("engine", engine, ENGINES)
-    one_of("on_stray_grad", options.get("on_stray_grad", "warn"), ACTIONS)
+    one_of("on_stray_grad", options.get("on_stray_grad", "raise"), ACTIONS)
     flag("cuda_sync", cuda_sync)
     flag("reevaluate", options.get("reevaluate", False))
     if options.get("shared_model") is not None:

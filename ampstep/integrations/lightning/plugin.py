@@ -1,6 +1,6 @@
 """`AmpStepPrecision`: the places at which Lightning calls a precision plugin."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ampstep.compat import frameworks, lightning_internals, torch_internals
+from ampstep.compat.autocast import for_forward_pass
 from ampstep.errors import UnsupportedError
 from ampstep.integrations.lightning import averaging, checkpoints
 from ampstep.integrations.lightning.checkpoint_io import StreamingCheckpointIO
@@ -21,7 +22,7 @@ from ampstep.integrations.lightning.run import Run
 from ampstep.step import OptimizerStep
 from ampstep.tensors.precision import HALF_DTYPES, parse_precision
 from ampstep.tensors.precision import Precision as Mode
-from ampstep.weights.casting import cast_model
+from ampstep.weights.casting import KeepFp32, cast_model, cast_parameters
 
 _LIGHTNINGS_NAMES: dict[Mode, Any] = {
     Mode.FP32: "32-true",
@@ -39,16 +40,25 @@ class AmpStepPrecision(Precision):
     `training_step` may return `{"loss": loss, "weight": tokens}`, and the window is then a weighted mean.
 
     Args:
-        precision: One of the step's modes, or Lightning's name for one. A master mode casts an fp32 model, and starts
-            the masters at its values.
+        precision: One of the step's modes, or Lightning's name for one. A master mode casts the fp32 weights that
+            the optimizer has, and starts the masters at their values.
+        keep_fp32: As for `cast_model`.
         step_options: `OptimizerStep`'s other arguments.
     """
 
     _trainer: Trainer | None = None
     """The Trainer, from `connect` to `teardown`."""
+    _keep_fp32: KeepFp32 | None = None
+    _cast: Sequence[nn.Parameter] = ()
+    """The weights that `convert_module` has cast, until the optimizer is known."""
 
-    def __init__(self, precision: str | torch.dtype = "auto", **step_options: Any) -> None:
+    def __init__(
+        self, precision: str | torch.dtype = "auto", *, keep_fp32: KeepFp32 | None = None, **step_options: Any
+    ) -> None:
         super().__init__()
+        if keep_fp32 is not None and not callable(keep_fp32):
+            raise TypeError(f"keep_fp32 must be a function of (name, module), got {keep_fp32!r}.")
+        self._keep_fp32 = keep_fp32
         self._mode = _MODES[precision] if precision in _MODES else parse_precision(precision)
         if self._mode is Mode.APEX:
             raise UnsupportedError("apex cannot work inside Lightning. Use 'fp16' or 'fp16-master'.")
@@ -68,17 +78,20 @@ class AmpStepPrecision(Precision):
         for name in ("DeepSpeed", "XLA"):
             if any(name in kind.__name__ for kind in type(strategy).__mro__):
                 raise frameworks.unsupported(name)
-        mode, parameters = self._mode, list(module.parameters())
-        found = next((each.dtype for each in parameters if each.dtype in HALF_DTYPES), None)
-        if mode is not None and mode.compute_dtype is not None and mode is mode.with_masters and found is None:
-            if any(map(torch_internals.is_dtensor, parameters)):
+        # A frozen weight is left as it is, since it may be a teacher that follows the student in small moves.
+        mode, trained = self._mode, [each for each in module.parameters() if each.requires_grad]
+        is_cast = any(each.dtype in HALF_DTYPES for each in trained)
+        if mode is not None and mode.compute_dtype is not None and mode is mode.with_masters and not is_cast:
+            if any(map(torch_internals.is_dtensor, trained)):
                 raise UnsupportedError(
                     f"precision={mode.value!r} cannot cast a model that is sharded already. Call ampstep.cast_model in "
                     "configure_model, before fully_shard, and shard each norm that it leaves in fp32 by itself."
                 )
-            cast_model(_lightning_module(module), mode.compute_dtype)
+            cast_parameters(_lightning_module(module), trained, mode.compute_dtype, self._keep_fp32, True)
+            self._cast = trained
+        found = next((each.dtype for each in module.parameters() if each.dtype in HALF_DTYPES), None)
         dtype = found if mode is None else mode.compute_dtype
-        self._autocast = nullcontext if dtype is None else partial(torch.autocast, strategy.root_device.type, dtype)
+        self._autocast = nullcontext if dtype is None else partial(for_forward_pass, [strategy.root_device.type], dtype)
         return module
 
     def connect(
@@ -88,6 +101,10 @@ class AmpStepPrecision(Precision):
         module = _lightning_module(model)
         trainer = self._trainer = module.trainer
         checkpoints.wrap_saving(trainer)
+        cast, self._cast = self._cast, ()
+        trained = {each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]}
+        if others := [each for each in cast if optimizers and each not in trained and each.dtype in HALF_DTYPES]:
+            cast_parameters(module, others, torch.float32, None, True)
         if any(each.requires_grad and each.dtype in HALF_DTYPES for each in module.parameters()):
             averaging.average_exactly(trainer)
         if trainer.state.fn == "fit":
@@ -110,7 +127,7 @@ class AmpStepPrecision(Precision):
         mode = Mode(self._run.step.precision)
         self.precision = _LIGHTNINGS_NAMES[mode]
         if mode.compute_dtype is not None:
-            self._autocast = partial(torch.autocast, module.trainer.strategy.root_device.type, mode.compute_dtype)
+            self._autocast = partial(for_forward_pass, [module.trainer.strategy.root_device.type], mode.compute_dtype)
         return self._run
 
     def _run_for(self, module: LightningModule, optimizer: Any) -> Run:
@@ -137,11 +154,6 @@ class AmpStepPrecision(Precision):
         """All of the step's state but the optimizer's, which Lightning saves."""
         return {} if self._run is None else self._run.step.state_beside_optimizer()
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Saves frozen weights that the plugin has cast in fp32, since they may yet be unfrozen."""
-        if self._run is not None:
-            checkpoints.widen_frozen(self._run.trainer, checkpoint)
-
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Restores the low bits that `load_state_dict` does not: outside `fit`, or from a checkpoint in fp32."""
         if self._trainer is None:
@@ -167,7 +179,7 @@ class AmpStepPrecision(Precision):
 
     def __getstate__(self) -> dict[str, Any]:
         # Lightning pickles its Trainer to start other processes, which build steps of their own.
-        return vars(self) | {"_run": None, "_trainer": None}
+        return vars(self) | {"_run": None, "_trainer": None, "_cast": ()}
 
 
 def _export(model: nn.Module) -> None:

@@ -5,11 +5,18 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ampstep.compat.lightning_internals import call_callback_hooks, call_module_hook, callbacks_of
+from ampstep.compat.lightning_internals import (
+    advancing_schedulers,
+    call_callback_hooks,
+    call_module_hook,
+    callbacks_of,
+    first_callback,
+    wrappers_of_optimizers,
+)
 from ampstep.errors import BackwardError, UnsupportedError, list_names
 from ampstep.integrations.driven_step import BeforeUpdate, has_own_clipping, overrides
 from ampstep.integrations.files import unmap
@@ -17,7 +24,16 @@ from ampstep.integrations.lightning.step import STRAY_ADVICE, LightningStep
 from ampstep.integrations.patching import intercepted
 from ampstep.policies.clipping import ClipNorm, ClipValue
 from ampstep.weights.optimizer_files import without_masters
+from ampstep.weights.outside_calls import has_modes, pass_modes_on
 from ampstep.weights.parameters import Slot
+
+
+class _PassingModesOn(Callback):
+    """Lightning wraps the optimizer anew just after the step has been built."""
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for wrapper in wrappers_of_optimizers(trainer):
+            pass_modes_on(wrapper, wrapper.optimizer)
 
 
 class Run:
@@ -25,7 +41,7 @@ class Run:
 
     def __init__(self, module: LightningModule, optimizer: Optimizer, options: dict[str, Any]) -> None:
         self._module, self.trainer, self.optimizer = module, module.trainer, optimizer
-        self._closes, self._is_weighted = False, False
+        self._closes = False
         self._weight: Any = None
         self._scale: float | None = None
         """The factor for the loss while an optimizer that re-evaluates runs Lightning's closure, and else `None`."""
@@ -33,6 +49,7 @@ class Run:
         self._strays: list[Slot] = []
         """The slots that a backward pass inside the latest `training_step` has reached, and no returned loss yet."""
         self._reached: set[Slot] = set()
+        self._was_skipped = False
         self.has_loaded = False
         """A checkpoint has been loaded, and no micro-batch has run since."""
         if self._is_hooked("on_before_optimizer_step"):
@@ -47,6 +64,9 @@ class Run:
         self._exit, self.is_active = ExitStack(), True
         self._exit.enter_context(intercepted(self.trainer.strategy, "training_step", self._training_step))
         self._exit.enter_context(intercepted(self.trainer.strategy, "load_checkpoint", self._load_checkpoint))
+        self._exit.enter_context(intercepted(*advancing_schedulers(self.trainer), self._advance_schedulers))
+        if has_modes(optimizer):
+            self._exit.enter_context(first_callback(self.trainer, _PassingModesOn()))
 
     def _load_checkpoint(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A sharded checkpoint is loaded into the optimizer's `state_dict()`, and has the masters elsewhere."""
@@ -109,10 +129,7 @@ class Run:
             return
         step, loss = self.step, loss * self.trainer.accumulate_grad_batches
         weight, self._weight = self._weight, None
-        self._is_weighted = weight is not None or (self._is_weighted and step.pending > 0)
         closes = self._closes and self._may_update_early
-        if closes:
-            self._fill_short_window(to_come=1)
         step.close_after_next(None if self._closes and not closes else closes)
         weight = 1.0 if weight is None else weight
         if overrides(self._module, LightningModule, "backward"):
@@ -124,21 +141,23 @@ class Run:
         self._module.backward(loss * scale)
         return loss
 
-    def _fill_short_window(self, to_come: int) -> None:
-        """Pads a short window without weights, since Lightning divides its sum by the full length."""
-        if not self._is_weighted:
-            self.step.dilute(self.trainer.accumulate_grad_batches - self.step.pending - to_come)
-
     def close_window(self, closure: Callable[[], Any]) -> Any:
-        if self.step.reevaluates:
-            return self._reevaluate(closure)
+        skips = self.step.skips
+        loss = self._reevaluate(closure) if self.step.reevaluates else self._close(closure)
+        self._was_skipped = self.step.skips > skips
+        return loss
+
+    def _advance_schedulers(self, advance: Callable[..., None], interval: str, *args: Any, **kwargs: Any) -> None:
+        if interval != "step" or not self._was_skipped:
+            advance(interval, *args, **kwargs)
+
+    def _close(self, closure: Callable[[], Any]) -> Any:
         self._closes = True
         try:
             loss = closure()
         finally:
             self._closes = False
         if self.step.pending:
-            self._fill_short_window(to_come=0)
             self.step.flush()
         return loss
 

@@ -1,9 +1,7 @@
 """Trainer's loop with the step in it."""
 
-import weakref
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, nullcontext
-from functools import partial
+from contextlib import ExitStack
 from itertools import filterfalse
 from typing import Any
 
@@ -12,7 +10,6 @@ from torch import Tensor
 from transformers import TrainerCallback
 from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 
-from ampstep._log import logger
 from ampstep.compat import frameworks, torch_internals, trainer_internals
 from ampstep.errors import UnsupportedError
 from ampstep.integrations.driven_step import BeforeUpdate, has_own_clipping, overrides
@@ -49,8 +46,6 @@ class Run:
             # The step cannot be saved in the middle of an update. The callback saves in `on_step_end` instead.
             stack.enter_context(intercepted(each, "on_pre_optimizer_step", _do_nothing))
         averaging.follow_masters(trainer.callback_handler.callbacks, stack)
-        if hasattr(optimizer, "eval"):
-            _ModeSwitch.install(trainer.optimizer, self.step)
 
     def _end(self) -> None:
         self.is_active = False
@@ -105,32 +100,6 @@ class Run:
         return control if has_told else tell(args, state, control, **more)
 
 
-class _ModeSwitch:
-    """Stands in for a schedule-free optimizer's `train()` and `eval()`, which write weights and so need the masters.
-
-    It stays after training, when `trainer.evaluate()` or the user still call them.
-    """
-
-    def __init__(self, step: TrainerStep) -> None:
-        self._step = weakref.ref(step)
-        self._mode: str | None = None
-
-    @classmethod
-    def install(cls, wrapper: Any, step: TrainerStep) -> None:
-        switch = cls(step)
-        for mode in ("train", "eval"):
-            vars(wrapper)[mode] = partial(switch, wrapper, mode)
-
-    def __call__(self, wrapper: Any, mode: str) -> None:
-        step = self._step()
-        with step.fp32_weights() if step is not None and mode != self._mode else nullcontext():
-            getattr(type(wrapper), mode)(wrapper)
-        self._mode = mode
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_step": type(None), "_mode": None}  # A copy has no step, and `type(None)()` is `None`.
-
-
 def _check_optimizer(trainer: Any, optimizer: object) -> None:
     """Some optimizers update each weight during the backward pass, where the step never sees the gradient."""
     if trainer.args.optim in ("lomo", "adalomo"):
@@ -139,9 +108,9 @@ def _check_optimizer(trainer: Any, optimizer: object) -> None:
             "with step_options={'storage': '24/8'} if memory is short."
         )
     if isinstance(optimizer, LayerWiseDummyOptimizer):
-        logger.warning(
-            "A layerwise optimizer updates the weights during the backward pass, so the step has no effect: there are "
-            "no masters, no clipping and no skips. Leave '_layerwise' out of optim."
+        raise UnsupportedError(
+            "A layerwise optimizer updates the weights during the backward pass, so there would be no masters, no "
+            "clipping and no skips. Leave '_layerwise' out of optim."
         )
 
 
