@@ -16,7 +16,7 @@ def train() -> list[float]:
 
     def step_for(model: nn.Module) -> OptimizerStep:
         optimizer = torch.optim.Adam(model.parameters(), lr=0.01, betas=(0.5, 0.99))
-        return OptimizerStep(optimizer, model, precision="fp16", loss_scale=scaler, on_stray_grad="drop")
+        return OptimizerStep(optimizer, model, precision="fp16", loss_scale=scaler)
 
     generator_step, critic_step = step_for(generator), step_for(critic)
     for _ in range(500):

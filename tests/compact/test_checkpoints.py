@@ -230,7 +230,7 @@ def test_damage_is_refused_and_changes_nothing(damage, bits):
     DAMAGE[damage](state)
     run = Run(random_values(seed=1), bits, engine="torch").train(0, 1)
     before = run.everything(), run.step.state_dict()
-    with pytest.raises(CheckpointError, match="damaged"):
+    with pytest.raises(CheckpointError, match="damaged|and was saved as"):
         run.step.load_state_dict(state)
     assert_same((run.everything(), run.step.state_dict()), before)
 

@@ -65,21 +65,24 @@ def test_weight_averaging():
 
 
 def test_schedule_free_optimizers():
-    pytest.importorskip("schedulefree")
-    kind = recipe("Schedule-free optimizers")["ScheduleFree"]
+    """Inside `fp32_weights()` too, where these calls once had to be."""
+    schedulefree = pytest.importorskip("schedulefree")
 
-    class Plain(kind):
+    class Module(Slope):
+        def switch(self, mode):
+            step = getattr(self.trainer.precision_plugin, "step", None)
+            with torch.no_grad() if step is None else step.fp32_weights():
+                getattr(self.optimizers(), mode)()
+
         def on_train_start(self):
-            self.optimizers().train()
+            self.switch("train")
 
         def on_train_end(self):
-            self.optimizers().eval()
+            self.switch("eval")
 
-    trainer_for(plugins(None)()).fit(ours := kind())
-    trainer_for(None).fit(stock := Plain())
+    trainer_for(plugins(None)()).fit(ours := Module(optimizer=schedulefree.AdamWScheduleFree))
+    trainer_for(None).fit(stock := Module(optimizer=schedulefree.AdamWScheduleFree))
     assert_close(exact_state(ours), exact_state(stock), None)
-    with pytest.raises(RuntimeError, match="dtype"):
-        trainer_for(plugins(None)()).fit(Plain())
 
 
 class Configured(Slope):
