@@ -1,15 +1,24 @@
 import gc
+import importlib.metadata
 import importlib.util
 import os
 import sys
 
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
 from tests import cuda_standin, ptx_standin
 from tests.default_device import DefaultDevice
 from tests.sampling import sample
 from tests.support import MODES
+
+_TRITON = importlib.metadata.version("triton") if importlib.util.find_spec("triton") else "0"
+# A test whose name has one of these words needs what older releases of torch lack.
+_LACKS = [
+    ("triton", TorchVersion(_TRITON) < "3.3", "needs Triton 3.3"),
+    ("Muon", not hasattr(torch.optim, "Muon"), "needs torch 2.9"),
+]
 
 
 def pytest_configure(config):
@@ -62,6 +71,9 @@ def _if_installed(engine):
 @pytest.hookimpl(trylast=True)  # After -k and -m, so that the sample is of what they left.
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        for word, is_lacking, reason in _LACKS:
+            if is_lacking and word in item.nodeid:
+                item.add_marker(pytest.mark.skip(reason=reason))
         if item.get_closest_marker("long") and not config.getoption("--long"):
             item.add_marker(pytest.mark.skip(reason="needs --long"))
         if item.get_closest_marker("cuda_only") and config.getoption("--device") == "cpu":

@@ -49,6 +49,8 @@ def test_code_blocks_run(page, tmp_path, monkeypatch, device):
     for extra in ("matplotlib", "tensorboard"):
         if extra in text_of(page).lower() or (extra == "matplotlib" and ".plot(" in text_of(page)):
             pytest.importorskip(extra)
+    if "optim.Muon(" in text_of(page) and not hasattr(torch.optim, "Muon"):
+        pytest.skip("needs torch 2.9")
     monkeypatch.chdir(tmp_path)
     names = script_names(device)
     run_blocks(text_of(page), page, names)

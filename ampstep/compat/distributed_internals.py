@@ -114,7 +114,8 @@ def fsdp_compute_dtypes(modules: Sequence[nn.Module]) -> set[torch.dtype | None]
 
 def fsdp_reduce_dtypes(modules: Sequence[nn.Module]) -> list[torch.dtype | None]:
     """For each group, the dtype in which its gradients are sent. `None` stands for the parameters' own."""
-    return [group.mp_policy.reduce_dtype or group.mp_policy.param_dtype for group in _fsdp_groups(modules)]
+    policies = (each.mp_policy for group in _fsdp_groups(modules) for each in group.fsdp_params[:1])
+    return [policy.reduce_dtype or policy.param_dtype for policy in policies]
 
 
 def fsdp_data_ranks(modules: Sequence[nn.Module]) -> set[int]:
@@ -150,6 +151,10 @@ def fsdp_divides_by_another_factor(modules: Sequence[Any]) -> bool:
     return any(each.gradient_divide_factor not in (None, ranks) for each in groups)
 
 
+def fsdp_is_finalized_by_hand(modules: Sequence[Any]) -> bool:
+    return any(getattr(state._state_ctx, "manual_backward_finalization", False) for state in _fsdp_states(modules[:1]))
+
+
 def fsdp_defers(modules: Sequence[Any]) -> bool:
     """Whether `set_requires_gradient_sync(False)` is in force on any of the modules."""
     return not all(group.reduce_grads for group in _fsdp_groups(modules))
@@ -173,9 +178,15 @@ def fsdp_finishing(modules: Sequence[Any], may_defer: bool) -> Iterator[None]:
             setattr(owner, name, False)
 
 
-def fsdp_members(modules: Sequence[nn.Module]) -> list[Any]:
-    """FSDP's record of each parameter that has been gathered, with its `unsharded_accumulated_grad`."""
-    return [each for group in _fsdp_groups(modules) for each in group.fsdp_params if hasattr(each, "_unsharded_param")]
+def fsdp_members(modules: Sequence[nn.Module]) -> dict[Any, bool]:
+    """FSDP's record of each parameter that has been gathered, and whether the next backward pass reduces it."""
+    groups = _fsdp_groups(modules)
+    return {each: g.reduce_grads for g in groups for each in g.fsdp_params if hasattr(each, "_unsharded_param")}
+
+
+def fsdp_sums_on_leaf(member: Any) -> bool:
+    """Whether an unreduced gradient waits on `.grad`. Older releases of torch keep it in the record, in any dtype."""
+    return isinstance(getattr(type(member), "unsharded_accumulated_grad", None), property)
 
 
 def fsdp_reduce_now(modules: Sequence[Any]) -> None:
@@ -192,6 +203,8 @@ def fsdp_reduce_now(modules: Sequence[Any]) -> None:
 def _fsdp_end_pass(modules: Sequence[Any]) -> None:
     for state in _fsdp_states(modules):
         if state._is_root:
+            if getattr(state._state_ctx, "manual_backward_finalization_active", False) is None:
+                state._state_ctx.manual_backward_finalization_active = False  # A forward pass would have set it.
             state._root_post_backward_final_callback()
 
 

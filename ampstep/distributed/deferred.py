@@ -46,12 +46,19 @@ class DeferredSums:
             if self._sums and reference != self._reference:
                 multi_tensor.mul_(list(map(local, self._sums.values())), self._reference / reference)
             self._reference, earlier = reference, set(self._sums)
-            for member in distributed_internals.fsdp_members(self._modules):
+            for member, is_reduced in distributed_internals.fsdp_members(self._modules).items():
                 leaf = member.unsharded_param
-                leaf.grad, member.unsharded_accumulated_grad = None, self._sums.pop(member, None)
-                if leaf.requires_grad and leaf.dtype in HALF_DTYPES:
-                    # FSDP reduces only gradients of one dtype together.
-                    stack.enter_context(leaf.register_post_accumulate_grad_hook(partial(_fold, member)))
+                leaf.grad, is_hooked = None, leaf.requires_grad and leaf.dtype in HALF_DTYPES
+                if not distributed_internals.fsdp_sums_on_leaf(member):
+                    member.unsharded_accumulated_grad = self._sums.pop(member, None)
+                    if is_hooked:  # FSDP reduces only gradients of one dtype together.
+                        stack.enter_context(leaf.register_post_accumulate_grad_hook(partial(_fold, member)))
+                elif not is_reduced and leaf.requires_grad:
+                    stack.enter_context(leaf.register_post_accumulate_grad_hook(partial(self._keep, member)))
+                elif is_reduced and (total := self._sums.pop(member, None)) is not None:
+                    leaf.grad = total.to(leaf.grad_dtype or total.dtype)
+                    if is_hooked and leaf.grad.dtype in HALF_DTYPES:
+                        stack.enter_context(_rounding_once(leaf, total))
             try:
                 yield
             finally:
@@ -61,9 +68,17 @@ class DeferredSums:
 
     def _take_back(self) -> None:
         for member in distributed_internals.fsdp_members(self._modules):
+            if distributed_internals.fsdp_sums_on_leaf(member):
+                self._keep(member, member.unsharded_param)
+                continue
             _fold(member, member.unsharded_param)
             if (total := member.unsharded_accumulated_grad) is not None:
                 self._sums[member], member.unsharded_accumulated_grad = total.to(at_least_fp32(total.dtype)), None
+
+    def _keep(self, member: Any, leaf: Tensor) -> None:
+        if (grad := leaf.grad) is not None:
+            leaf.grad, total = None, self._sums.get(member)
+            self._sums[member] = grad.to(at_least_fp32(grad.dtype)) if total is None else total.add_(grad)
 
     def reduce(self, reference: float) -> None:
         """Reduces the sums onto `.grad` of the sharded parameters, with no backward pass."""
@@ -72,6 +87,25 @@ class DeferredSums:
 
     def clear(self) -> None:
         self._sums = {}
+
+
+@contextmanager
+def _rounding_once(leaf: Tensor, total: Tensor) -> Iterator[None]:
+    """If the leaf gets another gradient, that is added to the exact sum, and not to its rounding on `.grad`."""
+    waiting = [total]
+
+    def drop_rounding(_: Tensor) -> None:
+        if leaf.grad is None:  # FSDP has reduced the rounding already, as it may in a group of several modules.
+            waiting.clear()
+        elif waiting:
+            leaf.grad = None
+
+    def add_sum(_: Tensor) -> None:
+        if waiting and leaf.grad is not None:
+            leaf.grad = waiting.pop().add_(leaf.grad).to(leaf.grad.dtype)
+
+    with leaf.register_hook(drop_rounding), leaf.register_post_accumulate_grad_hook(add_sum):
+        yield
 
 
 def _fold(member: Any, leaf: Tensor) -> None:

@@ -29,6 +29,11 @@ from ampstep.weights.parameters import ParameterSet, Slot
 
 
 def check_fsdp(modules: Sequence[nn.Module]) -> None:
+    if distributed_internals.fsdp_is_finalized_by_hand(modules):
+        raise UnsupportedError(
+            "FSDP's set_manual_backward_finalization cannot work with the step, which takes the gradients as soon as "
+            "the backward pass returns. Remove that call."
+        )
     if distributed_internals.fsdp_divides_by_another_factor(modules):
         raise UnsupportedError(
             "FSDP's set_gradient_divide_factor cannot work with the step, unless the factor is the number of "

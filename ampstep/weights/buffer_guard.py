@@ -23,6 +23,7 @@ class _Layer:
     def __init__(self, module: nn.Module, names: list[str]) -> None:
         self.module, self.names, self._live = module, names, torch_internals.buffers_of(module)
         self.is_norm = getattr(module, "track_running_stats", False)
+        self._floats = [name for name in names if self._live[name].is_floating_point()]
         self.copies: list[Tensor] = []
         self.seen = self.marks()
 
@@ -32,7 +33,7 @@ class _Layer:
 
     def marks(self) -> list[tuple[int, int]]:
         """What changes with an edit. BatchNorm's own kernels and writes through `.data` leave it as it is."""
-        return [(id(each), version(each)) for each in self.buffers if each.is_floating_point()]
+        return [(id(each), version(each)) for each in map(self._live.get, self._floats) if each is not None]
 
     def fits(self, buffers: list[Tensor]) -> bool:
         return list(map(Tensor.size, buffers)) == list(map(Tensor.size, self.copies))
@@ -59,9 +60,10 @@ class BufferGuard:
 
     def _loaded(self, module: nn.Module, _: object) -> None:
         for layer in (each for each in self._layers if each.module is module):
-            layer.seen = layer.marks()
             if layer.copies and not self._has_window:  # A checkpoint from mid-window has copies from before that.
                 self._copy([layer])
+            elif layer.fits(layer.buffers):
+                layer.seen = layer.marks()
 
     @outside_inference_mode
     @torch.no_grad()
@@ -69,11 +71,12 @@ class BufferGuard:
         targets: list[Tensor] = []
         sources: list[Tensor] = []
         for layer in layers:
-            buffers, layer.seen = layer.buffers, layer.marks()
-            if any(map(is_lazy, buffers)):
-                continue
-            if not layer.fits(buffers) or (buffers and buffers[0].device != layer.copies[0].device):
-                layer.copies = [torch.empty_like(each) for each in buffers]
+            buffers, seen, layer.seen = layer.buffers, layer.seen, layer.marks()
+            if seen != layer.seen or not layer.copies:
+                if any(map(is_lazy, buffers)):
+                    continue
+                if not layer.fits(buffers) or (buffers and buffers[0].device != layer.copies[0].device):
+                    layer.copies = [torch.empty_like(each) for each in buffers]
             targets += layer.copies
             sources += buffers
         multi_tensor.copy_(targets, sources)

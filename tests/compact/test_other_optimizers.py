@@ -224,8 +224,8 @@ def test_a_fresh_step_is_a_template_and_a_pickle_goes_on(name, tmp_path):
     run, resumed = run_of(name, (24, 8)).train(0, 3), run_of(name, (24, 8), seed=1)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        dcp.save({"step": run.step, "model": run.model}, checkpoint_id=tmp_path, no_dist=True)
-        dcp.load({"step": resumed.step, "model": resumed.model}, checkpoint_id=tmp_path, no_dist=True)
+        dcp.save({"step": run.step, "model": run.model}, checkpoint_id=tmp_path)
+        dcp.load({"step": resumed.step, "model": resumed.model}, checkpoint_id=tmp_path)
     copied, expected = pickle.loads(pickle.dumps(run)), outcome(run.train(3, 5))
     copied.optimizer._warned_capturable_if_run_uncaptured = True  # Pickling drops it, and Adafactor on a GPU needs it.
     assert_same([outcome(each.train(3, 5)) for each in (resumed, copied)], [expected] * 2)

@@ -55,7 +55,7 @@ def test_finding_the_cuda_graphs_of_torch_compile(monkeypatch):
     gpu, containers = torch.device("cuda:1"), {}
     monkeypatch.setattr(cudagraph_trees.local, "tree_manager_containers", containers)
     assert not torch_internals.compiles_cuda_graphs(gpu)
-    containers[1].tree_manager = object()
+    cudagraph_trees.get_container(1).tree_manager = object()
     assert torch_internals.compiles_cuda_graphs(gpu) and not torch_internals.compiles_cuda_graphs(torch.device("cpu"))
 
 

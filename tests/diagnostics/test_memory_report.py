@@ -41,7 +41,9 @@ def feed(step, model):
         (torch.float16, optim.AdamW, "24/8/8", 2, (2, 4, 2 * CODED, CODED)),
         (torch.bfloat16, partial(optim.Adam, amsgrad=True), "24/8", 2, (2, 1, 10, 4)),
         (torch.bfloat16, optim.SGD, "24/8/8", 2, (2, 1, 0, CODED)),
-        (torch.bfloat16, partial(optim.Muon, ns_steps=0), "24/8/8", 2, (2, 1, CODED, CODED)),
+        pytest.param(
+            torch.bfloat16, lambda each: optim.Muon(each, ns_steps=0), "24/8/8", 2, (2, 1, CODED, CODED), id="Muon"
+        ),
         (torch.bfloat16, optim.Adafactor, "24/32/8", 2, (2, 1, 4 / 128 + 4 / 256, CODED)),
     ],
 )

@@ -1,5 +1,6 @@
 """A setting that differs between ranks is an error on all of them. What may rightly differ goes on working."""
 
+import inspect
 import re
 
 import pytest
@@ -142,6 +143,8 @@ def test_hsdp_from_a_seed_for_each_rank():
 @pytest.mark.parametrize("setting", ["DDP's bucket_cap_mb", "DDP's broadcast_buffers", "the dtype of 1.first.weight"])
 def test_ddp_is_set_up_otherwise(setting):
     options = {"DDP's bucket_cap_mb": {"bucket_cap_mb": 1}, "DDP's broadcast_buffers": {"broadcast_buffers": False}}
+    if "init_sync" not in inspect.signature(nn.parallel.DistributedDataParallel).parameters:
+        pytest.skip("this DDP compares the ranks' models itself")
     own = options.get(setting, {}) if is_odd_one() else {}
     model = wrap(nn.Sequential(nn.BatchNorm1d(6), net()), "ddp", init_sync=False, **own)
     if is_odd_one() and not own:

@@ -35,6 +35,7 @@ def test_also_if_the_step_trains_only_a_part_of_it(mode):
 
 @pytest.mark.parametrize("defers", [False, True])
 @pytest.mark.parametrize("fix", ["shard the norm first", "one dtype"])
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its FSDP2 fails on this model on a CPU, also without a step")
 def test_each_fix_trains(mode, engine, fix, defers):
     run, model = Run("none", mode, make_model=normed), normed(mode)
     if fix == "one dtype":
@@ -49,6 +50,7 @@ def test_each_fix_trains(mode, engine, fix, defers):
     return [run.window([first, first + 1]) for first in (0, 2)]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its FSDP2 wants one dtype among frozen parameters too")
 def test_a_frozen_norm_is_no_reason_to_refuse(mode):
     model = normed(mode)
     model[1].requires_grad_(False)

@@ -100,11 +100,13 @@ def with_spare_outside(model, x, index):
     "loss_of",
     [with_all, *(pytest.param(each, marks=needs_partial_groups) for each in (with_spare_in_some, with_spare_outside))],
 )
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its FSDP2 fails on this model on a CPU, also without a step")
 def test_the_update_is_that_of_the_joined_batch(mode, loss_of, group, defers, how):
     run = grouped_run(mode, group, accumulation_steps=3)
     return [checked_window(run, range(first, first + 3), loss_of, defers, how) for first in (0, 3)]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its FSDP2 fails on this model on a CPU, also without a step")
 def test_a_deferred_nan_of_weight_0_adds_nothing(mode):
     run = grouped_run(mode, ("first", "spare", "head"), accumulation_steps=3)
     run.model.set_requires_gradient_sync(False)

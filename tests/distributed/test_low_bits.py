@@ -117,5 +117,5 @@ def test_the_optimizers_state_carries_them(wrapper, storage, way, tmp_path):
 def test_a_sharded_optimizers_masters_load_on_one_process(tmp_path):
     job, new = Job("fsdp").train(), Job("none", "32/32", seed=1)
     dcp.save(job.states(), checkpoint_id=tmp_path)
-    dcp.load(state := new.states(), checkpoint_id=tmp_path, no_dist=True)
+    dcp.load(state := new.states(), checkpoint_id=tmp_path)
     assert_same(new.load(state).masters(), job.masters())

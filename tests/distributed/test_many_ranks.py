@@ -60,6 +60,7 @@ def work_of_an_update(size, wrapper, order):
 @pytest.mark.every_case
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 @pytest.mark.parametrize("order", [2, torch.inf])
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="its DDP and FSDP2 do not run on a fake group of CPU ranks")
 def test_an_update_on_1024_ranks_takes_the_host_no_more_than_on_2(wrapper, order):
     few, many = (work_of_an_update(size, wrapper, order) for size in (2, 1024))
     assert min(few) > 0 and many == few

@@ -168,7 +168,10 @@ def test_fsdp_holds_a_deferred_gradient_until_it_is_told_to_reduce():
     own_loss(model).backward()
     assert internals.fsdp_defers(modules) and all(each.grad is None for each in model.parameters())
     for member in internals.fsdp_members(modules):
-        member.unsharded_accumulated_grad, member.unsharded_param.grad = 2 * member.unsharded_param.grad, None
+        if internals.fsdp_sums_on_leaf(member):
+            member.unsharded_param.grad *= 2
+        else:
+            member.unsharded_accumulated_grad, member.unsharded_param.grad = 2 * member.unsharded_param.grad, None
     with internals.fsdp_finishing(modules, may_defer=False):
         internals.fsdp_reduce_now(modules)
     assert internals.fsdp_defers(modules)

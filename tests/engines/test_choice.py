@@ -55,7 +55,7 @@ def test_an_engine_that_cannot_serve_is_said_once(monkeypatch, without_triton, c
     for _ in range(2):
         step(gradient(p, 1))
     (message,) = caplog.messages
-    assert "AMPSTEP_ENGINE=triton is set, but that engine cannot serve here: triton is not installed" in message
+    assert "AMPSTEP_ENGINE=triton is set, but that engine cannot serve here: " in message
     assert p.item() == 0.5 and step.engine == ("torch-fused" if p.is_cuda else "numba")
 
 

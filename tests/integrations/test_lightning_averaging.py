@@ -73,6 +73,8 @@ def test_a_bf16_model_resumes_exactly(kind, storage, fit, tmp_path):
         module = cast_model(Slope(), torch.bfloat16)
         return exact_state(fit(plugins(storage)(), module, [CALLBACKS[kind](), *callbacks], max_epochs=4, **options))
 
+    if kind == "swa" and torch.__version__ < "2.7":
+        pytest.skip("its SWALR saves a method, which Lightning does not load")
     straight = run(ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1))
     assert_same(run(ckpt_path=tmp_path / "epoch=1.ckpt"), straight)
 

@@ -53,7 +53,9 @@ def test_an_fp32_model_with_the_masters_values(title, storage):
     model = recipe(title, trainer=trainer, plugin=plugin)["model"]
     assert_same(dict(model.state_dict()), masters)
     assert masters["head.bias"][0].item() == pytest.approx(1.003 - 6 * 2e-4, abs=1e-4)
-    assert_same(torch.jit.script(model.head)(torch.zeros(4)).detach(), masters["head.bias"])
+    assert_same(
+        getattr(torch.jit, "script", lambda each: each)(model.head)(torch.zeros(4)).detach(), masters["head.bias"]
+    )
 
 
 def test_weight_averaging():

@@ -191,7 +191,7 @@ def test_checkpoints_move_to_and_from_the_stock_trainer(first, second, tmp_path)
 def test_the_stock_trainers_checkpoint_of_a_bf16_model(tmp_path):
     stock = trained(Trainer, tmp_path, gpt2(torch.bfloat16), save_strategy="steps", save_steps=3)
     ours = trained(AmpStepTrainer, tmp_path, gpt2(torch.bfloat16), resume=tmp_path / "checkpoint-3")
-    assert_as_stock(ours, stock, tolerance=0.1)  # bf16 has steps of 0.008 near 1.
+    assert_as_stock(ours, stock, tolerance=0.2)  # bf16 has steps of 0.008 near 1, and plain bf16 loses two of them.
     assert {(each["exp_avg"].dtype, each["step"].item()) for each in ours.optimizer.state.values()} == {
         (torch.float32, 8)
     }

@@ -184,7 +184,8 @@ def test_it_still_looks_like_the_model_that_it_was():
     model = cast_model(HandWritten(), torch.bfloat16)
     assert list(inspect.signature(model.forward).parameters) == ["x", "gain"]
     layers, x = cast_model(nn.Sequential(nn.Linear(2, 2), nn.ReLU()), torch.bfloat16), torch.ones(2).bfloat16()
-    for made in (torch.fx.symbolic_trace(layers), torch.export.export(layers, (x,)).module(), torch.jit.script(layers)):
+    traced = [torch.fx.symbolic_trace(layers), torch.export.export(layers, (x,)).module()]
+    for made in [*traced, torch.jit.script(layers)] if hasattr(torch.jit, "script") else traced:
         assert torch.equal(made(x), layers(x))
 
 
