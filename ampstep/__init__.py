@@ -1,5 +1,6 @@
 """One call for the mixed-precision optimizer step. The names in `__all__` are the whole public interface."""
 
+from ampstep import optim
 from ampstep.checkpoint.export import fp32_state_dict
 from ampstep.diagnostics.diagnosis import Diagnosis, ParameterDiagnosis
 from ampstep.errors import (
@@ -55,4 +56,5 @@ __all__ = [
     "biases_and_norms",
     "cast_model",
     "fp32_state_dict",
+    "optim",
 ]

@@ -1,8 +1,9 @@
 """Turning the constructor's arguments into the objects that a step is made of, or refusing them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,13 +18,13 @@ from ampstep.checkpoint.open_window import WindowSection
 from ampstep.checkpoint.optimizer_state import OptimizerSection
 from ampstep.checkpoint.progress import ProgressSection
 from ampstep.checkpoint.stateful import StatefulSection
-from ampstep.compat import apex, frameworks
+from ampstep.compat import apex, frameworks, torch_internals
 from ampstep.compat.frameworks import Framework
 from ampstep.compat.optimizers import checked_optimizers, listed_optimizers
 from ampstep.diagnostics.diagnosis import Diagnoser
 from ampstep.diagnostics.watchdog import Watchdog
 from ampstep.distributed.base import Common, Ranks
-from ampstep.distributed.detect import Wrappers
+from ampstep.distributed.detect import Wrappers, ranks_of_a_loop
 from ampstep.distributed.totals import TotalsTable
 from ampstep.engines.choice import ENGINES
 from ampstep.engines.compact_optimizers import checked_storages
@@ -44,7 +45,7 @@ from ampstep.hooks.calling import HookList
 from ampstep.policies.apex_scale import ApexScale
 from ampstep.policies.clipping import make_clipper
 from ampstep.policies.decay import Decay
-from ampstep.policies.loss_scale import LossScale, Scale, make_scale
+from ampstep.policies.loss_scale import LoopsScale, LossScale, Scale, make_scale
 from ampstep.policies.schedulers import Schedulers
 from ampstep.policies.skipping import SkipPolicy
 from ampstep.policies.stray_gradients import StrayGradients
@@ -75,6 +76,7 @@ class Components:
     ranks: Ranks
     scale: Scale
     skips: SkipPolicy
+    salt: Salt
     hooks: HookList
     micro_batches: MicroBatches
     pipeline: Pipeline
@@ -107,14 +109,23 @@ def build(
     engine: str,
     on_stray_grad: str,
     storage: object,
+    offload: str | None = None,
     is_copy: bool = False,
+    is_for_loop: bool = False,
 ) -> Components:
-    """With `is_copy`, the arguments are an unpickled step's. Its mode stands, and its hooks are left as they are."""
+    """With `is_copy`, the arguments are an unpickled step's. Its mode stands, and its hooks are left as they are.
+
+    With `is_for_loop` the step is a drop-in optimizer's, and the user's loop scales and reduces the gradients.
+    """
     # Everything that can be refused comes first, so that a refusal changes nothing.
     given = listed_optimizers(optimizer)
     frameworks.refuse_unsupported(given, model)
     optimizers = checked_optimizers(list(map(frameworks.bare_optimizer, given)))
     framework, model = Framework(given, model), frameworks.bare_model(model)
+    for options in (each.options for each in framework.drop_ins):  # They serve where the step has not been told.
+        storage, offload = storage or options["storage"], offload or options["offload"]
+        engine = options["engine"] if engine == "auto" else engine
+        max_grad_norm = options["max_grad_norm"] if max_grad_norm is None and clip is None else max_grad_norm
     for name, module in (("model", model), ("shared_model", shared_model)):
         if module is not None and not isinstance(module, nn.Module):
             raise TypeError(f"{name} must be a torch.nn.Module or None, got {type(module).__name__}.")
@@ -126,7 +137,7 @@ def build(
     schedulers = Schedulers(scheduler, optimizers)
     clips = clip is not None or max_grad_norm is not None
     reevaluates = checked_reevaluation(optimizers, reevaluate, clips=clips, shared=shared_model is not None)
-    state, wrappers = StepState(accumulation_steps, reevaluates), Wrappers(model, optimizers)
+    state, wrappers = StepState(accumulation_steps, reevaluates), Wrappers(model, () if is_for_loop else optimizers)
     if shared_model is not None and wrappers.any:
         raise UnsupportedError("shared_model cannot be combined with a DDP or FSDP model. Use one or the other.")
     pairs = {} if shared_model is None else hogwild.pair_up(shared_model, model)
@@ -144,14 +155,14 @@ def build(
         parameters = ParameterSet(optimizers, model, no_decay, partial(apex.model_weights, optimizers))
         mode, scale = Precision.APEX, ApexScale(parameters)
     else:
-        parameters = ParameterSet(optimizers, model, no_decay, pairs.copy, storages)
+        parameters = ParameterSet(optimizers, model, no_decay, pairs.copy, storages, is_for_loop)
         if shared_model is not None:
             hogwild.check_pairs(parameters, pairs)
         mode = requested if is_copy and requested else _resolve(requested, parameters, expects_fp16=expects_fp16)
-        scale = make_scale(
-            loss_scale, computes_in_fp16=mode.compute_dtype is torch.float16 or wrappers.computes_in_fp16
-        )
-    wrappers.check(parameters)
+        is_fp16 = mode.compute_dtype is torch.float16 or wrappers.computes_in_fp16
+        scale = LoopsScale() if is_for_loop else make_scale(loss_scale, computes_in_fp16=is_fp16)
+    if not is_for_loop:
+        wrappers.check(parameters)
     framework.refuse_other_window(state.accumulation_steps)
     if not under_apex:
         check_masters(parameters)
@@ -163,13 +174,20 @@ def build(
 
     # From here on the user's objects are touched.
     parameters.announce()
+    for each in framework.drop_ins:
+        each.is_under_a_step = True
+        torch_internals.move_step_hooks(each, each.plain)
     salt = Salt(parameters)
     compact_sums = CompactSums(engines, partial(_seed_for_sums, salt, skips), log) if storages else None
     accumulator = Accumulator(parameters, engines, compact_sums)
     weights = (ApexWeights if mode is Precision.APEX else StepWeights)(parameters, engines, mode, log)
     meter = NormMeter(engines.measure, clipper.norm_type, clipper.complex_as_pairs)
     common = Common(parameters, meter, TotalsTable(parameters, scale, skips, engines, weights), log)
-    ranks = wrappers.take_over(common, accumulator if scale.in_gradients else None)
+    ranks = (
+        ranks_of_a_loop(common)
+        if is_for_loop
+        else wrappers.take_over(common, accumulator if scale.in_gradients else None)
+    )
     weights.before_change = ranks.before_weights_change
     weights.take_over()
     for wrapper, strategy in framework.fabrics_optimizers:
@@ -213,6 +231,7 @@ def build(
         ranks=ranks,
         scale=scale,
         skips=skips,
+        salt=salt,
         hooks=hook_list,
         micro_batches=micro_batches,
         pipeline=Pipeline(micro_batches, ranks, skips, hook_list, clipper, updater, schedulers, cuda_sync, framework),
@@ -220,6 +239,31 @@ def build(
         diagnoser=Diagnoser(parameters, backend, scale, mode),
         has_other_precision=partial(_has_other_precision, parameters, mode, expects_fp16),
         framework=framework,
+    )
+
+
+def build_for_loop(step: object, optimizer: object, options: Mapping[str, Any]) -> Components:
+    """The components of a drop-in optimizer's step, which has `options` and otherwise the defaults."""
+    unset: Any = dict.fromkeys(
+        ("loss_scale", "clip", "weight_decay", "no_decay", "scheduler", "shared_model", "reevaluate")
+    )
+    fixed: Any = {
+        "precision": "auto",
+        "accumulation_steps": 1,
+        "hooks": (),
+        "cuda_sync": False,
+        "on_stray_grad": "drop",
+    }
+    return build(
+        step,
+        optimizer,
+        None,
+        **unset,
+        **fixed,
+        **options,
+        on_nonfinite="skip",
+        max_consecutive_skips=100,
+        is_for_loop=True,
     )
 
 

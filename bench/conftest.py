@@ -27,7 +27,11 @@ def pytest_collection_modifyitems(config, items):
     names = contenders.names(config.getoption("--device"))
 
     def is_wanted(item):
-        if "bench" not in item.path.parts[-2:] or config.getoption("--long"):
+        if "bench" not in item.path.parts[-2:]:
+            return True
+        if item.callspec.params.get("parameters") == "huge":
+            return config.getoption("--long") and config.getoption("--device") != "cpu"
+        if config.getoption("--long"):
             return True
         return is_default(item.originalname, item.callspec.params)
 

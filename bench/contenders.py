@@ -5,7 +5,7 @@ import importlib.util
 import torch
 from torch.nn.utils import clip_grad_norm_
 
-from ampstep import LossScale, OptimizerStep
+from ampstep import LossScale, OptimizerStep, optim
 from ampstep.storage.compact import parse_compact
 
 ADAMW = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
@@ -17,6 +17,7 @@ MODES = ["fp32", "fp16", "bf16", "fp16-master", "bf16-master"]
 FORMATS = ["32/32", "32/16", "16/16", "24/8", "32/16/16", "24/8/8", "16/8/8"]
 OTHER_OPTIMIZERS = {"Muon": "24/8/8", "Adafactor": "24/32/8"}
 BASELINE = "GradScaler + fused AdamW"
+DROP_IN = "ampstep.optim.AdamW, 24/8"
 
 
 class Contender:
@@ -138,6 +139,27 @@ class LowMemory(Recipe):
             return None
         is_debiased = self.kind.__module__.startswith("optimi")
         return [moment * (1 - ADAMW["betas"][0]) if is_debiased else moment for moment in super().first_moments()]
+
+
+class DropIn(Recipe):
+    """The same loop around `ampstep.optim.AdamW`, which clips by itself."""
+
+    dtype = torch.bfloat16
+
+    def __init__(self, storage):
+        super().__init__(fused=None, scaled=False)
+        self.storage, step = storage, Ampstep(storage or "bf16-master", "auto")
+        self.weight_error, self.moment_error = step.weight_error, step.moment_error
+
+    def make_optimizer(self, **adamw):
+        return optim.AdamW(self.parameters, storage=self.storage, max_grad_norm=MAX_NORM, **adamw)
+
+    def clip(self):
+        pass
+
+    def fp32_weights(self):
+        with self.optimizer.fp32_weights():
+            return [parameter.detach() for parameter in self.parameters]
 
 
 class CpuAdam(Recipe):
@@ -266,6 +288,7 @@ PEERS = {
     "Accelerate": Accelerate,
     "Fabric": Fabric,
     "DeepSpeed CPUAdam": CpuAdam,
+    DROP_IN: lambda: DropIn("24/8"),
     "plain bf16 AdamW": lambda: LowMemory("torch.optim", "AdamW", fused=True),
     "optimi, Kahan sums": lambda: LowMemory("optimi", "AdamW", kahan_sum=True),
     "torchao, stochastic rounding": lambda: LowMemory("torchao.optim", "_AdamW", bf16_stochastic_round=True),

@@ -14,6 +14,7 @@ from bench.contenders import BASELINE
 
 DOCS = Path(__file__).parent.parent / "docs"
 TITLES = {
+    "huge": "709M, 146 tensors",
     "gpt2": "124M, 148 tensors",
     "large": "35.8M, 74 tensors",
     "many": "1.6M, 400 tensors",
@@ -116,6 +117,9 @@ def tables(results):
             ratio,
         ]
 
+    def over_the_step(run):
+        return f"{run['stats']['median'] / run['extra_info']['rivals']['step']:.2f} ({ms(run['stats']['median'])} ms)"
+
     fast = [run for run in runs("update_stage") if "limit" in run["extra_info"]["rivals"]]
     floors = [run for run in runs("window") if "backward" in run["extra_info"]["rivals"]]
     engines = {run["params"]["engine"]: run["extra_info"]["engine"] for run in runs("training_step")}
@@ -124,6 +128,7 @@ def tables(results):
         "hardware": f"Measured on: {hardware(results)}.",
         "choice": choice(results),
         "others": other_optimizers(results),
+        "drop-in": pivot(runs("drop_in"), "mode", "parameters", over_the_step, TITLES),
         "short": short_runs(results),
         "floor": pivot(floors, "name", "parameters", backward_alone, TITLES),
         "update": pivot(runs("update_stage"), "name", "parameters", timed, TITLES),

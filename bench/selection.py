@@ -1,6 +1,6 @@
 """Which benchmarks the default run takes, so that it ends within ten minutes on two cores. `--long` takes all."""
 
-from bench.contenders import BASELINE, FORMATS, LOW_MEMORY
+from bench.contenders import BASELINE, DROP_IN, FORMATS, LOW_MEMORY
 
 
 def is_slow(name):
@@ -13,8 +13,6 @@ def is_default(test, given):
     engine, _, mode = name.partition(" ")
     is_fast = engine in ("numba", "triton")
     is_typical = mode in ("fp16", "bf16-master") and (is_fast or engine == "torch-fused")
-    if parameters == "huge":
-        return False
     if name.startswith("torchao") or "compile" in name or "DeepSpeed" in name:  # They take minutes to compile.
         return False
     if (mode or given.get("mode")) in ("32/32", "16/16"):  # Few runs would choose these.
@@ -39,10 +37,12 @@ def is_default(test, given):
         return parameters in ("many", "tiny") and given["micro_batches"] > 1 and (is_typical or "foreach" in name)
     if test.startswith("test_other_"):  # Muon's products take minutes.
         return given["kind"] != "Muon"
+    if test == "test_drop_in":
+        return parameters in ("large", "many")
     if test == "test_option":
         return parameters == "large"
     if test == "test_memory":
-        return name in (BASELINE, *LOW_MEMORY) or (is_fast and mode in ("bf16-master", *FORMATS))
+        return name in (BASELINE, DROP_IN, *LOW_MEMORY) or (is_fast and mode in ("bf16-master", *FORMATS))
     if test == "test_training_step":
         return given["engine"] == "auto" and given["mode"] in ("fp32", "bf16-master", "24/8/8")
     if test == "test_two_ranks":

@@ -6,7 +6,7 @@ from functools import lru_cache
 import pytest
 
 from ampstep import EMA, ClipNorm, ClipValue, GradNormLogger, biases_and_norms
-from bench.contenders import BASELINE, Ampstep, fast_engine, make
+from bench.contenders import BASELINE, Ampstep, DropIn, fast_engine, make
 from bench.race import Entrant, race, streaming
 from bench.selection import is_slow
 from bench.workloads import SETS, shapes_of
@@ -49,6 +49,15 @@ def test_window(benchmark, name, micro_batches, parameters, device, small, round
     if micro_batches > 1 and name.startswith(fast_engine(device)) and parameters in ("many", "tiny"):
         others["backward"] = ours.backward_passes(micro_batches)
     race(benchmark, device, rounds(parameters, 1 + micro_batches // 2), ours.window(micro_batches), **others)
+
+
+@pytest.mark.parametrize("mode", ["bf16-master", "24/8"])
+def test_drop_in(benchmark, mode, parameters, device, small, rounds):
+    """`ampstep.optim.AdamW`'s `step()` and `zero_grad()`, beside the step's update stage in the same storage."""
+    contenders = DropIn(mode if "/" in mode else None), Ampstep(mode, "auto")
+    ours, step = (Entrant(each, shapes_of(parameters, small), device).checked() for each in contenders)
+    benchmark.group = f"drop-in, {parameters}"
+    race(benchmark, device, 3 * rounds(parameters), ours.update_stage(), step=step.update_stage())
 
 
 OPTIONS = {

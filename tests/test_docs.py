@@ -54,7 +54,7 @@ def test_code_blocks_run(page, tmp_path, monkeypatch, device):
     monkeypatch.chdir(tmp_path)
     names = script_names(device)
     run_blocks(text_of(page), page, names)
-    assert any(isinstance(value, ampstep.OptimizerStep) for value in names.values())
+    assert any(isinstance(value, ampstep.OptimizerStep | ampstep.optim.AdamW) for value in names.values())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

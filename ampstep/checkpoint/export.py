@@ -116,14 +116,17 @@ def _as_a_steps(state: Mapping[str, Any], model_state: Mapping[str, Any]) -> tup
     names = [
         name or (key if isinstance(key, str) else f"parameter {key}") for key, name in zip(keys, given, strict=False)
     ]
-    masters = {names[place] if names else given[place]: values for place, values in masters_in(state).items()}
+    masters = {names[place] if names else given[place]: each for place, each in masters_in(state).items()}
     halves = {each.dtype for each in model_state.values() if _is_weight(each) and each.dtype in HALF_DTYPES}
-    if halves and not masters:
+    if halves and not masters and "complete" not in state.get(EXTRAS, {}):
         fix = "Save it from an optimizer that has a step. For a framework's folder, pass the contents of ampstep.pt."
         raise mismatch("it is an optimizer's state without masters", fix)
     dtype = str(torch.float16 if halves == {torch.float16} else torch.bfloat16)
-    entries = [{"name": name, "shape": list(each.shape), "master_for": dtype} for name, each in masters.items()]
-    return {"parameters": entries}, masters
+    entries = [
+        {"name": name, "shape": list(values.shape), "master_for": dtype, "master_bits": bits, "checksum": checksum}
+        for name, (values, bits, checksum) in masters.items()
+    ]
+    return {"parameters": entries}, {name: each.values for name, each in masters.items()}
 
 
 class _Master:

@@ -1,5 +1,6 @@
 """Every private attribute of DDP and FSDP that the package touches. tests/distributed checks each one."""
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -63,6 +64,26 @@ def ddp_restart_static_graph(ddp: Any) -> None:
     ddp._set_static_graph()
 
 
+def ddp_after_join(ddp: Any, function: Callable[[Any, int], None]) -> None:
+    """Calls `function(group, source)` whenever `Join` has ended, and has sent rank `source`'s weights to the others."""
+    vars(ddp).setdefault("_sync_final_model", _SyncFinalModel(ddp)).functions.append(function)
+
+
+class _SyncFinalModel:
+    def __init__(self, ddp: Any) -> None:
+        self._ddp = weakref.ref(ddp)
+        self.functions: list[Callable[[Any, int], None]] = []
+
+    def __call__(self, is_last_joiner: bool) -> None:
+        ddp: Any = self._ddp()
+        type(ddp)._sync_final_model(ddp, is_last_joiner)
+        for function in self.functions:
+            function(ddp.process_group, ddp._authoritative_rank)
+
+    def __reduce__(self) -> tuple[type, tuple[object]]:
+        return _SyncFinalModel, (self._ddp(),)
+
+
 def collectives_so_far(group: Any) -> int:
     """How many collectives the group has run. It is always 0 on a backend that does not count them."""
     try:
@@ -91,6 +112,17 @@ def is_composable_ddp(module: nn.Module) -> bool:
 
 def is_fsdp1(module: nn.Module) -> bool:
     return isinstance(module, loaded("torch.distributed.fsdp", "FullyShardedDataParallel"))
+
+
+def is_fsdp1_shard(parameter: Tensor) -> bool:
+    return getattr(parameter, "_fsdp_flattened", False) or getattr(parameter, "_is_flat_param", False)
+
+
+SPLITTING_OPTIMIZERS = [
+    (("torch.distributed.optim", "ZeroRedundancyOptimizer"), "optim", "ZeroRedundancyOptimizer"),
+    (("deepspeed.runtime.base_optimizer", "ZeROOptimizer"), "optimizer", "DeepSpeed's ZeRO"),
+]
+"""The classes that give an inner optimizer only this rank's part: each with the attribute that has it, and a name."""
 
 
 def is_fsdp2(module: nn.Module) -> bool:

@@ -4,6 +4,7 @@ The step works on what is inside, which keeps the fast engines and decides by it
 is imported here: one that is not loaded has made no wrappers.
 """
 
+import inspect
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -31,10 +32,21 @@ def _is_fabrics(optimizer: object) -> bool:
     return _is(optimizer, "_FabricOptimizer", *_FABRIC_MODULES)
 
 
+def is_drop_in(optimizer: Any) -> bool:
+    """Whether this is one of `ampstep.optim`'s. A subclass with its own `step` does not count."""
+    kind = torch_internals.loaded("ampstep.optim.drop_in", "DropIn")
+    return isinstance(optimizer, kind) and inspect.unwrap(type(optimizer).step) is inspect.unwrap(kind.step)
+
+
+def layers_of(optimizer: Any) -> list[Any]:
+    """The optimizer with all its wrappers, from the outermost in."""
+    if _is_accelerated(optimizer) or _is_fabrics(optimizer):
+        return [optimizer, *layers_of(optimizer.optimizer)]
+    return [optimizer, optimizer.plain] if is_drop_in(optimizer) else [optimizer]
+
+
 def bare_optimizer(optimizer: Any) -> Any:
-    while _is_accelerated(optimizer) or _is_fabrics(optimizer):
-        optimizer = optimizer.optimizer
-    return optimizer
+    return layers_of(optimizer)[-1]
 
 
 def bare_scheduler(scheduler: Any) -> Any:
@@ -102,7 +114,7 @@ class Framework:
     """Does what Accelerate's and Fabric's wrappers still expect, although the step bypasses them."""
 
     def __init__(self, optimizers: Sequence[Any] = (), model: object = None) -> None:
-        self._optimizers = [each for each in optimizers if bare_optimizer(each) is not each]
+        self._optimizers = [wrapper for each in optimizers for wrapper in layers_of(each)[:-1]]
         self._has_fabric = bare_model(model) is not model or any(map(_is_fabrics, self._optimizers))
 
     def refuse_other_window(self, accumulation_steps: int | None) -> None:
@@ -112,6 +124,10 @@ class Framework:
                     f"The Accelerator has gradient_accumulation_steps={theirs}, and the step would update after every "
                     f"micro-batch. Pass accumulation_steps={theirs}."
                 )
+
+    @property
+    def drop_ins(self) -> list[Any]:
+        return list(filter(is_drop_in, self._optimizers))
 
     @property
     def fabrics_optimizers(self) -> list[tuple[Any, Any]]:

@@ -1,6 +1,7 @@
 """Every private attribute of torch that the package touches. tests/compat/test_torch_internals.py checks each one."""
 
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, lru_cache
@@ -184,6 +185,39 @@ def takes_hooks(optimizer: Optimizer) -> bool:
     return all(f"_optimizer_{kind}_hooks" in vars(optimizer) for kind in kinds)
 
 
+def with_state_dict_hooks(optimizer: Optimizer, state_dict: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    for before in optimizer._optimizer_state_dict_pre_hooks.values():
+        before(optimizer)
+    saved = state_dict()
+    for after in optimizer._optimizer_state_dict_post_hooks.values():
+        saved = after(optimizer, saved) or saved
+    return saved
+
+
+def with_load_state_dict_hooks(optimizer: Optimizer, load: Callable[[Any], None], saved: dict[str, Any]) -> None:
+    saved = dict(saved)
+    for before in optimizer._optimizer_load_state_dict_pre_hooks.values():
+        saved = before(optimizer, saved) or saved
+    load(saved)
+    for after in optimizer._optimizer_load_state_dict_post_hooks.values():
+        after(optimizer)
+
+
+_STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+
+
+def move_step_hooks(source: Optimizer, target: Optimizer) -> None:
+    """The two then have the same hooks on `step()`, also those that are registered or removed later."""
+    for name in _STEP_HOOKS if takes_hooks(target) else ():
+        vars(source)[name].update(vars(target)[name])
+        vars(target)[name] = vars(source)[name]
+
+
+def leave_step_hooks(target: Optimizer) -> None:
+    """Ends `move_step_hooks`. The source keeps all the hooks."""
+    vars(target).update({name: OrderedDict() for name in _STEP_HOOKS if takes_hooks(target)})
+
+
 def has_optimizer_in_backward(parameter: Tensor) -> bool:
     """Whether `torch.distributed.optim._apply_optimizer_in_backward` was applied to the parameter."""
     return hasattr(parameter, "_in_backward_optimizers")
@@ -317,3 +351,8 @@ def get_data(parameter: Tensor) -> Tensor:
     if is_dtensor(parameter):
         cast(Any, data)._local_tensor = local(parameter)
     return data
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """The module's own parameters by name. Writing to it calls no hook."""
+    return module._parameters

@@ -9,7 +9,7 @@ import transformers
 
 from ampstep.errors import UnsupportedError
 
-SUPPORTED = "transformers 5.17 to 5.27"
+SUPPORTED = "transformers 5.3 to 5.27"
 OVERRIDDEN = (
     "_load_from_checkpoint",
     "_inner_training_loop",
@@ -28,7 +28,8 @@ def check_version() -> None:
     """Refuses a Trainer that lacks a method in OVERRIDDEN, since its own clipping or saving would silently stay on."""
     if missing := [name for name in (*OVERRIDDEN, AFTER_LOAD) if not hasattr(transformers.Trainer, name)]:
         raise UnsupportedError(
-            f"The Trainer of transformers {transformers.__version__} has no {missing[0]}. ampstep supports {SUPPORTED}."
+            f"The Trainer of transformers {transformers.__version__} has no {missing[0]}. ampstep supports "
+            f"{SUPPORTED}. With any other, give the stock Trainer optimizer_cls_and_kwargs=(ampstep.optim.AdamW, {{}})."
         )
 
 

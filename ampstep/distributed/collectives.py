@@ -20,8 +20,8 @@ def all_reduce(tensor: Tensor, group: Any, *, takes_largest: bool = False, async
     return dist.all_reduce(_lend(tensor), dist.ReduceOp.MAX if takes_largest else dist.ReduceOp.SUM, group, async_op)
 
 
-def broadcast_from_first(tensor: Tensor, group: Any) -> None:
-    dist.broadcast(_lend(tensor), dist.get_global_rank(group, 0), group)
+def broadcast(tensor: Tensor, group: Any, source: int = 0) -> None:
+    dist.broadcast(_lend(tensor), dist.get_global_rank(group, source), group)
 
 
 def _lend(tensor: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from ampstep.gradients.accumulator import Accumulator
 from ampstep.weights.parameters import ParameterSet
 
 
-def _has_several_ranks() -> bool:
+def has_several_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
@@ -28,15 +29,19 @@ def _is_wrapper(module: nn.Module) -> bool:
     return isinstance(module, DistributedDataParallel) or distributed_internals.is_fsdp2(module)
 
 
+def instances_of(kinds: Any) -> list[Any]:
+    return [each for each in gc.get_objects() if issubclass(type(each), kinds)] if kinds else []
+
+
 def wrappers_around(parameters: Sequence[Tensor]) -> list[nn.Module]:
     """The DDP and FSDP1 modules that have some of these parameters. Nothing leads from a parameter to its wrapper."""
-    if not _has_several_ranks() or any(map(is_dtensor, parameters)):
+    if not has_several_ranks() or any(map(is_dtensor, parameters)):
         return []
     kinds = DistributedDataParallel, loaded("torch.distributed.fsdp", "FullyShardedDataParallel")
 
     def search() -> list[nn.Module]:
         wanted, found = set(parameters), []
-        for wrapper in (each for each in gc.get_objects() if issubclass(type(each), kinds)):
+        for wrapper in instances_of(kinds):
             # A wrapper whose constructor has failed lacks these attributes.
             inside = wrapper.module.named_parameters() if hasattr(wrapper, "module") else ()
             ignored = getattr(wrapper, "parameters_to_ignore", ())
@@ -49,6 +54,16 @@ def wrappers_around(parameters: Sequence[Tensor]) -> list[nn.Module]:
     return search()
 
 
+def ranks_of_a_loop(common: Common) -> Ranks:
+    """The ranks of a drop-in optimizer. It acts on this rank alone, unless its parameters show how they are spread."""
+    if common.parameters.any_sharded:
+        from ampstep.distributed.loop_shards import LoopShards
+
+        with suppress(UnsupportedError):  # The meshes do not make one group, as under pipeline parallelism.
+            return LoopShards(common)
+    return SingleProcess(common.parameters, common.meter, lambda _: ())
+
+
 class Wrappers:
     """The DDP, FSDP and `nn.DataParallel` modules within a model.
 
@@ -57,7 +72,7 @@ class Wrappers:
 
     def __init__(self, model: nn.Module | None, optimizers: Sequence[Optimizer]) -> None:
         modules = [] if model is None else list(model.modules())
-        if not any(map(_is_wrapper, modules)):
+        if optimizers and not any(map(_is_wrapper, modules)):
             modules += wrappers_around(
                 [p for each in optimizers for group in each.param_groups for p in group["params"]]
             )
@@ -124,7 +139,7 @@ class Wrappers:
         for module in self._threaded:
             keep_autocast_dtype(module)
         if not (self.any or common.parameters.any_sharded):
-            if _has_several_ranks():
+            if has_several_ranks():
                 common.log.warn_once(
                     "unknown ranks",
                     f"There are {dist.get_world_size()} ranks, but the step's parameters are in no DDP or FSDP model, "

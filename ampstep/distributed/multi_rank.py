@@ -101,7 +101,7 @@ class MultiRank(Ranks):
         if not is_same_everywhere(str([sums[slot] for slot in stored if not slot.sharded]), self.largest):
             for each in (each for slot, each in stored.items() if not slot.sharded):
                 sent = sendable(each).to(self._device).contiguous()
-                collectives.broadcast_from_first(sent, self._group)
+                collectives.broadcast(sent, self._group)
                 each.data.copy_(sent)
         if replicas.shards_differ({slot: sums[slot] for slot in stored if slot.sharded}, self.size, self.largest):
             for slot in (slot for slot in stored if slot.sharded):

@@ -100,7 +100,7 @@ class Plan:
             column[GROUP], column[DECAYS], column[FRESH] = slot.group - first_group, slot.decays, slot in fresh
             _fill_addresses(column, slot, parameters.state_of(slot), variant)
         needs_noise = any(variant.needs_noise for variant in self.variants)
-        self._positions = np.array([slot.position for slot in self.slots], dtype=np.int64) if needs_noise else None
+        self._positions = np.array([slot.noise for slot in self.slots], dtype=np.int64) if needs_noise else None
         self._mastered = [slot for slot in self.slots if slot.master is not None and not slot.split_bits]
         self._split = [slot for slot in self.slots if slot.split_bits]
         self._places, self._with_low = list(map(_place, self._split)), [s for s in self._split if s.split_bits > 16]

@@ -109,7 +109,7 @@ class Accumulator:
             source.grad = None
             reached.append(slot)
             if slot.sharded:
-                grad = _local_shard(grad, source)
+                grad = local_shard(grad, source)
             if compact is not None and self._stays_compact(window, slot, grad):
                 for_compact[slot] = grad.detach()  # Whoever has kept `.grad` then counts as a user of its memory.
                 continue
@@ -159,7 +159,7 @@ class Accumulator:
         if slot.sharded and grad.device_mesh.device_type == "cuda" and torch_internals.local(grad).is_cpu:  # type: ignore[attr-defined]
             # Before torch 2.13, FSDP calls a parameter's hook while the gradient is still on its way to the host.
             torch.cuda.current_stream().synchronize()
-        grad = (_local_shard(grad, slot.in_model) if slot.sharded else grad).detach()
+        grad = (local_shard(grad, slot.in_model) if slot.sharded else grad).detach()
         if self.compact is not None and self._stays_compact(window, slot, grad):
             self.compact.add(window, {slot: grad.detach()}, slot)
             return
@@ -263,7 +263,7 @@ def _buffer(slot: Slot, like: Tensor) -> Tensor:
     return kept.detach()  # This is a new tensor object, so that whoever keeps it counts as a user of the memory.
 
 
-def _local_shard(grad: Any, parameter: Any) -> Tensor:
+def local_shard(grad: Any, parameter: Any) -> Tensor:
     # Tensor parallelism can leave a gradient as partial sums.
     if grad.placements != parameter.placements:
         grad = grad.redistribute(placements=parameter.placements)

@@ -30,6 +30,8 @@ class Gradients:
     unscale: float = 1.0
     may_be_borrowed: bool = False
     """Whether the tensors are as autograd left them, and so may lie in foreign memory, such as a CUDA graph's."""
+    lent: Sequence[Tensor] = field(default=(), repr=False)
+    """The tensors that are known to be someone else's."""
     described: Any = field(default=None, repr=False)
     """An engine's description of `tensors`, which both passes share. Whoever replaces a tensor must reset it."""
 
@@ -38,13 +40,14 @@ class Gradients:
             return self
         indices = [index for index, kept in enumerate(keep) if kept]
         slots, tensors = [self.slots[i] for i in indices], [self.tensors[i] for i in indices]
-        return Gradients(slots, tensors, self.unscale, self.may_be_borrowed)
+        return Gradients(slots, tensors, self.unscale, self.may_be_borrowed, self.lent)
 
     def make_editable(self) -> None:
         """Makes every tensor at least fp32 and the only owner of its memory, one at a time to keep the peak low."""
         if not dtypes_of(self.tensors) <= {torch.float32, torch.float64}:
             for index in range(len(self.tensors)):
                 self.tensors[index] = widened(self.tensors[index])
+        self._copy_lent()
         if self.may_be_borrowed:
             copy_borrowed(self.tensors, [slot.buffer for slot in self.slots if slot.buffer is not None])
             self.may_be_borrowed = False
@@ -56,6 +59,7 @@ class Gradients:
         if torch.float32 not in dtypes_of(self.tensors):
             return
         before = list(self.tensors)
+        self._copy_lent()
         if self.may_be_borrowed:
             wide = [index for index, tensor in enumerate(before) if tensor.dtype is torch.float32]
             tensors = [before[index] for index in wide]
@@ -65,6 +69,17 @@ class Gradients:
         unshare(self.tensors)
         if not all(map(is_, before, self.tensors)):
             self.described = None
+
+    def _copy_lent(self) -> None:
+        lent = set(map(id, self.lent))
+        if wide := [i for i, each in enumerate(self.tensors) if id(each) in lent and each.dtype not in HALF_DTYPES]:
+            dense = [index for index in wide if is_plain(self.tensors[index])]
+            sources = [self.tensors[index] for index in dense]
+            for index in wide:
+                each = self.tensors[index]
+                self.tensors[index] = torch.empty_like(each) if is_plain(each) else each.detach().clone()
+            with torch.no_grad():
+                multi_tensor.copy_([self.tensors[index] for index in dense], sources)
 
     def multiply(self, factors: Sequence[float], limit: float | None = None) -> None:
         """Multiplies editable tensors by their group's factor, then clamps them."""

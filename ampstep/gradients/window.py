@@ -41,6 +41,8 @@ class Window:
     expects_more = False
     """Whether the window is known to get another micro-batch after the one that is running."""
     has_weight_0 = False
+    is_lent = False
+    """Whether the sums are the `.grad` of a user's loop, which must stay as they are."""
     is_exact = False
     """Whether all sums are to be fp32, whatever the step's storage is."""
 
@@ -126,5 +128,6 @@ class Window:
             used = [slot for slot in slots if slot in sums]
             tensors = [sums[slot] for slot in used]
         sums.clear()
+        lent = tuple(tensors) if self.is_lent else ()
         tensors = list(map(measurable, tensors)) if any_sparse(tensors) else tensors
-        return Gradients(used, tensors, may_be_borrowed=may_be_borrowed)
+        return Gradients(used, tensors, may_be_borrowed=may_be_borrowed and not self.is_lent, lent=lent)

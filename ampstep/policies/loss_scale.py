@@ -177,6 +177,13 @@ class MirroredScale(DynamicScale):
 _SCALER_SETTINGS = ("growth_factor", "backoff_factor", "growth_interval")
 
 
+class LoopsScale(Scale):
+    """The loop's own GradScaler, if it has one. That lowers its scale after an overflow, so one is routine."""
+
+    def record_overflow(self, used: float) -> bool:
+        return True
+
+
 def make_scale(loss_scale: float | LossScale | GradScaler | None, *, computes_in_fp16: bool) -> Scale:
     if loss_scale is None:
         return DynamicScale(LossScale()) if computes_in_fp16 else Scale()

@@ -82,7 +82,10 @@ class BufferGuard:
         multi_tensor.copy_(targets, sources)
 
     def follow_model(self) -> None:
-        self._copy([each for each in self._layers if each.copies])
+        """Moves the copies to their buffers' device. In an open window they keep the values from before it."""
+        for layer in (each for each in self._layers if each.copies and each.fits(each.buffers)):
+            layer.copies = [old.to(new.device) for new, old in zip(layer.buffers, layer.copies, strict=True)]
+            layer.seen = layer.marks()
 
     def take_edits(self) -> None:
         """A forward pass is about to begin a window, so what the user has written since the last one is to stay."""
@@ -145,7 +148,7 @@ class BufferGuard:
         """Takes the copies from before a checkpoint's open window, if it has those."""
         self._has_window = state is not None and len(state) == len(self._layers)
         if state is None or not self._has_window:
-            self.follow_model()
+            self._copy([each for each in self._layers if each.copies])
             return
         for layer, copies in zip(self._layers, state, strict=True):
             layer.seen = layer.marks()

@@ -6,7 +6,7 @@ import os
 import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,10 +17,11 @@ from torch.optim import Optimizer
 from ampstep.compat.inference import outside_inference_mode
 from ampstep.compat.torch_internals import is_dtensor, local, spread_like
 from ampstep.storage.moments import Moment
+from ampstep.storage.split import LOW_DTYPES
 from ampstep.tensors.precision import HALF_DTYPES
 from ampstep.tensors.shards import named_shard, shard_name
 from ampstep.tensors.spill import spilled
-from ampstep.tensors.tables import FP32
+from ampstep.tensors.tables import BF16, FP32
 from ampstep.weights import low_bits
 from ampstep.weights.kept import kept_with
 from ampstep.weights.parameters import Slot
@@ -36,7 +37,7 @@ EXTRAS = "ampstep"
 """The key beside `state`. It has the parameters' names, and the masters of those that have no state yet."""
 
 # `Optimizer.load_state_dict` rounds each tensor to its parameter's dtype, unless it is under this key.
-_UNROUNDED = "step"
+_UNROUNDED, _LOW = "step", "low"
 _ATTRIBUTE, _EXACT_STATE = "_ampstep_masters", "_ampstep_exact_state"
 
 
@@ -48,6 +49,12 @@ class Form(NamedTuple):
     folder: str | os.PathLike[str] | None = None
     """Where the widened copies of moments that are on the CPU are kept, if not in memory."""
     has_masters: bool = True
+    keeps_split: bool = False
+    """Whether a split master that is not sharded is given as its low bits, with the checksum of its weight."""
+
+
+SMALL = Form(BF16, keeps_split=True)
+"""A form that loses nothing, and in which a save takes 2 bytes for each compact moment and nothing else."""
 
 
 class OptimizerFiles:
@@ -98,20 +105,22 @@ class OptimizerFiles:
         if not self.form.has_masters:
             # No two saves are then alike, so the file that has the masters can tell which one it belongs to.
             return saved | {EXTRAS: {"save": uuid.uuid4().hex}}
-        masters = {place: values for place, each in enumerate(parameters) if (values := _master_of(each)) is not None}
+        found = (_entry_for(each, self.form.keeps_split) for each in parameters)
+        masters = {place: entry for place, entry in enumerate(found) if entry is not None}
         if not masters:
-            return saved
+            # A master of 16 bits has nothing to save. The mark tells that from a state whose masters were left out.
+            return saved | {EXTRAS: {"complete": True}} if any(map(_has_master, parameters)) else saved
         keys, apart = state_keys(saved), {}
         is_usual = isinstance(saved.get("state"), dict) and len(keys) == len(parameters)
         states = _without_masters(saved["state"]) if is_usual else {}
         # Adam takes a state that has no `step` for damage, so only an optimizer that keeps none gets one made up.
         keeps_none = is_usual and not states and self._is_stateless()
-        for place, values in masters.items():
+        for place, entry in masters.items():
             state = states.get(keys[place], {}) if is_usual else None
             if isinstance(state, dict) and (state or (keeps_none and parameters[place].requires_grad)):
-                states[keys[place]] = {**state, MASTER: {_UNROUNDED: _with_state(values, state)}}
+                states[keys[place]] = {**state, MASTER: _with_state(entry, state)}
             else:
-                apart[str(place)] = values
+                apart[str(place)] = entry.get(_UNROUNDED, entry)
         extras = {"names": [self.names.get(each) for each in parameters], **({"masters": apart} if apart else {})}
         saved.update({"state": states} if is_usual else {}, **{EXTRAS: extras})
         return saved
@@ -157,15 +166,19 @@ def has_had_a_step(optimizer: Optimizer) -> bool:
     return _ATTRIBUTE in vars(optimizer)
 
 
-@contextmanager
 def without_masters(
     optimizers: Iterable[Optimizer], kind: int | None = FP32, folder: str | os.PathLike[str] | None = None
-) -> Iterator[None]:
-    """Inside, `optimizer.state_dict()` has that `Form`, for a checkpoint that has another place for the masters."""
+) -> AbstractContextManager[None]:
+    """A block for a checkpoint that has another place for the masters."""
+    return in_form(optimizers, Form(kind, folder, has_masters=False))
+
+
+@contextmanager
+def in_form(optimizers: Iterable[Optimizer], wanted: Form) -> Iterator[None]:
     before = {each: each.form for each in map(OptimizerFiles.of, optimizers)}
     try:
         for each in before:
-            each.form = Form(kind, folder, has_masters=False)
+            each.form = wanted
         yield
     finally:
         for each, form in before.items():
@@ -179,9 +192,25 @@ def state_keys(saved: Mapping[str, Any]) -> list[Any]:
     return [key for group in groups for key in group.get("params", ())] if groups and is_usual else []
 
 
-def masters_in(saved: Mapping[str, Any]) -> dict[int, Tensor]:
+class FiledMaster(NamedTuple):
+    """A master in an optimizer's saved state: fp32 values, or with `bits` the low bits of a split one."""
+
+    values: Tensor
+    bits: int | None = None
+    checksum: int | None = None
+
+    @staticmethod
+    def of(entry: object) -> FiledMaster | None:
+        if isinstance(entry, Mapping) and _LOW in entry:
+            return FiledMaster(entry[_LOW][_UNROUNDED], entry["bits"], entry["checksum"])
+        values = entry.get(_UNROUNDED) if isinstance(entry, Mapping) else entry
+        return FiledMaster(values) if isinstance(values, Tensor) else None
+
+
+def masters_in(saved: Mapping[str, Any]) -> dict[int, FiledMaster]:
     """The masters in an optimizer's saved state, by the parameters' places in the optimizer."""
-    found = {int(place): values for place, values in saved.get(EXTRAS, {}).get("masters", {}).items()}
+    apart = saved.get(EXTRAS, {}).get("masters", {})
+    found = {int(place): master for place, entry in apart.items() if (master := FiledMaster.of(entry)) is not None}
     states = saved.get("state")
     for place, key in enumerate(state_keys(saved)) if isinstance(states, Mapping) else ():
         # A distributed checkpoint that was converted to one file has turned the indices into text.
@@ -190,27 +219,29 @@ def masters_in(saved: Mapping[str, Any]) -> dict[int, Tensor]:
     return found
 
 
-def _with_state(master: Tensor, state: dict[str, Any]) -> Tensor:
-    """Lets the master carry the fp32 state past the rounding of an optimizer that loads it before it has a step.
+def _with_state(entry: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
+    """Lets the master carry the exact state past the rounding of an optimizer that loads it before it has a step.
 
     `torch.save` writes each piece of memory once, and distributed checkpoints leave a tensor's attributes out.
     """
-    if is_dtensor(master):
-        return master
-    master = master.detach()
-    wide = {key: each for key, each in state.items() if type(each) is Tensor and each.dtype is torch.float32}
-    setattr(master, _EXACT_STATE, wide)
-    return master
+    if not is_dtensor(values := entry.get(_LOW, entry)[_UNROUNDED]):
+        exact = {key: each for key, each in state.items() if type(each) is Tensor and each.is_floating_point()}
+        setattr(values, _EXACT_STATE, exact)
+    return entry
+
+
+def _exact_state(state: object) -> dict[str, Tensor]:
+    return {} if (master := _master_in(state)) is None else getattr(master.values, _EXACT_STATE, {})
 
 
 def has_exact_state(state: dict[str, Any]) -> bool:
-    return hasattr(_master_in(state), _EXACT_STATE)
+    return bool(_exact_state(state))
 
 
 def restore_exact_state(optimizer: Optimizer) -> None:
     """Undoes that rounding, unless the optimizer has trained on since."""
     for state in getattr(optimizer, "state", {}).values():
-        for key, exact in getattr(_master_in(state), _EXACT_STATE, {}).items():
+        for key, exact in _exact_state(state).items():
             rounded: Any = dict.get(state, key)
             if getattr(rounded, "dtype", None) in HALF_DTYPES and torch.equal(exact.to(rounded), rounded):
                 state[key] = exact.to(rounded.device, copy=True)
@@ -226,9 +257,9 @@ def take_from_state(optimizer: Optimizer) -> None:
                 del optimizer.state[parameter]
 
 
-def _master_in(state: object) -> Tensor | None:
+def _master_in(state: object) -> FiledMaster | None:
     entry = dict.get(state, MASTER) if isinstance(state, dict) else None
-    return entry.get(_UNROUNDED) if isinstance(entry, Mapping) else None
+    return FiledMaster.of(entry) if isinstance(entry, Mapping) else None
 
 
 def _without_masters(states: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -241,22 +272,42 @@ def _without_masters(states: Mapping[Any, Any]) -> dict[Any, Any]:
     return found
 
 
-def _master_of(parameter: Tensor) -> Tensor | None:
-    """A whole master as it is, as torch gives its state. A split one is widened onto the host."""
-    kept = kept_with(parameter) if parameter.dtype in HALF_DTYPES else None
-    if kept is None or (values := low_bits.exact_values(parameter)).dtype is not torch.float32:
+def _has_master(parameter: Tensor) -> bool:
+    return (kept := kept_with(parameter)) is not None and kept.master() is not None
+
+
+def _entry_for(parameter: Tensor, keeps_split: bool) -> dict[str, Any] | None:
+    """A whole master is given as it is, as torch gives its state. A split one is otherwise widened onto the host."""
+    if parameter.dtype not in HALF_DTYPES or (kept := kept_with(parameter)) is None:
+        return None
+    if keeps_split and not is_dtensor(parameter):
+        low_bits.settle(parameter)
+        if (master := kept.master()) is not None and master.is_split and not master.is_swapped_in:
+            saved = SavedMaster.of(master)
+            if saved.values is None:
+                return None
+            if saved.bits:
+                return {_LOW: {_UNROUNDED: saved.values.detach()}, "bits": saved.bits, "checksum": saved.checksum}
+            return {_UNROUNDED: saved.values.detach()}
+    if (values := low_bits.exact_values(parameter)).dtype is not torch.float32:
         return None
     if kept.stored is None or values.data_ptr() != kept.stored.data_ptr():
         values = values.to("cpu", torch.float32)
-    return spread_like(values, parameter) if is_dtensor(parameter) else values
+    return {_UNROUNDED: spread_like(values, parameter) if is_dtensor(parameter) else values.detach()}
 
 
 @outside_inference_mode
-def _offer(parameter: Tensor, master: Tensor | None) -> None:
-    if master is None or master.shape != parameter.shape:
+def _offer(parameter: Tensor, master: FiledMaster | None) -> None:
+    if master is None or master.values.shape != parameter.shape:
         return
-    shard = None if is_dtensor(master) else shard_name(parameter)
-    values = local(master) if shard is None else named_shard(master, shard)
-    if values is not None:
+    shard = None if is_dtensor(master.values) else shard_name(parameter)
+    if (values := local(master.values) if shard is None else named_shard(master.values, shard)) is None:
+        return
+    if master.bits is None:
         dtype = torch.float16 if parameter.dtype is torch.float16 else torch.bfloat16
         low_bits.offer(parameter, SavedMaster(values.detach().to("cpu", torch.float32), dtype))
+        return
+    # The checksum is that of the whole bf16 weight. Under `fused=True`, torch has made fp32 of the low bits.
+    checksum = master.checksum if shard is None and parameter.dtype is not torch.float16 else None
+    low = values.detach().to("cpu", LOW_DTYPES[master.bits])
+    low_bits.offer(parameter, SavedMaster(low, torch.bfloat16, checksum, is_recognisable=checksum is not None))

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from ampstep.compat.frameworks import is_drop_in
 from ampstep.compat.optimizers import with_inner
 from ampstep.compat.torch_internals import takes_hooks
 from ampstep.compat.weak_hook import Registration
@@ -39,7 +40,7 @@ class OutsideCalls:
 
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
         """In the step's own call the weights are their masters. torch's helpers fill the state at a rate of 0."""
-        for group in optimizer.param_groups:
+        for group in () if is_drop_in(optimizer) else optimizer.param_groups:
             is_plain = any(each.dtype in HALF_DTYPES and each.grad is not None for each in group["params"])
             if is_plain and group.get("lr", 0) != 0:
                 raise UnsupportedError(

@@ -49,6 +49,8 @@ class Slot:
     """Where 16-bit gradients are summed in fp32. It outlasts a window, since fresh memory costs page faults."""
     position: int = 0
     """Index into `ParameterSet.in_model_order`."""
+    noise: int = 0
+    """What tells its rounding noise from that of other parameters."""
     storage: Compact | None = None
     """The storage that the user has asked for, if the slot's optimizer can be compact."""
     first_element: int = 0
@@ -112,7 +114,7 @@ def in_shares(slots: Sequence[Slot], least: int = 1) -> list[list[Slot]]:
 
 def keys_of(seed: int, slots: Sequence[Slot]) -> Table:
     """The key of each slot's rounding noise in the update that has this seed."""
-    return shifted(keys_for(seed, [slot.position for slot in slots]), [slot.first_element for slot in slots])
+    return shifted(keys_for(seed, [slot.noise for slot in slots]), [slot.first_element for slot in slots])
 
 
 def sharing_memory(parameters: "ParameterSet", slots: Sequence[Slot]) -> list[list[Slot]]:
@@ -149,7 +151,9 @@ class ParameterSet:
         no_decay: Callable[[str, Tensor], bool] | None,
         find_sources: Callable[[], dict[Tensor, Tensor]] = dict,
         storages: Mapping[Optimizer, Storage] | None = None,
+        keys_noise_by_shape: bool = False,
     ) -> None:
+        self._keys_noise_by_shape = keys_noise_by_shape
         self.optimizers, self.storages = optimizers, storages or {}
         self.model = model
         self.slots: list[Slot] = []
@@ -221,7 +225,9 @@ class ParameterSet:
         self.slots = [slot for slot, _ in placed.values()]
         self.in_model_order = _in_model_order(self.slots, self.model)
         for position, slot in enumerate(self.in_model_order):
-            slot.position = position
+            slot.position = slot.noise = position
+            if self._keys_noise_by_shape:  # Without a model, nothing else is sure to be the same on all replicas.
+                slot.noise = 0 if is_lazy(slot.parameter) else slot.parameter.numel() % 2**20
         self.sources = [slot.in_model for slot in self.slots]
         self.tensors = self.sources + [slot.parameter for slot in self.slots if slot.parameter is not slot.in_model]
         self.groups = groups

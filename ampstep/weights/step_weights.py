@@ -10,7 +10,7 @@ calls `reconcile`, which does all three. An update calls the cheaper `catch_up`,
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -46,6 +46,8 @@ class StepWeights:
         self._wide_state = WideState(parameters, log, self._note_news)
         self.before_change: Callable[[], None] = lambda: None
         """It is called before weights are written, so that FSDP can drop its unsharded copies."""
+        self.around_swap: Callable[[Sequence[Slot], bool], AbstractContextManager[None]] = lambda *_: nullcontext()
+        """A block around the swapping of these slots' masters. It is also told whether that is for the user."""
         self.has_news = False
         """Whether low bits have come from a cast, a load or an earlier step, and there has been no update since."""
         self.has_shared = False
@@ -301,7 +303,7 @@ class StepWeights:
         self.reconcile()
         slots = self._parameters.slots + self._trained_and_frozen()
         try:
-            with self._inside("step.fp32_weights()"), self._swapped_in(slots):
+            with self._inside("step.fp32_weights()"), self._swapped_in(slots, is_for_user=True):
                 self._note_swap()
                 try:
                     yield
@@ -328,16 +330,17 @@ class StepWeights:
 
     @contextmanager
     def _swapped_in(
-        self, slots: Sequence[Slot], workspace: Workspace = _PLAIN, seed: int | None = None
+        self, slots: Sequence[Slot], workspace: Workspace = _PLAIN, seed: int | None = None, is_for_user: bool = False
     ) -> Iterator[None]:
         slots = [slot for slot in slots if slot.master is not None and not slot.master.is_swapped_in]
-        try:
-            swapping.swap_in(slots, workspace)
-            yield
-        finally:
-            swapping.swap_out(slots, workspace, seed)
-            self.forget_casts()
-            self.note_own_writes()
+        with self.around_swap(slots, is_for_user):
+            try:
+                swapping.swap_in(slots, workspace)
+                yield
+            finally:
+                swapping.swap_out(slots, workspace, seed)
+                self.forget_casts()
+                self.note_own_writes()
 
     @contextmanager
     def rounded_for_evaluation(self) -> Iterator[None]:

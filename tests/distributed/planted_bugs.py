@@ -43,7 +43,7 @@ def ddp_sums_over_ranks_in_16_bits(patch):
 
 @planted("test_ddp.py")
 def ddp_buffers_drift_apart(patch):
-    patch.setattr(distributed_internals, "ddp_broadcast_buffers", lambda ddp: None)
+    patch.setattr(distributed_internals, "ddp_broadcast_buffers", lambda ddp, buffers: None)
 
 
 @planted("test_fsdp.py")
@@ -61,13 +61,6 @@ def fsdp_updates_under_stale_unsharded_copies(patch):
 @planted("test_updates.py")
 def fsdp_lets_a_nan_of_weight_0_through(patch):
     patch.setattr(fsdp, "adding_nothing", lambda loss, leaves: contextlib.nullcontext())
-
-
-@planted("test_fsdp_groups.py")
-def fsdp_sees_a_shared_group_once_for_each_module(patch):
-    patch.setattr(
-        distributed_internals, "_fsdp_states", lambda modules: [module._get_fsdp_state() for module in modules]
-    )
 
 
 @planted("test_decisions.py")

@@ -169,10 +169,10 @@ def test_the_stock_trainer_resumes_a_bf16_model_with_our_moments(storage, tmp_pa
     assert stock.state.global_step == 3
 
 
-def test_a_layerwise_optimizer_is_warned_of(tmp_path, caplog):
+def test_a_layerwise_optimizer_is_refused(tmp_path):
     options = {"optimizers": (LayerWiseDummyOptimizer({}), None)}
-    build(AmpStepTrainer, tmp_path, options=options, max_steps=1).train()
-    assert "Leave '_layerwise' out" in caplog.text
+    with pytest.raises(UnsupportedError, match="Leave '_layerwise' out"):
+        build(AmpStepTrainer, tmp_path, options=options, max_steps=1).train()
 
 
 def test_lomo_is_refused(tmp_path):

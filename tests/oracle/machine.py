@@ -177,7 +177,7 @@ def other_engine(engine):
     return fast if engine == "torch" and importlib.util.find_spec(fast.removesuffix("-fused")) else "torch"
 
 
-def explore(mode, engine, runs=DEFAULT_RUNS, seed=0, shrink=True):
+def explore(mode, engine, runs=DEFAULT_RUNS, seed=0, shrink=True, machine=Machine):
     """Raises at a difference from the reference. Otherwise returns counts of what was done."""
     counts = collections.Counter()
     settings = hypothesis.settings(
@@ -189,7 +189,7 @@ def explore(mode, engine, runs=DEFAULT_RUNS, seed=0, shrink=True):
         suppress_health_check=list(HealthCheck),
         phases=[Phase.generate, Phase.shrink] if shrink else [Phase.generate],
     )
-    seeded = hypothesis.seed(f"{mode} {engine} {seed}")(lambda: Machine(mode, engine, counts))
+    seeded = hypothesis.seed(f"{mode} {engine} {seed}")(lambda: machine(mode, engine, counts))
     # Hypothesis mixes in the literals of whatever is imported, so the runs would depend on the tests before them.
     with mock.patch.object(HypothesisProvider, "_maybe_draw_constant", lambda *_, **__: None):
         run_state_machine_as_test(seeded, settings=settings)

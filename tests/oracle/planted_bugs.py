@@ -57,7 +57,7 @@ def missed_unscale(patch):
 
 @planted("fp16-master", "torch")
 def decay_on_a_skip(patch):
-    @around(patch, Pipeline, "conclude")
+    @around(patch, Pipeline, "_conclude")
     def _(conclude, pipeline, step, decision):
         parameters = step._inner.parameters
         if decision.reason and (rates := pipeline.updater._decay.rates(parameters.groups)):
@@ -120,7 +120,7 @@ def sums_not_rescaled_for_a_larger_weight(patch):
 
 @planted("fp16", "torch")
 def scheduler_moves_on_a_skip(patch):
-    @around(patch, Pipeline, "conclude")
+    @around(patch, Pipeline, "_conclude")
     def _(conclude, pipeline, step, decision):
         if decision.reason:
             pipeline.schedulers.advance(step.updates + 1)

@@ -38,6 +38,8 @@ def action(method):
 
 
 class Run:
+    subject_class = Subject
+
     def __init__(self, recipe, engine, counts):
         self.recipe = recipe
         self.counts = counts
@@ -62,7 +64,7 @@ class Run:
                     initial = np.full(self.shapes[name], spec.initial_sum)
                     self.reference.weights[name].state = {"step": 0.0, "sum": initial}
         values = {name: weight.value for name, weight in self.reference.weights.items()}
-        self.subject = Subject(recipe, self._serving(engine), values, self.frozen)
+        self.subject = self.subject_class(recipe, self._serving(engine), values, self.frozen)
         self.compare(updated=False)
 
     @property

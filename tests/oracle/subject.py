@@ -100,7 +100,7 @@ class Subject:
             flags = FLAGS.get(spec.implementation, {})
             if spec.initial_sum:
                 flags = {**flags, "initial_accumulator_value": spec.initial_sum}
-            optimizer = getattr(torch.optim, spec.kind)(groups, **flags)
+            optimizer = self._optimizer(spec.kind, groups, flags)
             self.groups += [(optimizer, index) for index in range(len(groups))]
             self.owner.update({name: optimizer for names, _ in spec.groups for name in names})
             self.optimizers.append(optimizer)
@@ -112,7 +112,16 @@ class Subject:
 
         self.ema = EMA(EMA_DECAY) if "ema" in recipe.hooks else None
         self.loss_scale = self._loss_scale()
-        self.step = OptimizerStep(
+        self.step = self._step(schedulers)
+        for group in () if add_before_step else added_groups:
+            self.add_group(*group)
+
+    def _optimizer(self, kind, groups, flags):
+        return getattr(torch.optim, kind)(groups, **flags)
+
+    def _step(self, schedulers):
+        recipe = self.recipe
+        return OptimizerStep(
             self.optimizers if len(self.optimizers) > 1 else self.optimizers[0],
             self.model,
             precision=recipe.mode,
@@ -125,12 +134,10 @@ class Subject:
             on_nonfinite=recipe.on_nonfinite,
             max_consecutive_skips=recipe.max_consecutive_skips,
             on_stray_grad=recipe.on_stray_grad,
-            engine=engine,
+            engine=self.engine,
             storage=self.storage,
             **self._clip(),
         )
-        for group in () if add_before_step else added_groups:
-            self.add_group(*group)
 
     @functools.cached_property
     def second_step(self):

@@ -37,8 +37,8 @@ def prepare_step(
         raise TypeError(f"prepare_step's first argument must be the Accelerator, got {type(accelerator).__name__}.")
     if "load_kwargs" not in inspect.signature(type(accelerator).load_state).parameters:
         raise UnsupportedError(
-            "prepare_step needs Accelerate 1.8 or later. Upgrade it, or build a plain OptimizerStep, whose masters "
-            "are saved with the optimizer."
+            "prepare_step needs Accelerate 1.8 or later. Upgrade it, or use ampstep.optim or a plain OptimizerStep, "
+            "whose masters are saved with the optimizer."
         )
     optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
     frameworks.refuse_unsupported(optimizers, model)
