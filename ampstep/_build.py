@@ -27,7 +27,7 @@ from ampstep.distributed.base import Common, Ranks
 from ampstep.distributed.detect import Wrappers, ranks_of_a_loop
 from ampstep.distributed.totals import TotalsTable
 from ampstep.engines.choice import ENGINES
-from ampstep.engines.compact_optimizers import checked_storages
+from ampstep.engines.compact_optimizers import check_offload, checked_storages
 from ampstep.engines.selection import Engines
 from ampstep.engines.state_formats import StateFormats
 from ampstep.errors import UnsupportedError
@@ -51,6 +51,7 @@ from ampstep.policies.skipping import SkipPolicy
 from ampstep.policies.stray_gradients import StrayGradients
 from ampstep.storage.compact import parse_storage
 from ampstep.storage.salt import Salt
+from ampstep.tensors.offload import check_device
 from ampstep.tensors.precision import Precision, parse_precision, resolve_precision
 from ampstep.update.agreement import Agreement, as_setting
 from ampstep.update.closures import checked_reevaluation
@@ -147,7 +148,9 @@ def build(
     if under_apex:
         veto = "apex runs the optimizer"
     storage = parse_storage(storage)
-    storages = checked_storages(storage, optimizers, "Hogwild's workers write to the same weights" if pairs else veto)
+    why_not_moved = "Hogwild's workers write to the same weights" if pairs else veto
+    storages = checked_storages(storage, optimizers, why_not_moved)
+    check_offload(offload, optimizers, why_not_moved)
     scale: Scale
     if under_apex:
         apex.check_options(optimizers, loss_scale, engine, shared=shared_model is not None)
@@ -155,7 +158,9 @@ def build(
         parameters = ParameterSet(optimizers, model, no_decay, partial(apex.model_weights, optimizers))
         mode, scale = Precision.APEX, ApexScale(parameters)
     else:
-        parameters = ParameterSet(optimizers, model, no_decay, pairs.copy, storages, is_for_loop)
+        parameters = ParameterSet(optimizers, model, no_decay, pairs.copy, storages, is_for_loop, offload)
+        for device in {torch_internals.local(each).device for each in parameters.sources if offload}:
+            check_device(device)
         if shared_model is not None:
             hogwild.check_pairs(parameters, pairs)
         mode = requested if is_copy and requested else _resolve(requested, parameters, expects_fp16=expects_fp16)
@@ -178,7 +183,9 @@ def build(
         each.is_under_a_step = True
         torch_internals.move_step_hooks(each, each.plain)
     salt = Salt(parameters)
-    compact_sums = CompactSums(engines, partial(_seed_for_sums, salt, skips), log) if storages else None
+    compact_sums = (
+        CompactSums(engines, partial(_seed_for_sums, salt, skips), log) if storages or offload == "all" else None
+    )
     accumulator = Accumulator(parameters, engines, compact_sums)
     weights = (ApexWeights if mode is Precision.APEX else StepWeights)(parameters, engines, mode, log)
     meter = NormMeter(engines.measure, clipper.norm_type, clipper.complex_as_pairs)

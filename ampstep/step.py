@@ -108,6 +108,8 @@ class OptimizerStep:
             `BackwardError`. `"warn"` drops it and says so once, and `"drop"` is silent.
         storage: A `Compact`, or its arguments as a string such as `"24/8/8"`, for smaller masters, optimizer state and
             gradients. Or `fn(name, parameter)`, which returns one of these or `None`. `None` keeps all in fp32.
+        offload: `"state"` keeps the masters and the optimizer's state in the host's memory, and `"all"` the sums of
+            the gradients too. The weights stay on the GPU, and no result changes.
     """
 
     @outside_inference_mode
@@ -133,6 +135,7 @@ class OptimizerStep:
         engine: str = "auto",
         on_stray_grad: Literal["warn", "drop", "raise"] = "raise",
         storage: Compact | str | StorageFunction | None = None,
+        offload: Literal["state", "all"] | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         given["reevaluate"] = None if reevaluate is None else flag("reevaluate", reevaluate)
@@ -454,14 +457,15 @@ class OptimizerStep:
         )
 
     def __str__(self) -> str:
-        """Adds the bytes that are stored for weights, masters, state and gradients."""
+        """Adds the bytes that are stored for weights, masters, state and gradients, and the expected peak."""
         inner = self._inner
         if not inner.state.busy:
             with suppress(Exception):  # Groups that cannot be served are refused by the next call.
                 inner.parameters.refresh()
         # DDP's gradients travel in fp32, and stay so.
         is_summed = self.accumulation_steps != 1 or (inner.ranks.size > 1 and not inner.parameters.any_sharded)
-        return f"{self!r}\n{MemoryReport(inner.parameters, inner.pipeline.updater.formats_of_state, is_summed)}"
+        kinds = inner.pipeline.updater.formats_of_state
+        return f"{self!r}\n{MemoryReport(inner.parameters, kinds, is_summed, inner.ranks, self.engine)}"
 
     def __parts__(self) -> StepParts:
         """What the ready-made hooks can see. The special name keeps this out of the public interface."""

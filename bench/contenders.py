@@ -14,8 +14,8 @@ SCALE = 1024.0
 BF16_STEP = 2.0**-12  # At the largest of the weights.
 
 MODES = ["fp32", "fp16", "bf16", "fp16-master", "bf16-master"]
-FORMATS = ["32/32", "32/16", "16/16", "24/8", "32/16/16", "24/8/8", "16/8/8"]
-OTHER_OPTIMIZERS = {"Muon": "24/8/8", "Adafactor": "24/32/8"}
+FORMATS = ["32/32", "32/16", "16/16", "24/8", "32/16/16", "24/8/8", "24/4/8", "16/8/8"]
+OTHER_OPTIMIZERS = {"Muon": "24/16/8", "Adafactor": "24/32/8"}
 BASELINE = "GradScaler + fused AdamW"
 DROP_IN = "ampstep.optim.AdamW, 24/8"
 
@@ -44,9 +44,12 @@ class Ampstep(Contender):
         if "/" in mode:
             mode, options["storage"] = "bf16-master", parse_compact(mode)
             self.weight_error = {32: 1e-6, 24: 2e-6, 16: BF16_STEP}[options["storage"].master_bits]
-            self.moment_error = {32: 0.03, 16: 0.04, 8: 0.16}[options["storage"].state_bits]
-            # The smallest gradient has the 8-bit code 16, whose neighbours are an eighth away, and is rounded twice.
-            self.moment_error += {32: 0, 16: 0.01, 8: 0.2}[options["storage"].grad_bits]
+            self.moment_error = {32: 0.03, 16: 0.04, 8: 0.16, 4: None}[options["storage"].state_bits]
+            if self.moment_error is None:  # The weights pay for the first moment's 3 bits, by up to half a step.
+                self.weight_error, self.first_moments = 0.5 * ADAMW["lr"], lambda: None
+            else:
+                # The smallest gradient has the 8-bit code 16, an eighth from its neighbours, and is rounded twice.
+                self.moment_error += {32: 0, 16: 0.01, 8: 0.2}[options["storage"].grad_bits]
         self.mode, self.engine, self.options = mode, engine, options
         self.dtype = {"fp16-master": torch.float16, "bf16-master": torch.bfloat16}.get(mode, torch.float32)
 

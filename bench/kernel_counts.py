@@ -36,6 +36,7 @@ STORAGES = {
     "16/16": Variant(_ADAMW, BF16, BF16, 16, 16),
     "24/8": Variant(_ADAMW, BF16, BF16, 24, 8),
     "24/8/8": Variant(_ADAMW, SQUARED8, BF16, 24, 8),
+    "24/4/8": Variant(_ADAMW._replace(may_pair=True), SQUARED8, BF16, 24, 4),
 }
 
 
@@ -47,6 +48,8 @@ class Counts(NamedTuple):
 
 
 def is_within_limits(name, found):
+    if name.startswith("24/4"):
+        return found.registers <= 96 and not found.spilled_bytes
     if name.startswith("24/8"):
         return found.registers <= 96 and not found.spilled_bytes and found.instructions < 121
     return found.registers <= 64 and not found.spilled_bytes

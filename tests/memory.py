@@ -2,8 +2,10 @@
 
 import gc
 import weakref
+from unittest import mock
 
 import torch
+from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -21,11 +23,27 @@ class Alive(TorchDispatchMode):
 
     def __enter__(self):
         gc.collect()  # An earlier test's step would move its masters to the host meanwhile, and those would count.
+        resize = torch.UntypedStorage.resize_
+
+        def resized(storage, size):  # FSDP frees and allocates its gathered weights in this way.
+            if storage._cdata in self.sizes:
+                self.total += size - self.sizes[storage._cdata]
+                self.sizes[storage._cdata] = size
+            return resize(storage, size)
+
+        self._patch = mock.patch.object(torch.UntypedStorage, "resize_", resized)
+        self._patch.start()
         return super().__enter__()
 
+    def __exit__(self, *error):
+        self._patch.stop()
+        return super().__exit__(*error)
+
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
         result = function(*args, **(kwargs or {}))
-        for storage in (each.untyped_storage() for each in tree_leaves(result) if isinstance(each, torch.Tensor)):
+        for storage in (each.untyped_storage() for each in tree_leaves(result) if _has_memory(each)):
             if storage._cdata not in self.sizes and self._counts(storage):
                 self.sizes[storage._cdata] = storage.nbytes()
                 self.total += storage.nbytes()
@@ -45,6 +63,10 @@ class Alive(TorchDispatchMode):
         """The peak since the last call."""
         peak, self.peak = self.peak, self.total
         return peak / self.parameters
+
+
+def _has_memory(value):
+    return isinstance(value, torch.Tensor) and not (isinstance(value, DTensor) or value.is_meta or value.is_sparse)
 
 
 def _is_in_a_file(storage):

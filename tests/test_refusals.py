@@ -161,3 +161,16 @@ def test_a_bad_call_leaves_the_window_as_it_was(call, error, says):
     with pytest.raises(error, match=says):
         call(step, gradient(p, 100))
     assert step(gradient(p, 3)).updated and p.item() == -2
+
+
+@pytest.mark.parametrize(
+    ("kind", "where", "text"),
+    [
+        (torch.optim.LBFGS, "all", "offload='all' cannot serve: the optimizer re-evaluates"),
+        (type("Mine", (torch.optim.SGD,), {}), "state", "offload='state' cannot serve: .*Mine is not among"),
+        (torch.optim.SGD, True, "offload must be"),
+    ],
+)
+def test_offload_that_cannot_serve(kind, where, text):
+    with pytest.raises(ValueError, match=text):
+        OptimizerStep(kind(nn.Linear(2, 2).parameters()), offload=where)

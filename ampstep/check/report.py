@@ -48,6 +48,8 @@ class Report:
     results: list[Row] = field(default_factory=list)
     checked: list[str] = field(default_factory=list)
     """The engines that ran. `passed` speaks of these alone."""
+    offload_seconds: float | None = None
+    """What `timing.cost_of_offload` has found, on a GPU."""
     passed: bool = False
 
 
@@ -84,6 +86,9 @@ def run(device: torch.device, progress: Callable[[int, int, str], None]) -> Repo
                     if not row.failures:
                         with _noting_failure(row.failures, "timing", passes=torch.OutOfMemoryError):
                             row.speedup[name] = timing.speedup(Setup(device, row.engine, row.mode), baseline)
+        if device.type == "cuda":
+            with _noting_failure(report.left_out, "offload"):
+                report.offload_seconds = timing.cost_of_offload(device)
         # The first choice of "auto" may fail a trial that runs only at the first update.
         with _noting_failure(report.left_out, "the trial of the default engine"):
             default(parameter.sum())
@@ -160,6 +165,8 @@ def table(report: Report) -> str:
         engine = row.engine + "*" * (row.engine == report.default_engine)
         lines.append("  ".join([f"{engine:<12}", f"{row.mode:<11}", "WRONG " if row.failures else "right ", *cells]))
     lines += ["", _LEGEND]
+    if (seconds := report.offload_seconds) is not None:
+        lines.append(f'offload="all" with "24/8/8" adds {seconds:.2f} s to a window of 8, per billion parameters.')
     lines += [f"Left out: {name}: {why}." for name, why in report.left_out.items()]
     for row in report.results:
         lines += [

@@ -14,6 +14,7 @@ from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop
 from ampstep import Compact, UnsupportedError
 from ampstep.check.trial import MakeOptimizer, Setup, Slopes, Trial, require
 from ampstep.engines.torch_fused.blocks import CAPACITY
+from ampstep.tensors.offload import check_device
 
 _SHAPES = [(33, 7), (129,), (4, 4)]
 
@@ -125,6 +126,19 @@ def compact_storage(setup: Setup) -> None:
             resume(compact)
 
 
+def paired_moments(setup: Setup) -> None:
+    """With a steady gradient, Adam moves each weight by its rate at every update."""
+    model = Slopes([each * 0 for each in _weights(setup, [(150_001,)])])
+    step = replace(setup, storage=Compact(32, 4)).step(Adam(model.parameters(), lr=1e-3), model, 1e9)
+    slopes = torch.randint_like(model.weights[0], 16, 64).float() / 64
+    for _ in range(8):
+        step(model(slopes))
+        require(step.flush().updated, "a finite window was skipped")
+    with step.fp32_weights():
+        pace = float(model.weights[0].detach().mean()) / -8e-3
+    require(0.85 < pace < 1.15, f"with 4-bit moments the weights moved at {pace:.2f} of Adam's pace")
+
+
 def compact_gradients(setup: Setup) -> None:
     """With SGD at a rate of 1 and from weights of 0, the masters show the gradient that the step has used."""
     for bits, rounding in ((16, 2.0**-7), (8, 2.0**-5)):
@@ -142,6 +156,31 @@ def compact_gradients(setup: Setup) -> None:
         with model.weights[0].register_hook(partial(_poisoned, math.inf)):
             step(model(*slopes[0]))
         require(step.flush().skipped, f"an infinity was lost in a sum of {bits} bits")
+
+
+def offload(setup: Setup) -> None:
+    """Trains with and without offload, which must give the same bits."""
+    if why_no_offload(setup.device):
+        return
+    weights, ends = _weights(setup, [*_SHAPES, (150_001,)]), []
+    for where in (None, "all"):
+        storage = Compact(24, 8, 8) if setup.mode == "bf16-master" else None
+        trial = Trial(replace(setup, storage=storage, offload=where), [each.clone() for each in weights], _adamw)
+        torch.manual_seed(0)
+        for _ in range(2):
+            trial.feed(trial.draw())
+            trial.feed(trial.draw())
+            require(trial.step.flush().updated, "a finite window was skipped")
+        ends.append(trial.bits())
+    require(all(map(torch.equal, *ends)), "offload has changed the result")
+
+
+def why_no_offload(device: torch.device) -> str | None:
+    try:
+        check_device(device)
+    except UnsupportedError as error:
+        return str(error).removesuffix(".")
+    return None
 
 
 def a_side_stream(setup: Setup) -> None:
@@ -170,5 +209,5 @@ def a_graphed_model(setup: Setup) -> None:
 
 def scenarios_for(device: torch.device) -> list[Callable[[Setup], None]]:
     everywhere = [sizes_and_alignments, a_long_tensor, other_optimizers, accumulation, skips, edited_weights, resume]
-    compact = [compact_storage, compact_gradients]
-    return [*everywhere, *compact, *([a_side_stream, a_graphed_model] if device.type == "cuda" else [])]
+    compact = [compact_storage, paired_moments, compact_gradients]
+    return [*everywhere, *compact, *([offload, a_side_stream, a_graphed_model] if device.type == "cuda" else [])]

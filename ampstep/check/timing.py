@@ -1,13 +1,16 @@
 """Timing the update of a default AdamW with clipping, against `GradScaler` + `clip_grad_norm_` + fused AdamW."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.optim import AdamW
 
+from ampstep import Compact, OptimizerStep
 from ampstep.check.trial import Setup, Slopes, require
 
 Shapes = Sequence[tuple[int, ...]]
@@ -61,6 +64,24 @@ def speedup(setup: Setup, baseline: Baseline) -> float:
         ours.append(_timed(step.flush, setup.device))
     require(step.skips == 0, "a timed update was skipped")
     return statistics.median(theirs[_WARM_UP:]) / statistics.median(ours[_WARM_UP:])
+
+
+def cost_of_offload(device: torch.device) -> float:
+    """The seconds that `offload="all"` adds to a window of 8 under `"24/8/8"`, for each billion parameters."""
+    shapes, medians = sets_for(device)["large"], []
+    for where in (None, "all"):
+        setup = Setup(device, "auto", "bf16-master", Compact(24, 8, 8), where)
+        model, loss = _workload(shapes, device, setup.dtype)
+        step = setup.step(AdamW(model.parameters()), model, max_norm=1.0)
+        times = [_timed(partial(_window_of_8, step, loss), device) for _ in range(_WARM_UP + _ROUNDS)]
+        medians.append(statistics.median(times[_WARM_UP:]))
+    return (medians[1] - medians[0]) * 1e9 / sum(map(math.prod, shapes))
+
+
+def _window_of_8(step: OptimizerStep, loss: Tensor) -> None:
+    for _ in range(8):
+        step(loss, retain_graph=True)
+    require(step.flush().updated, "a timed update was skipped")
 
 
 def _timed(action: Callable[[], object], device: torch.device) -> float:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,7 @@ class Setup:
     engine: str
     mode: str
     storage: Compact | None = None
+    offload: Literal["state", "all"] | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -45,6 +46,7 @@ class Setup:
             accumulation_steps=None,
             max_grad_norm=max_norm,
             storage=self.storage,
+            offload=self.offload,
         )
 
 

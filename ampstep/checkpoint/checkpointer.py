@@ -30,7 +30,8 @@ class Checkpointer:
         for section in (*self._sections, self._stateful):
             section.save(draft)
         draft.run["tied"] = tied_names(self._parameters.model)
-        version = VERSION if "frozen" in draft.run else 3  # An earlier release can read all that version 3 holds.
+        # An earlier release can read all that version 3 holds.
+        version = VERSION if "frozen" in draft.run or "has_pairs" in draft.run else 3
         return without_empty({"version": version, "run": seal(draft.run, "run", self._log), **draft.state})
 
     def load(self, state: Mapping[str, Any], strict: bool, has_optimizer_state: bool) -> None:

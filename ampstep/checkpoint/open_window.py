@@ -14,9 +14,10 @@ from ampstep.compat.torch_internals import local
 from ampstep.distributed.base import Ranks
 from ampstep.gradients.compact_sums import kind_of_sum
 from ampstep.gradients.window import Window
-from ampstep.storage.sums import decoded, from_parts, is_coded, parts_of
+from ampstep.storage.sums import decoded, from_parts, is_coded, parts_of, placed_sum
 from ampstep.tensors.devices import widest_float
 from ampstep.tensors.layout import flattened, same_order
+from ampstep.tensors.offload import empty_like
 from ampstep.tensors.precision import Precision, at_least_fp32
 from ampstep.tensors.tables import KINDS
 from ampstep.update.micro_batches import MicroBatches
@@ -131,7 +132,7 @@ def _restore_compact(window: Window, slot: Slot, saved: Mapping[str, Any], name:
         window.roundings[slot] = saved["roundings"]
     else:
         total = torch.empty_like(source, dtype=at_least_fp32(source.dtype)).copy_(decoded(total))
-    window.sums[slot] = total
+    window.sums[slot] = placed_sum(total, slot.sum_host)
     window.editable.add(slot)
 
 
@@ -162,5 +163,5 @@ def _restored(saved: Mapping[str, Any], names: Mapping[Slot, str]) -> Window:
         if total.is_sparse:
             window.sums[slots[name]] = total.to(source.device, dtype, copy=True)
         else:
-            window.sums[slots[name]] = torch.empty_like(source, dtype=dtype).copy_(total)
+            window.sums[slots[name]] = empty_like(source, dtype, slots[name].sum_host).copy_(total)
     return window

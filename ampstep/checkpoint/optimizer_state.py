@@ -6,7 +6,7 @@ replaces the dicts that wrappers such as SAM share with their inner optimizer.
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from ampstep.compat.dcp_template import as_template
 from ampstep.compat.optimizers import needs_closure, state_holders
 from ampstep.compat.torch_internals import local
 from ampstep.engines.state_formats import StateFormats
-from ampstep.storage.moments import DTYPES, Moment
+from ampstep.storage.moments import PAIR, Moment, dtype_of
 from ampstep.tensors.precision import at_least_fp32
 from ampstep.tensors.tables import FP32
 from ampstep.weights.optimizer_files import EXTRAS, without_masters
@@ -192,7 +192,7 @@ def _save_states(parameters: ParameterSet, compact: StateFormats, draft: Draft, 
     for slot, level, holder, group in _entries(parameters):
         state = holder.state.get(slot.parameter) or {}
         kinds = compact.kinds(slot) if slot.storage else {}
-        state, scales, copies = moments.to_save(state, slot, kinds)
+        state, scales, copies, paired = moments.to_save(state, slot, kinds)
         sealed = holder in opaque and not slot.sharded
         shaped = {k: v for k, v in state.items() if not sealed and has_shape_of(v, slot.parameter, k)}
         rest = {
@@ -203,15 +203,23 @@ def _save_states(parameters: ParameterSet, compact: StateFormats, draft: Draft, 
         }
         if scales:
             rest["scales"] = scales
+        if paired:
+            rest["paired"], draft.run["has_pairs"] = paired, True
         if state or sealed or not slot.in_model.requires_grad:
             offered = {
                 key: value if key in copies and local(value).is_cpu else draft.on_cpu(value)
                 for key, value in shaped.items()
+                if key not in paired[1:]
             }
+            offered |= {key: offered[first] for first, key in pairwise(paired)}  # `torch.save` writes it once.
         else:
-            offered = probe.placeholders(holder, group, slot, {key: DTYPES[kind] for key, kind in kinds.items()})
+            offered = probe.placeholders(holder, group, slot, {key: dtype_of(kind) for key, kind in kinds.items()})
         if draft.is_fresh:
-            offered |= {key: as_template(offered[key]) for key in kinds if key in offered}
+            offered |= {
+                key: as_template(offered[key].clone() if key in paired else offered[key])
+                for key in kinds
+                if key in offered
+            }
         key = _key(slot.name, level)
         saved[key] = without_empty({"tensors": offered, "rest": seal(rest, f"optimizer_state.{key}", log)})
     return saved
@@ -293,7 +301,8 @@ def _load_entry(
     scales = rest.get("scales", {})
     for key in rest["order"]:
         if key in scales or (key in shaped and key in kinds and shaped[key].dtype is torch.float32):
-            moment = moments.loaded(shaped[key], scales.get(key), rest["dtypes"][key], slot, kinds.get(key, FP32))
+            part = PAIR[key] if key in rest.get("paired", ()) else 0
+            moment = moments.loaded(shaped[key], scales.get(key), rest["dtypes"][key], slot, kinds.get(key, FP32), part)
             (moment if key in kinds else Moment(moment.values.to(slot.exact_dtype))).put(new, key, slot)
             continue
         if key in shaped and type(local(shaped[key])) is not Tensor:

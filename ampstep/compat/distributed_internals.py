@@ -54,14 +54,36 @@ def ddp_forget_forward(ddp: DistributedDataParallel) -> None:
     ddp.reducer._reset_state()
 
 
-def ddp_restart_static_graph(ddp: Any) -> None:
-    """Gives DDP a new reducer. The old one took many backward passes for its first, and would wait for as many."""
-    build = getattr(ddp, "_build_params_for_reducer", None) or ddp._build_parameters_for_reducer
-    parameters, sparse = build()
+def ddp_free_buckets(ddp: Any) -> None:
+    """Gives DDP a reducer that has nothing to reduce. Its own holds a copy of all gradients from the start."""
+    vars(ddp).pop("_pre_forward", None)
     ddp._remove_autograd_hooks()
-    ddp._ddp_init_helper(parameters, sparse, ddp._build_debug_param_to_name_mapping(parameters), True)
-    ddp.static_graph = False
-    ddp._set_static_graph()
+    nothing = nn.Parameter(torch.zeros(1, device=next(ddp.module.parameters()).device))
+    ddp._ddp_init_helper([nothing], [False], {}, False)
+
+
+class DdpRestart:
+    """Gives DDP a working reducer again as its next forward pass begins. Most often the run is over before that."""
+
+    def __init__(self, ddp: Any) -> None:
+        self._ddp, vars(ddp)["_pre_forward"] = weakref.ref(ddp), self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        ddp: Any = self._ddp()
+        del ddp._pre_forward
+        build = getattr(ddp, "_build_params_for_reducer", None) or ddp._build_parameters_for_reducer
+        (parameters, sparse), is_static, hooks = build(), ddp.static_graph, list(ddp._comm_hooks)
+        ddp._ddp_init_helper(parameters, sparse, ddp._build_debug_param_to_name_mapping(parameters), is_static)
+        if is_static:
+            ddp.static_graph = False
+            ddp._set_static_graph()
+        ddp._comm_hooks.clear()
+        for hook, state in hooks:
+            ddp.register_comm_hook(state, hook)
+        return ddp._pre_forward(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[type, tuple[object]]:
+        return DdpRestart, (self._ddp(),)
 
 
 def ddp_after_join(ddp: Any, function: Callable[[Any, int], None]) -> None:

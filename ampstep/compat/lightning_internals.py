@@ -5,18 +5,32 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+import lightning
+from lightning.pytorch import Callback, Trainer, callbacks
+from lightning.pytorch.callbacks import StochasticWeightAveraging
 
 # Lightning's own plugins call hooks through these two, which let a hook use `self.log`.
 from lightning.pytorch.trainer.call import _call_callback_hooks as call_callback_hooks
 from lightning.pytorch.trainer.call import _call_lightning_module_hook as call_module_hook
 from torch import nn
+from torch.torch_version import TorchVersion
+
+from ampstep.errors import UnsupportedError
 
 __all__ = ["call_callback_hooks", "call_module_hook"]
 
+WeightAveraging: Any = getattr(callbacks, "WeightAveraging", type("Absent", (), {}))
+"""It came with Lightning 2.6."""
 SWAP_MODELS, COPY_AVERAGE = "_swap_models", "_copy_average_to_current"
 """The methods with which `WeightAveraging` writes to the model."""
+
+
+def check_version() -> None:
+    if TorchVersion(lightning.__version__) < "2.4":
+        raise UnsupportedError(
+            f"AmpStepPrecision needs Lightning 2.4 or later, and this is {lightning.__version__}. Upgrade it, or "
+            "return an optimizer of ampstep.optim from configure_optimizers."
+        )
 
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:

@@ -77,7 +77,27 @@ def memory_users(tensor: Tensor) -> tuple[int, int]:
     if (count := getattr(torch._C, "_storage_Use_Count", None)) is None:  # Before 2.9, only builds for CUDA have it.
         return storage._cdata, sys.maxsize
     # One user is `storage` itself. Memory that cannot be resized belongs to someone else, such as numpy.
-    return storage._cdata, count(storage._cdata) - 1 + (not storage.resizable())
+    return storage._cdata, count(storage._cdata) - 1 + (not storage.resizable() and not hasattr(storage, _OWNER))
+
+
+_OWNER = "_ampstep_owner"
+
+
+def bytes_at(address: int, size: int, device: torch.device, owner: object) -> Tensor:
+    """A tensor on memory that `owner` holds. torch keeps a storage's attributes for as long as any tensor has it."""
+    storage = torch._C._construct_storage_from_data_pointer(address, device, size)
+    setattr(storage, _OWNER, owner)
+    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
+
+
+def owner_of(tensor: Tensor) -> Any:
+    """The `owner` that `bytes_at` was given for the tensor's memory, or `None`."""
+    has_memory = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    return getattr(tensor.untyped_storage(), _OWNER, None) if has_memory else None
+
+
+def cuda_runtime() -> Any:
+    return torch.cuda.cudart()
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -34,6 +34,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", help="cpu, cuda, cuda:1 and so on (cuda if there is one)")
     add("--engine", choices=ENGINES, default="auto", help="(%(default)s)")
     add("--compact", type=_storage, metavar="M/S/G", help="bits of masters, state and gradients, as in 24/8/8 (fp32)")
+    add(
+        "--offload",
+        nargs="?",
+        const="all",
+        choices=("state", "all"),
+        help="what a GPU leaves in the host's memory (all)",
+    )
     add("--seed", type=int, default=0, help="(%(default)s)")
     add("--json", action="store_true", help="print only a JSON list, with one object per mode")
     add("--plot", type=Path, metavar="FILE", help="draw every mode's curves into a .png, .svg or .pdf file")

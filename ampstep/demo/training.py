@@ -60,6 +60,7 @@ def train(
         hooks=[history],
         engine=options.engine,
         storage=options.compact,
+        offload=options.offload,
     )
 
     losses, seconds = [], []

@@ -1,8 +1,7 @@
 """The bytes that a step's run stores on this rank, for `print(step)`. What does not exist yet is foreseen."""
 
 import math
-from collections.abc import Callable, Iterable
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -10,12 +9,15 @@ from torch.nn.parameter import is_lazy
 
 from ampstep.compat.optimizers import state_holders
 from ampstep.compat.torch_internals import local, stored_bytes
+from ampstep.diagnostics import peak
+from ampstep.distributed.base import Ranks
 from ampstep.engines.rules import RULE_OF
 from ampstep.gradients.compact_sums import kind_of_sum
 from ampstep.storage.optimizers import narrowable
 from ampstep.storage.packs import blocks_in
+from ampstep.tensors.batches import LARGE
 from ampstep.tensors.precision import HALF_DTYPES, at_least_fp32
-from ampstep.tensors.tables import BF16, FP32, NONE
+from ampstep.tensors.tables import BF16, FP32, NONE, PAIRED_SECOND
 from ampstep.weights.parameters import ParameterSet, Slot
 from ampstep.weights.saved_master import WHOLE
 from ampstep.weights.state_probe import trial_state
@@ -27,9 +29,17 @@ _LONG_SIDE = 32
 class MemoryReport:
     """`kinds` gives the formats of a slot's moments. `is_summed` is false if a window keeps one plain gradient."""
 
-    def __init__(self, parameters: ParameterSet, kinds: Callable[[Slot], dict[str, int]], is_summed: bool) -> None:
+    def __init__(
+        self,
+        parameters: ParameterSet,
+        kinds: Callable[[Slot], dict[str, int]],
+        is_summed: bool,
+        ranks: Ranks,
+        engine: str,
+    ) -> None:
         self._parameters, self._kinds, self._is_summed = parameters, kinds, is_summed
-        self._trial_state = cache(self._try_out)
+        self._ranks, self._engine = ranks, engine
+        self._tried: dict[object, dict[str, Tensor] | None] = {}
 
     def __str__(self) -> str:
         slots = [slot for slot in self._parameters.slots if not is_lazy(slot.in_model)]
@@ -46,12 +56,34 @@ class MemoryReport:
         rows["total"] = None if None in states else sum(filter(None, rows.values()))
         count = sum(map(_size, trained))
         lines = [f"Stored for {count:,} trained parameters{' on this rank' * self._parameters.any_sharded}:"]
-        for name, total in rows.items():
-            known = "" if total is None else f"{total / max(count, 1):6.2f} bytes each {total:>18,} bytes"
-            lines.append(f"  {name:<9} {known or '  not known until the optimizer has made its state'}")
+        lines += _lines(rows, count)
         if others := sum(map(stored_bytes, idle)):
             lines.append(f"Weights that this step does not train take {others:,} bytes more.")
+        if trained and (total := rows["total"]) is not None:
+            on_host = sum(self._offloaded(slot, state or 0) for slot, state in zip(slots, states, strict=True))
+            peaks = {
+                "device": total + others - on_host + self._passing(trained),
+                **({"host": on_host} if on_host else {}),
+            }
+            lines += ["Expected peak, without activations:", *_lines(peaks, count)]
         return "\n".join(lines)
+
+    def _offloaded(self, slot: Slot, state: int) -> int:
+        if slot.state_host is None or local(slot.in_model).is_cpu:
+            return 0
+        has_sum = slot.sum_host is not None and slot.in_model.requires_grad and slot.in_model.numel() >= LARGE
+        return _master(slot) + state + self._gradient(slot) * has_sum
+
+    def _passing(self, trained: list[Slot]) -> int:
+        def is_added(slot: Slot) -> bool:
+            is_offloaded = slot.sum_host is not None and not local(slot.in_model).is_cpu
+            return self._is_summed or is_offloaded or kind_of_sum(slot) != NONE
+
+        peaks = [peak.in_backward(self._parameters, trained, self._ranks, is_added)]
+        for optimizer in self._parameters.optimizers:
+            if own := [slot for slot in trained if self._parameters.owners[slot.group] is optimizer]:
+                peaks.append(peak.in_update(optimizer, own, self._engine, self._kinds, self._is_summed))
+        return max(peaks)
 
     def _gradient(self, slot: Slot) -> int:
         if (kind := kind_of_sum(slot)) != NONE:
@@ -77,7 +109,7 @@ class MemoryReport:
         sides = dict(enumerate(long_sides, _LONG_SIDE))
         small = {side: short for short, side in sides.items()}
         dtype = at_least_fp32(_weight_dtype(slot))
-        if (state := self._trial_state(slot.group, tuple(small.get(side, side) for side in shape), dtype)) is None:
+        if (state := self._try_out(slot.group, tuple(small.get(side, side) for side in shape), dtype)) is None:
             return None
         total = 0
         for key, value in state.items():
@@ -86,7 +118,15 @@ class MemoryReport:
         return total
 
     def _try_out(self, group: int, shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, Tensor] | None:
-        return trial_state(self._parameters.owners[group], self._parameters.groups[group], shape, dtype)
+        if (key := (group, shape, dtype)) not in self._tried:
+            self._tried[key] = trial_state(self._parameters.owners[group], self._parameters.groups[group], shape, dtype)
+        return self._tried[key]
+
+
+def _lines(rows: Mapping[str, int | None], count: int) -> Iterator[str]:
+    for name, total in rows.items():
+        known = "" if total is None else f"{total / max(count, 1):6.2f} bytes each {total:>18,} bytes"
+        yield f"  {name:<9} {known or '  not known until the optimizer has made its state'}"
 
 
 def _size(slot: Slot) -> int:
@@ -110,7 +150,7 @@ def _master(slot: Slot) -> int:
 
 
 def _bytes_in(kind: int, size: int) -> int:
-    return {FP32: 4 * size, BF16: 2 * size}.get(kind, size + 2 * blocks_in(size))
+    return {FP32: 4 * size, BF16: 2 * size, PAIRED_SECOND: 0}.get(kind, size + 2 * blocks_in(size))
 
 
 def _bytes_of(values: Iterable[object]) -> int:

@@ -61,6 +61,13 @@ class Ranks(ABC):
         """All slots, in the order in which a closed window lists their gradients."""
         return self._parameters.slots
 
+    def peak_in_backward(self, arriving: int, waiting: int, tied: set[Tensor]) -> int:
+        """The bytes that a backward pass needs beyond what is stored, for `print(step)`.
+
+        Gradients of `arriving` bytes are summed at a time, and those of `waiting` bytes when the pass has ended.
+        """
+        return arriving + waiting
+
     # These methods are called before the first micro-batch.
 
     def settings(self) -> dict[str, object]:

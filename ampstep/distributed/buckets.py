@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +11,14 @@ from torch import Tensor
 
 from ampstep.distributed import collectives
 from ampstep.gradients.compact_sums import CompactSums, kind_of_sum
-from ampstep.storage.sums import decoded, is_coded
+from ampstep.storage.formats import BLOCK
+from ampstep.storage.split import in_order_of
+from ampstep.storage.sums import decoded, empty_sum, is_coded, read_stretch
 from ampstep.tensors import multi_tensor
+from ampstep.tensors.batches import SHARES
 from ampstep.tensors.layout import same_order
 from ampstep.tensors.precision import at_least_fp32
+from ampstep.tensors.tables import KINDS
 from ampstep.tensors.transfers import moved, upload_into
 from ampstep.weights.parameters import ParameterSet, Slot, sparse_weights
 
@@ -23,7 +28,7 @@ _FIRST_BUCKET_BYTES = 2**20
 # Each tensor starts on a multiple of this many elements, for the kernels' vector loads.
 _ALIGNMENT = 4
 # With compact sums, this many buckets travel in fp32 while the next one is being filled.
-_IN_FLIGHT = 2
+IN_FLIGHT = 2
 
 
 @dataclass(eq=False, slots=True)
@@ -34,6 +39,8 @@ class Bucket:
     views: list[tuple[torch.Size, tuple[int, ...], int]] = field(default_factory=list)
     """The shape, strides and offset of each slot's gradient in the flat bucket."""
     size: int = 0
+    stretch: int = 0
+    """If the bucket is one long tensor with a compact sum, it travels in stretches of this many elements."""
 
 
 class BucketPlan:
@@ -46,6 +53,9 @@ class BucketPlan:
         self.slots = list(slots)
         self.sparse = [slot for slot in slots if slot.in_model in sparse]
         self.buckets: list[Bucket] = []
+        self.is_compact, self.is_offloaded = any(map(kind_of_sum, slots)), parameters.sum_host is not None
+        if self.is_compact:
+            bucket_bytes = min(bucket_bytes, compact_bucket_bytes(sum(slot.in_model.numel() for slot in slots)))
         filling: dict[tuple[torch.dtype, torch.device], Bucket] = {}
         for slot in sorted(slots, key=lambda slot: -order.get(slot.in_model, len(order))):
             if slot.in_model in sparse:
@@ -61,6 +71,13 @@ class BucketPlan:
                 (slot.in_model.shape, torch.empty_like(slot.in_model, device="meta").stride(), bucket.size)
             )
             bucket.size += -(-slot.in_model.numel() // _ALIGNMENT) * _ALIGNMENT
+            if 4 * bucket.size > bucket_bytes and kind_of_sum(slot):
+                bucket.stretch = max(BLOCK, bucket_bytes // 4 // BLOCK * BLOCK)
+
+
+def compact_bucket_bytes(elements: int) -> int:
+    """The most that a bucket may have beside compact sums, so that those in flight are little of a small model too."""
+    return max(4 * elements // SHARES, _FIRST_BUCKET_BYTES)
 
 
 def _always_sparse(model: torch.nn.Module | None) -> set[Tensor]:
@@ -84,41 +101,72 @@ class Reduction:
     ) -> None:
         self._plan, self._group, self._ratio, self._compact = plan, group, ratio, compact
         self._reduced: dict[Slot, Tensor] = {}
-        self._works: deque[Any] = deque()
-        self.started = 0
+        self._works: deque[tuple[Any, Callable[[], None]]] = deque()
+        """Each all-reduce that is in flight, and what to do when it has come back."""
+        self.started = self.collectives = 0
         self.had_sum: set[Slot] = set()
 
     def start_next(self, sums: dict[Slot, Tensor], tail: Tensor | None = None) -> Tensor:
         """Moves the next bucket's gradients out of `sums`, and returns where the sum of the ranks' `tail` will be."""
-        bucket = self._plan.buckets[self.started]
-        extra = 0 if tail is None else len(tail)
-        while self._compact is not None and len(self._works) > _IN_FLIGHT:
+        bucket, number = self._plan.buckets[self.started], self.started
+        self.started += 1
+        for slot in (slot for slot in bucket.slots if slot in sums):
+            self.had_sum.add(slot)
+            slot.buffer = None  # Keeping the buffer would mean a second set of fp32 gradients.
+        if bucket.stretch and self._compact is not None:
+            return self._send_in_stretches(bucket, sums.pop(bucket.slots[0], None), tail, self._compact)
+        flat = self._empty(bucket, bucket.size, tail)
+        targets = [flat.as_strided(*view) for view in bucket.views]
+        self._reduced.update(zip(bucket.slots, targets, strict=True))
+        self._fill(targets, [sums.pop(slot, None) for slot in bucket.slots], ("bucket", number))
+        return self._send(flat, tail, partial(self._narrow, bucket.slots, number))
+
+    def _send_in_stretches(
+        self, bucket: Bucket, own: Tensor | None, tail: Tensor | None, compact: CompactSums
+    ) -> Tensor:
+        """Each stretch that has come back takes the place of this rank's own."""
+        (slot,), kind = bucket.slots, kind_of_sum(bucket.slots[0])
+        weight = slot.in_model
+        if own is not None and not (own.is_sparse or KINDS.get(own.dtype) != kind or not same_order(own, weight)):
+            total = own
+        else:
+            own = None if own is None else in_order_of(weight, decoded(own).to_dense().float())
+            total = empty_sum(weight, kind, slot.sum_host)
+        self._reduced[slot] = total
+        for start in range(0, weight.numel(), bucket.stretch):
+            size = min(bucket.stretch, weight.numel() - start)
+            its_tail = tail if start + size == weight.numel() else None
+            flat = self._empty(bucket, size, its_tail)
+            self._fill([flat[:size]], [None if own is None else read_stretch(own, start, size)], size)
+            summed_tail = self._send(flat, its_tail, partial(compact.narrow_stretch, slot, flat[:size], total, start))
+        return summed_tail
+
+    def _empty(self, bucket: Bucket, size: int, tail: Tensor | None) -> Tensor:
+        while self._compact is not None and len(self._works) > IN_FLIGHT:
             self._receive()
         # A bucket is allocated only as its gradients are freed, so that two full sets are never alive together.
-        flat = torch.empty(bucket.size + extra, dtype=bucket.dtype, device=bucket.device)
-        targets, sources, unused, coded = [], [], [], {}
-        for slot, view in zip(bucket.slots, bucket.views, strict=True):
-            target = self._reduced[slot] = flat.as_strided(*view)
-            if (total := sums.pop(slot, None)) is None:
-                unused.append(target)
-            else:
-                self.had_sum.add(slot)
-                slot.buffer = None  # Keeping the buffer would mean a second set of fp32 gradients.
-                if self._compact is not None and is_coded(total) and same_order(total, target):
-                    coded[target] = total
-                else:
-                    targets.append(target)
-                    sources.append(total.to_dense() if total.is_sparse else decoded(total))
+        return torch.empty(size + (0 if tail is None else len(tail)), dtype=bucket.dtype, device=bucket.device)
+
+    def _fill(self, targets: list[Tensor], totals: list[Tensor | None], batch: object) -> None:
+        coded, plain = {}, {}
+        for target, total in zip(targets, totals, strict=True):
+            if total is not None and self._compact is not None and is_coded(total) and same_order(total, target):
+                coded[target] = total
+            elif total is not None:
+                plain[target] = total.to_dense() if total.is_sparse else decoded(total)
         if self._compact is not None:
-            self._compact.widen(list(coded), list(coded.values()), ("bucket", self.started))
-        multi_tensor.copy_(targets, sources)
-        multi_tensor.zero_(unused)
+            self._compact.widen(list(coded), list(coded.values()), batch)
+        multi_tensor.copy_(list(plain), list(plain.values()))
+        multi_tensor.zero_([target for target, total in zip(targets, totals, strict=True) if total is None])
+
+    def _send(self, flat: Tensor, tail: Tensor | None, on_arrival: Callable[[], None]) -> Tensor:
+        room_for_tail = flat[len(flat) - (0 if tail is None else len(tail)) :]
         flat.mul_(self._ratio_on(flat.device))
         if tail is not None:
-            upload_into(flat[bucket.size :], tail.to(flat.dtype))
-        self._works.append(collectives.all_reduce(flat, self._group, async_op=True))
-        self.started += 1
-        return flat[bucket.size :].real
+            upload_into(room_for_tail, tail.to(flat.dtype))
+        self._works.append((collectives.all_reduce(flat, self._group, async_op=True), on_arrival))
+        self.collectives += 1
+        return room_for_tail.real
 
     def finish(self, sums: dict[Slot, Tensor], tail: Tensor | None = None) -> tuple[list[Tensor], Tensor | None]:
         """Reduces the rest, and returns a tensor for each of the plan's slots. `tail` rides on the last bucket."""
@@ -138,10 +186,12 @@ class Reduction:
 
     def _receive(self) -> None:
         """Waits for the oldest bucket. With NCCL it is the stream that waits, and not the host."""
-        number = self.started - len(self._works)
-        self._works.popleft().wait()
-        slots = self._plan.buckets[number].slots
-        if self._compact is not None and any(map(kind_of_sum, slots)):
+        work, on_arrival = self._works.popleft()
+        work.wait()
+        on_arrival()
+
+    def _narrow(self, slots: list[Slot], number: int) -> None:
+        if self._compact is not None and (self._plan.is_offloaded or any(map(kind_of_sum, slots))):
             totals = self._compact.narrowed(slots, [self._reduced[slot] for slot in slots], ("bucket", number))
             self._reduced.update(zip(slots, totals, strict=True))
 

@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ampstep.compat import distributed_internals
 from ampstep.distributed import collectives
 from ampstep.distributed.base import BackwardPlan, Common
-from ampstep.distributed.buckets import BucketPlan, Reduction
+from ampstep.distributed.buckets import IN_FLIGHT, BucketPlan, Reduction
 from ampstep.distributed.buffers import BufferBroadcast
 from ampstep.distributed.exchanges import adding_nothing, has_exchange
 from ampstep.distributed.multi_rank import MultiRank
@@ -29,7 +29,6 @@ from ampstep.errors import AmpStepError, UnsupportedError
 from ampstep.gradients.accumulator import Accumulator
 from ampstep.gradients.arrival import EarlyBuckets
 from ampstep.gradients.closed_window import Gradients, widened
-from ampstep.gradients.compact_sums import kind_of_sum
 from ampstep.gradients.norms import ANY_NUMBER, Forecast, ScaledNorms
 from ampstep.gradients.window import Totals, Window
 from ampstep.tensors.layout import LayoutGuard
@@ -54,6 +53,7 @@ class _Takeover:
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
         weakref.finalize(self, _give_back, weakref.ref(ddp), ddp.static_graph)
+        distributed_internals.ddp_free_buckets(ddp)
         _stop_reducing(ddp)
 
 
@@ -69,16 +69,7 @@ def _give_back(reference: "weakref.ref[DistributedDataParallel]", static_graph: 
         return
     ddp.require_backward_grad_sync = ddp.require_forward_param_sync = True
     ddp.static_graph = static_graph
-
-    def restart(ddp: DistributedDataParallel, _: object) -> None:
-        handle.remove()
-        if ddp.static_graph:  # It is false if another step has taken over since.
-            distributed_internals.ddp_restart_static_graph(ddp)
-
-    if static_graph:
-        # The restart waits for the next forward pass: a step is mostly dropped when the run is over, and the process
-        # group may be gone by then.
-        handle = ddp.register_forward_pre_hook(restart)
+    distributed_internals.DdpRestart(ddp)
 
 
 _takeovers: "weakref.WeakValueDictionary[int, _Takeover]" = weakref.WeakValueDictionary()
@@ -137,6 +128,15 @@ class DataParallel(MultiRank):
             "the use of SyncBatchNorm, or of a loss that gathers from all ranks": self._mixes,
         }
 
+    def peak_in_backward(self, arriving: int, waiting: int, tied: set[Tensor]) -> int:
+        slots = [slot for slot in self.slots if slot.in_model.requires_grad]
+        plan = BucketPlan(slots, self._parameters, self._bucket_bytes)
+        sizes = sorted(4 * (each.stretch or each.size) for each in plan.buckets) or [0]
+        if plan.is_compact or plan.is_offloaded:
+            return arriving + waiting + (IN_FLIGHT + 1) * sizes[-1]
+        # A bucket is filled while the sums that go into it are still there.
+        return waiting + max(arriving, sizes[-1] * 3 // 2)
+
     def _inside(self) -> set[Tensor]:
         return {parameter for ddp in self._wrappers for parameter in ddp.module.parameters()}
 
@@ -167,7 +167,7 @@ class DataParallel(MultiRank):
                 before = distributed_internals.collectives_so_far(self._group)
                 yield buckets
                 self._collectives_at_last_call = distributed_internals.collectives_so_far(self._group)
-                own = self._round.reduction.started if self._round else 0
+                own = self._round.reduction.collectives if self._round else 0
                 # User code may have collectives that have nothing to do with gradients.
                 self._backward_communicated |= one_pass and self._collectives_at_last_call - before > own
         except Exception:
@@ -183,7 +183,7 @@ class DataParallel(MultiRank):
         return self._round.reduction
 
     def _reduction(self, plan: BucketPlan, table: Tensor, work: Any) -> Reduction:
-        rank, compact = self.rank, self._compact if any(map(kind_of_sum, plan.slots)) else None
+        rank, compact = self.rank, self._compact if plan.is_compact or plan.is_offloaded else None
 
         @cache
         def ratio() -> Tensor:

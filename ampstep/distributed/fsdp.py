@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -120,6 +121,26 @@ class Sharded(MultiRank):
             **{f"FSDP's reduce_dtype in group {index}": dtype for index, dtype in enumerate(dtypes)},
             "FSDP's set_requires_gradient_sync": not distributed_internals.fsdp_defers(self._modules),
         }
+
+    def peak_in_backward(self, arriving: int, waiting: int, tied: set[Tensor]) -> int:
+        groups = distributed_internals.fsdp_parameters_by_group(self._modules)
+        if not groups:
+            return arriving + waiting
+        dtypes = distributed_internals.fsdp_compute_dtypes(self._modules)
+        width = max((each or groups[0][0].dtype).itemsize for each in dtypes)
+        sent = max(
+            (each or groups[0][0].dtype).itemsize for each in distributed_internals.fsdp_reduce_dtypes(self._modules)
+        )
+        root, *layers = (sum(map(Tensor.numel, group)) for group in groups)
+        shared, total = max((each.numel() for each in groups[0] if each in tied), default=0), root + sum(layers)
+        peaks, done, last = [], 0, 0
+        # The root's weights stay gathered. Each layer adds its own, its gradient, the next one's weights, and the last
+        # one's gradient as it is sent.
+        for layer, following in pairwise([*reversed(layers), 0]):
+            peaks.append(width * (root + shared + 2 * layer + following) + sent * last + waiting * done // total)
+            done, last = done + layer, layer
+        at_root = max(2 * width * (root + shared), (width + sent) * root) + sent * last + waiting * done // total
+        return arriving + max([*peaks, at_root])
 
     def _inside(self) -> set[Tensor]:
         return set() if self._parameters.model is None else set(self._parameters.model.parameters())

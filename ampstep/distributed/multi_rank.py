@@ -100,7 +100,7 @@ class MultiRank(Ranks):
         sums = replicas.checksums({slot: [each] for slot, each in stored.items()})
         if not is_same_everywhere(str([sums[slot] for slot in stored if not slot.sharded]), self.largest):
             for each in (each for slot, each in stored.items() if not slot.sharded):
-                sent = sendable(each).to(self._device).contiguous()
+                sent = sendable(each).to(self._device, copy=True).contiguous()
                 collectives.broadcast(sent, self._group)
                 each.data.copy_(sent)
         if replicas.shards_differ({slot: sums[slot] for slot in stored if slot.sharded}, self.size, self.largest):

@@ -6,6 +6,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from ampstep._log import Log
+from ampstep._validation import one_of
 from ampstep.compat.optimizers import is_torchs
 from ampstep.engines.rules import RULE_OF
 from ampstep.engines.torch.trial import why_not_in_batches
@@ -37,6 +38,16 @@ def checked_storages(
         why = "; ".join(dict.fromkeys(map(str, reasons.values())))
         raise UnsupportedError(f"storage={storage} cannot serve: {why}. {_FIX}, or leave storage out.")
     return {optimizer: storage for optimizer, why in reasons.items() if not why}
+
+
+def check_offload(offload: str | None, optimizers: Sequence[Optimizer], veto: str | None) -> None:
+    """An optimizer that must see all its parameters at once would fill the device with its temporaries."""
+    if one_of("offload", offload, (None, "state", "all")) is None:
+        return
+    if veto:
+        raise UnsupportedError(f"offload={offload!r} cannot serve: {veto}. Leave offload out.")
+    for why in filter(None, map(_why_not_compact, optimizers)):
+        raise UnsupportedError(f"offload={offload!r} cannot serve: {why}. {_FIX}, or leave offload out.")
 
 
 def warn_of_default_storage(parameters: ParameterSet, log: Log) -> None:

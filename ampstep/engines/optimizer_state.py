@@ -11,12 +11,13 @@ from ampstep.engines.rules.base import Formula
 from ampstep.storage.moments import Moment, names_of, show_values, state_bits_of
 from ampstep.tensors import multi_tensor
 from ampstep.tensors.layout import same_order
+from ampstep.tensors.tables import PAIRED_SECOND
 from ampstep.weights.parameters import ParameterSet, Slot
 
 
 def stored_names(formula: Formula, state_bits: int) -> list[str]:
     """The keys under which a formula's tensors are kept in `optimizer.state`, without the step count."""
-    return [name for key in formula.state for name in names_of(key, formula.kind_of(key, state_bits))]
+    return list({name: None for key in formula.state for name in names_of(key, formula.kind_of(key, state_bits))})
 
 
 def is_missing(state: dict[str, Any], slot: Slot, formula: Formula) -> bool:
@@ -39,7 +40,7 @@ def complete(parameters: ParameterSet, slots: Sequence[Slot], formulas: Mapping[
         for key in formula.state:
             moment, like = Moment.find(state, key), local(slot.parameter)
             if moment is not None and not same_order(moment.values, like):
-                moment.converted(like, moment.kind).put(state, key, slot)
+                moment.converted(like, moment.kind, slot.state_host).put(state, key, slot)
     multi_tensor.zero_(zeros)
     # The state is stored last, so that running out of memory above leaves no parameter with a zero momentum buffer.
     for slot, new in created.items():
@@ -61,10 +62,14 @@ def _new_state(parameters: ParameterSet, slot: Slot, formula: Formula, zeros: li
         zeros.append(state["step"])
     for key in formula.state:
         kind = formula.kind_of(key, state_bits_of(slot))
+        if kind == PAIRED_SECOND:
+            continue  # It shares the tensors of the first.
         if initial.get(key):
-            moment = Moment(torch.full_like(like, initial[key], dtype=torch.float32)).converted(like, kind)
+            moment = Moment(torch.full_like(like, initial[key], dtype=torch.float32)).converted(
+                like, kind, slot.state_host
+            )
         else:
-            moment = Moment.empty(like, kind)
+            moment = Moment.empty(like, kind, slot.state_host)
             zeros += moment.tensors
         moment.put(state, key, slot)
     return state

@@ -45,7 +45,11 @@ class Variant(NamedTuple):
     @staticmethod
     def of(slot: Slot, gradient: Tensor, formula: Formula) -> "Variant":
         weight_kind = KINDS[slot.parameter.dtype] if slot.parameter.dtype in HALF_DTYPES else NONE
-        return Variant(formula, KINDS[gradient.dtype], weight_kind, slot.split_bits, state_bits_of(slot))
+        is_paired = formula.may_pair and state_bits_of(slot) == 4
+        state_bits = 4 if is_paired else max(state_bits_of(slot), 8)
+        return Variant(
+            formula._replace(may_pair=is_paired), KINDS[gradient.dtype], weight_kind, slot.split_bits, state_bits
+        )
 
     @property
     def state_kinds(self) -> tuple[int, ...]:
@@ -81,6 +85,8 @@ class Plan:
             for index, formula in self.formulas.items()
             for option, is_on in zip(self.rule.switches, formula.switches, strict=True)
         ]
+        wanting = {slot.group for slot in self.slots if state_bits_of(slot) == 4}
+        self._pairing = [(parameters.groups[index], self.formulas[index].may_pair) for index in wanting]
         self.sharded = parameters.any_sharded
         self.weights = [slot.parameter for slot in self.slots]
         self.device = update.gradients.tensors[0].device
@@ -109,7 +115,7 @@ class Plan:
             for (formula, state_bits), run in groupby(self.slots, lambda s: (self.formulas[s.group], state_bits_of(s)))
             if formula.state or self.rule.counts_steps
         ]
-        self._entries = self._count_entries() if any(each.state_bits == 8 for each in self.variants) else None
+        self._entries = self._count_entries() if any(each.state_bits <= 8 for each in self.variants) else None
         written, steps = self._written()
         # An allocator hands a freed address out again, so addresses alone prove nothing. For the step counts they do,
         # since those few bytes are kept from being freed.
@@ -130,6 +136,9 @@ class Plan:
             self._gradient_guard = gradient_guard  # Both hold for these tensors, so they are the same test.
         for group, option, is_on in self._switches:
             if bool(group[option]) is not is_on:
+                return False
+        for group, may_pair in self._pairing:
+            if self.rule.may_pair(group) is not may_pair:
                 return False
         if self._entries is not None and self._entries != self._count_entries():
             return False  # The user has put values beside the 8-bit codes.

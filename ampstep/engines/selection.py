@@ -109,7 +109,7 @@ class Engines:
             sums.add(addition)
 
     def convert(self, conversion: conversions.Conversion, batch: object, small: conversions.SmallBatch | None) -> None:
-        if not self._runs_fused(lambda fused: fused.convert(conversion, batch)):
+        if conversion.variant.is_paired or not self._runs_fused(lambda fused: fused.convert(conversion, batch)):
             conversions.convert(conversion, small)
 
     def _runs_fused(self, work: Callable[[FusedEngine], bool]) -> bool:
@@ -155,7 +155,8 @@ class Engines:
 
     def batched_parts(self, rest: Update) -> tuple[list[Update], Update | None]:
         """Splits the rest that `assign` returned into parts that can run in batches, and what needs one `step()`."""
-        compact = [each for each in rest.optimizers if self._is_compact(each)]
+        is_offloaded = self._parameters.slots[0].is_offloaded
+        compact = [each for each in rest.optimizers if is_offloaded or self._is_compact(each)]
         # A hook on `step()` expects one call for each update, and may look at all gradients.
         if not compact or self.code_around_step() or self.some_rank_has_code_around_step:
             return [], rest

@@ -12,8 +12,8 @@ from ampstep.compat import torch_internals
 from ampstep.gradients.closed_window import any_sparse, copy_borrowed, find_borrowed, unshare, values_of, widened
 from ampstep.gradients.compact_sums import CompactSums, kind_of_sum
 from ampstep.gradients.window import Window
-from ampstep.storage.sums import decoded
-from ampstep.tensors import multi_tensor
+from ampstep.storage.sums import decoded, placed_sum
+from ampstep.tensors import multi_tensor, offload
 from ampstep.tensors.batches import LARGE
 from ampstep.tensors.merging import Merge, Merger
 from ampstep.tensors.precision import HALF_DTYPES, at_least_fp32, dtypes_of
@@ -34,6 +34,12 @@ class NarrowGradients:
         self.large = [slot for slot in plain if slot.in_model.dtype in HALF_DTYPES and slot.in_model.numel() >= LARGE]
         self.any_compact = any(map(kind_of_sum, parameters.slots))
         self.compact = [slot for slot in parameters.slots if kind_of_sum(slot) and not slot.sharded]
+        self.offloaded = [
+            slot
+            for slot in parameters.slots
+            if slot.sum_host is not None and slot.is_offloaded and not slot.is_placeholder
+            if slot.sharded or slot.in_model.numel() >= LARGE
+        ]
 
 
 class Accumulator:
@@ -43,7 +49,7 @@ class Accumulator:
         self.compact = compact
         """It is set if the step has a `storage`."""
         self._narrow: NarrowGradients | None = None
-        self._has_buffers = False
+        self._has_buffers = self._widens_early = False
         self._parameters, self._engines = parameters, engines
 
     def lend_sums(self, window: Window) -> None:
@@ -69,11 +75,12 @@ class Accumulator:
     def to_sum_early(self, window: Window) -> list[Slot]:
         """The slots whose large gradients are to be summed, and so freed, during the next backward pass.
 
-        Those are the ones with compact sums, and the 16-bit ones. A window of one pass uses 16-bit gradients as they
-        are. Whether more passes follow must not be guessed from earlier windows: the norm of a 16-bit gradient and of
-        its fp32 copy can differ in the last bit, so a resumed run would part from its original.
+        Those are the ones with compact or offloaded sums, and the 16-bit ones. A window of one pass uses 16-bit
+        gradients as they are. Whether more passes follow must not be guessed from earlier windows: the norm of a 16-bit
+        gradient and of its fp32 copy can differ in the last bit, so a resumed run would part from its original.
         """
-        if window.expects_more or window.sums:
+        self._widens_early = window.expects_more or bool(window.sums)
+        if self._widens_early:
             facts = self._facts()
             large = list(dict.fromkeys(facts.large + facts.compact)) if facts.compact else facts.large
         else:
@@ -81,6 +88,8 @@ class Accumulator:
             if self.compact is None:
                 return []
             large = self._facts().compact
+        if offloaded := self._facts().offloaded:
+            large = list(dict.fromkeys(large + offloaded))
         return [slot for slot in large if slot.in_model.requires_grad]
 
     def _facts(self) -> NarrowGradients:
@@ -145,11 +154,15 @@ class Accumulator:
         if self.compact is not None and window.roundings:
             self.compact.rescale(window, factor)
 
-    def collect_in_fp32(self, window: Window, slots: Sequence[Slot], batch: int) -> list[Slot]:
-        """As `collect`, but a slot's first gradient is widened at once, so that its 16-bit memory is freed."""
+    def collect_early(self, window: Window, slots: Sequence[Slot], batch: int) -> list[Slot]:
+        """As `collect`, but a slot's first gradient is widened or offloaded at once, so that its memory is freed."""
         reached = self.collect(window, slots, batch)
         narrow = [slot for slot in reached if _is_narrow(window.sums[slot]) and slot not in window.roundings]
-        self._widen(window, narrow, batch)
+        self._widen(window, [slot for slot in narrow if self._widens_early or kind_of_sum(slot)], batch)
+        for slot in reached if self._parameters.sum_host is not None else ():
+            total = window.sums[slot] = placed_sum(window.sums[slot], slot.sum_host)
+            if slot.sharded and not (slot in window.editable or offload.is_offloaded(total)):
+                window.sums[slot] = total.clone()  # A small shard would keep those of its whole layer alive.
         return reached
 
     def collect_piece(self, window: Window, slot: Slot) -> None:
@@ -165,7 +178,7 @@ class Accumulator:
             return
         total = window.sums.get(slot)
         if total is None:
-            window.sums[slot] = grad.to(at_least_fp32(grad.dtype), copy=True)
+            window.sums[slot] = placed_sum(grad.to(at_least_fp32(grad.dtype), copy=True), slot.sum_host)
         elif total.is_sparse:
             if total.is_cuda:  # The old sum is freed here, perhaps on another stream than the one that made it.
                 record_use(total, torch.cuda.current_stream(total.device))
@@ -259,7 +272,7 @@ def _buffer(slot: Slot, like: Tensor) -> Tensor:
         or (kept.shape, kept.stride(), kept.device) != (like.shape, like.stride(), like.device)
         or torch_internals.memory_users(kept)[1] > 1
     ):
-        kept = slot.buffer = torch.empty_like(like, dtype=torch.float32)
+        kept = slot.buffer = offload.empty_like(like, torch.float32, slot.sum_host)
     return kept.detach()  # This is a new tensor object, so that whoever keeps it counts as a user of the memory.
 
 

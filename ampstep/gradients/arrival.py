@@ -20,6 +20,8 @@ from ampstep.tensors.streams import CallersStreams, wait_after_failed_backward
 from ampstep.weights.parameters import ParameterSet, Slot
 
 T = TypeVar("T")
+MOST_WAITING = 2**24
+"""With offloaded sums, the gradients that wait on the device have about this many elements at most."""
 
 
 class EarlyBuckets(NamedTuple):
@@ -84,6 +86,8 @@ class Arrival:
         self._missing_from = {slot: missing for _, missing in self._unsent for slot in missing}
         # The order of arrival is not known, so a batch is summed when the gradients that wait on a device fill it.
         self._large, self._limit = set(large), sum(slot.in_model.numel() for slot in large) // SHARES
+        if self._parameters.sum_host is not None:
+            self._limit = min(self._limit, MOST_WAITING)
         self._waiting: dict[torch.device, tuple[list[Slot], int]] = {}
         self._lock, self._batch_number = threading.Lock(), 0
         watched = self._missing_from.keys() | self._large
@@ -110,7 +114,7 @@ class Arrival:
                 return
             with self._lock, torch.no_grad(), self._streams.entered(source.device):
                 self._batch_number += 1
-                self.reached += self._accumulator.collect_in_fp32(self._window, batch, self._batch_number)
+                self.reached += self._accumulator.collect_early(self._window, batch, self._batch_number)
 
     def _watch_many_passes(self) -> None:
         """Sums 16-bit gradients pass by pass, since autograd would add those of several passes in 16 bits."""

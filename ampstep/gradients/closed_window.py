@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from ampstep.compat import torch_internals
-from ampstep.storage.sums import decoded
+from ampstep.storage.sums import decoded, placed_sum
 from ampstep.tensors import multi_tensor
 from ampstep.tensors.devices import has_addresses
 from ampstep.tensors.layout import buffer_of, is_plain
+from ampstep.tensors.offload import host_of, is_offloaded
 from ampstep.tensors.precision import HALF_DTYPES, dtypes_of
 from ampstep.weights.parameters import Slot
 
@@ -46,7 +47,8 @@ class Gradients:
         """Makes every tensor at least fp32 and the only owner of its memory, one at a time to keep the peak low."""
         if not dtypes_of(self.tensors) <= {torch.float32, torch.float64}:
             for index in range(len(self.tensors)):
-                self.tensors[index] = widened(self.tensors[index])
+                host, self.tensors[index] = host_of(self.tensors[index]), widened(self.tensors[index])
+                self.tensors[index] = placed_sum(self.tensors[index], host)
         self._copy_lent()
         if self.may_be_borrowed:
             copy_borrowed(self.tensors, [slot.buffer for slot in self.slots if slot.buffer is not None])
@@ -126,7 +128,7 @@ def find_borrowed(tensors: Sequence[Tensor], also_ours: Sequence[Tensor] = ()) -
     """The indices of the dense tensors whose memory someone else holds too."""
     found = {index: torch_internals.memory_users(each) for index, each in enumerate(tensors) if is_plain(each)}
     if found and torch_internals.compiles_cuda_graphs(tensors[-1].device):
-        return list(found)
+        return [index for index, (_, users) in found.items() if users > 1 or not is_offloaded(tensors[index])]
     if not (suspects := [index for index, (_, users) in found.items() if users > 1]):
         return []
     ours = Counter(memory for memory, _ in (*found.values(), *map(torch_internals.memory_users, also_ours)))

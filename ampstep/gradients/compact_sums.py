@@ -5,17 +5,19 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from ampstep._log import Log
 from ampstep.compat.torch_internals import local
 from ampstep.gradients.closed_window import find_borrowed
 from ampstep.gradients.window import Window
-from ampstep.storage.keys import keys_for_sums
+from ampstep.storage.keys import keys_for_sums, shifted
 from ampstep.storage.split import in_order_of
-from ampstep.storage.sums import KIND_WITH, Addition, SumVariant, empty_sum, is_coded
+from ampstep.storage.sums import KIND_WITH, Addition, SumVariant, empty_sum, is_coded, write_stretch
 from ampstep.tensors.batches import LARGE
 from ampstep.tensors.layout import has_formats, is_dense, same_order
 from ampstep.tensors.merging import Merge, Merger
+from ampstep.tensors.offload import empty_like, goes_to_host
 from ampstep.tensors.tables import BF16, KINDS, NONE
 from ampstep.weights.parameters import Slot, in_shares
 
@@ -30,7 +32,7 @@ class Adder(Merger, Protocol):
 
 def kind_of_sum(slot: Slot) -> int:
     """The compact format that the slot's sum is to have, or NONE if it is to be fp32."""
-    if slot.storage is None or slot.storage.grad_bits == 32 or slot.is_placeholder or slot.in_model.numel() < LARGE:
+    if slot.storage is None or slot.storage.grad_bits == 32 or is_lazy(slot.in_model) or slot.in_model.numel() < LARGE:
         return NONE
     weight = local(slot.in_model)
     return KIND_WITH[slot.storage.grad_bits] if has_formats(weight) and is_dense(weight) else NONE
@@ -66,11 +68,13 @@ class CompactSums:
                 kind, weight = kind_of_sum(slot), local(slot.in_model)
                 window.editable.add(slot)
                 window.roundings.setdefault(slot, 0)
-                if _can_be_the_sum(gradient, weight, kind):
+                if not goes_to_host(gradient.nbytes, gradient.device, slot.sum_host) and _can_be_the_sum(
+                    gradient, weight, kind
+                ):
                     window.roundings[slot] += 1  # The later noise must not depend on whether this one was copied.
                     window.sums[slot] = gradients.pop(slot)
                     continue
-                total = window.sums[slot] = empty_sum(weight, kind)
+                total = window.sums[slot] = empty_sum(weight, kind, slot.sum_host)
             variant = SumVariant(KINDS[total.dtype], KINDS[gradient.dtype], is_first)
             alike.setdefault((variant, total.device), []).append(slot)
         for (variant, _), members in alike.items():
@@ -102,13 +106,20 @@ class CompactSums:
         for kind in set(map(kind_of_sum, slots)):
             given = {slot: total for slot, total in zip(slots, totals, strict=True) if kind_of_sum(slot) == kind}
             if kind == NONE:
-                found |= {slot: total.clone() for slot, total in given.items()}
+                found |= {slot: empty_like(each, each.dtype, slot.sum_host).copy_(each) for slot, each in given.items()}
                 continue
-            sums, wide = [empty_sum(total, kind) for total in given.values()], list(given.values())
+            sums, wide = [empty_sum(total, kind, slot.sum_host) for slot, total in given.items()], list(given.values())
             keys = keys_for_sums(self._seed(), [slot.position for slot in given], [0] * len(given))
             self._engines.add(Addition(SumVariant(kind, KINDS[wide[0].dtype], True), sums, wide, keys), batch)
             found.update(zip(given, sums, strict=True))
         return [found[slot] for slot in slots]
+
+    def narrow_stretch(self, slot: Slot, wide: Tensor, total: Tensor, start: int) -> None:
+        """Stores a stretch of the slot's sum over all ranks in `total`, with the bits that `narrowed` would give it."""
+        kind, keys = kind_of_sum(slot), shifted(keys_for_sums(self._seed(), [slot.position], [0]), [start])
+        part = empty_sum(wide, kind)
+        self._engines.add(Addition(SumVariant(kind, KINDS[wide.dtype], True), [part], [wide], keys), len(wide))
+        write_stretch(total, start, part)
 
     def _run(
         self, window: Window, variant: SumVariant, slots: list[Slot], terms: list[Tensor], factor: float, batch: object

@@ -73,7 +73,7 @@ class DrivenStep(OptimizerStep):
 
     @property
     def is_compact(self) -> bool:
-        return bool(self._inner.parameters.storages)
+        return bool(self._inner.parameters.storages or self._inner.parameters.state_host)
 
     @property
     def has_masters(self) -> bool:
@@ -103,6 +103,8 @@ class DrivenStep(OptimizerStep):
         inner.weights.refresh([slot for slot in placed if slot.parameter.dtype is inner.precision.compute_dtype])
         for slot in inner.parameters.slots:
             slot.buffer = None
+        if inner.parameters.sum_host is not None:
+            inner.parameters.sum_host.release()
         inner.state.window.follow_parameters(torch_internals.local(inner.parameters.sources[0]).device)
         inner.micro_batches.buffers.follow_model()
         inner.hooks.call_moved()

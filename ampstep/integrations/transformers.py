@@ -17,7 +17,7 @@ from ampstep.integrations.driven_step import checked_options
 from ampstep.integrations.files import announce_step_file, read_step_file, unmap, write_step_file
 from ampstep.integrations.patching import intercepted
 from ampstep.integrations.trainer.fresh_hooks import FreshHooks
-from ampstep.integrations.trainer.loading import loading_model
+from ampstep.integrations.trainer.loading import keeping_16_bits, loading_model
 from ampstep.integrations.trainer.run import Run
 from ampstep.step import OptimizerStep
 from ampstep.weights.optimizer_files import has_had_a_step, without_masters
@@ -113,6 +113,7 @@ class AmpStepMixin(_Base):
         """One attempt at training, which gets a step of its own."""
         if self._ampstep_run is not None and self.args.auto_find_batch_size:
             self._ampstep_run.step.let_go_of_ddp()  # Trainer is about to wrap the model again.
+        self._ampstep_resumes_from = kwargs.get("resume_from_checkpoint")
         with ExitStack() as self._ampstep_exit:
             return super()._inner_training_loop(batch_size, *args, **kwargs)
 
@@ -121,6 +122,7 @@ class AmpStepMixin(_Base):
             if getattr(self.optimizer, "state", None) and has_had_a_step(frameworks.bare_optimizer(self.optimizer)):
                 # To place an earlier trainer's optimizer, Accelerate would save and load it, which rounds its state.
                 stack.enter_context(intercepted(self.accelerator, "prepare_optimizer", _without_placing))
+            stack.enter_context(keeping_16_bits(self, self._ampstep_resumes_from))
             prepared = super()._prepare_for_training(*args, **kwargs)  # type: ignore[no-untyped-call]
         self._ampstep_begin()
         return prepared

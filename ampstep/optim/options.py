@@ -11,7 +11,7 @@ from ampstep._validation import one_of
 from ampstep.compat import frameworks
 from ampstep.compat.optimizers import checked_optimizers, needs_closure
 from ampstep.engines.choice import ENGINES
-from ampstep.engines.compact_optimizers import checked_storages
+from ampstep.engines.compact_optimizers import check_offload, checked_storages
 from ampstep.errors import UnsupportedError
 from ampstep.policies.clipping import make_clipper
 from ampstep.storage.compact import Compact, Storage, parse_storage, storage_of
@@ -35,9 +35,10 @@ def checked_options(plain: Optimizer, given: Mapping[str, Any]) -> dict[str, Any
     one_of("engine", options["engine"], ENGINES)
     if options["offload"] == "all":
         raise UnsupportedError(f"offload='all' cannot work in an ordinary optimizer. Use 'state', or {_INSTEAD}")
-    one_of("offload", options["offload"], (None, "state"))
     storage = without_grad_bits(parse_storage(options["storage"]))
-    checked_storages(storage, [plain], "the optimizer re-evaluates the loss" if needs_closure(plain) else None)
+    veto = "the optimizer re-evaluates the loss" if needs_closure(plain) else None
+    checked_storages(storage, [plain], veto)
+    check_offload(options["offload"], [plain], veto)
     return options
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ampstep._validation import one_of, whole_number
 
-_CHOICES = {"master_bits": (32, 24, 16), "state_bits": (32, 16, 8), "grad_bits": (32, 16, 8)}
+_CHOICES = {"master_bits": (32, 24, 16), "state_bits": (32, 16, 8, 4), "grad_bits": (32, 16, 8)}
 
 
 @dataclass(frozen=True, repr=False)
@@ -21,7 +21,8 @@ class Compact:
     Args:
         master_bits: How much of a bf16 weight's master is kept, the weight's own 16 bits included: 32, 24 or 16.
             With 32 nothing is lost. fp16 weights keep a full master, and fp32 weights need none.
-        state_bits: Each moment is kept in fp32 (32), in bf16 (16), or in 8 bits with a scale per block (8).
+        state_bits: Each moment is kept in fp32 (32), in bf16 (16), or in 8 bits with a scale per block (8). With 4,
+            both moments of Adam and AdamW share one byte. Where that cannot serve, it means 8.
         grad_bits: The sums of a window's gradients are kept in fp32 (32), in bf16 (16), or in 8 bits with a scale per
             block (8). Small tensors keep fp32 sums.
     """

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,8 @@ from ampstep.storage.packs import packs_of
 from ampstep.storage.split import SplitMasters
 from ampstep.tensors import multi_tensor
 from ampstep.tensors.layout import pointers
-from ampstep.tensors.tables import BF16, Table
+from ampstep.tensors.offload import Host, empty_like
+from ampstep.tensors.tables import BF16, PAIRED_FIRST, Table
 
 
 class ConversionVariant(NamedTuple):
@@ -26,6 +28,11 @@ class ConversionVariant(NamedTuple):
     master_bits: int
     """The bits of split masters. For moments it is 0."""
     narrows: bool
+
+    @property
+    def is_paired(self) -> bool:
+        """Such moments are only widened here, and no kernel does it."""
+        return self.kind >= PAIRED_FIRST
 
 
 class Conversion(NamedTuple):
@@ -71,8 +78,11 @@ class SmallBatch(NamedTuple):
 class Workspace:
     """Gives the fp32 memory for compact tensors, and converts them. This one takes new memory and plain operations."""
 
+    def __init__(self, host: Host | None = None) -> None:
+        self._host = host
+
     def like(self, tensor: Tensor) -> Tensor:
-        return torch.empty_like(tensor, dtype=torch.float32)
+        return empty_like(tensor, torch.float32, self._host)
 
     def convert(self, conversion: Conversion) -> None:
         convert(conversion)
@@ -87,7 +97,7 @@ def convert(conversion: Conversion, small: SmallBatch | None = None) -> None:
     if variant.master_bits:
         compact = SplitMasters(stored, extras)
     else:
-        compact = Moments(list(map(Moment, stored, extras) if extras else map(Moment, stored)))
+        compact = Moments(list(map(Moment, stored, extras or repeat(None), repeat(variant.kind * variant.is_paired))))
     for pack in packs_of(wide, least=0 if small is None else small.capacity):
         if keys is None:
             pack.write(wide, compact.load(pack))

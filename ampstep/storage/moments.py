@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -12,17 +12,25 @@ from torch.optim import Optimizer
 from ampstep.compat.inference import outside_inference_mode
 from ampstep.compat.torch_internals import local
 from ampstep.errors import AmpStepError
-from ampstep.storage import formats
+from ampstep.storage import formats, pairs
 from ampstep.storage.packs import Pack, blocks_in, packs_of
 from ampstep.storage.split import in_order_of
 from ampstep.tensors.layout import is_dense, is_plain, same_order
-from ampstep.tensors.tables import BF16, FP16, FP32, SIGNED8, UNSIGNED8
+from ampstep.tensors.offload import Home, empty_flat, empty_like
+from ampstep.tensors.tables import BF16, FP16, FP32, PAIRED_FIRST, PAIRED_SECOND, SIGNED8, UNSIGNED8
 
 if TYPE_CHECKING:
     from ampstep.weights.parameters import Slot
 
 DTYPES = {FP32: torch.float32, FP16: torch.float16, BF16: torch.bfloat16, SIGNED8: torch.int8, UNSIGNED8: torch.uint8}
 _KINDS = {dtype: kind for kind, dtype in DTYPES.items()}
+PAIR = {"exp_avg": PAIRED_FIRST, "exp_avg_sq": PAIRED_SECOND}
+"""The keys of the two moments that may share their codes, and the format that each then has."""
+PAIR_NAMES = "moments_codes", "moments_scales"
+
+
+def dtype_of(kind: int) -> torch.dtype:
+    return DTYPES[kind] if kind < PAIRED_FIRST else torch.int8
 
 
 def state_bits_of(slot: Slot) -> int:
@@ -31,6 +39,8 @@ def state_bits_of(slot: Slot) -> int:
 
 def names_of(key: str, kind: int) -> tuple[str, ...]:
     """A moment's keys in `optimizer.state`. Codes have a key of their own, so that nobody takes them for values."""
+    if kind >= PAIRED_FIRST:
+        return PAIR_NAMES
     return (f"{key}_codes", f"{key}_scales") if kind >= SIGNED8 else (key,)
 
 
@@ -39,24 +49,27 @@ class Moment(NamedTuple):
 
     values: Tensor
     scales: Tensor | None = None
+    part: int = 0
+    """If the codes hold two moments, the format of the one that is meant."""
 
     @staticmethod
-    def empty(like: Tensor, kind: int, device: torch.device | None = None) -> Moment:
-        values = torch.empty_like(like, dtype=DTYPES[kind], device=device or like.device, requires_grad=False)
-        return Moment(values, values.new_empty(blocks_in(like.numel()), dtype=torch.int16) if kind >= SIGNED8 else None)
+    def empty(like: Tensor, kind: int, home: Home = None) -> Moment:
+        scales = empty_flat(blocks_in(like.numel()), torch.int16, like.device, home) if kind >= SIGNED8 else None
+        return Moment(empty_like(like, dtype_of(kind), home), scales, kind * (kind >= PAIRED_FIRST))
 
     @staticmethod
     def find(state: dict[str, Any], key: str) -> Moment | None:
         """The moment under `key`, or `None` if it has no known format. Values under the plain key win over codes."""
         if dict.get(state, key) is None:  # A `CodedState`'s own `get` would decode the moment.
-            codes, scales = map(state.get, names_of(key, SIGNED8))
-            return Moment(codes, scales) if isinstance(codes, Tensor) and isinstance(scales, Tensor) else None
+            part = 0 if dict.get(state, f"{key}_codes") is not None else PAIR.get(key, 0)
+            codes, scales = (dict.get(state, name) for name in names_of(key, part or SIGNED8))
+            return Moment(codes, scales, part) if isinstance(codes, Tensor) and isinstance(scales, Tensor) else None
         values = local(state[key])
         return Moment(values) if is_plain(values) and _KINDS.get(values.dtype, SIGNED8) < SIGNED8 else None
 
     @property
     def kind(self) -> int:
-        return _KINDS[self.values.dtype]
+        return self.part or _KINDS[self.values.dtype]
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -86,13 +99,22 @@ class Moment(NamedTuple):
             new = {key: slot.distributed(self.values)}
         else:
             new = dict(zip(names_of(key, self.kind), self.tensors, strict=True))
-        for name in {key, *names_of(key, SIGNED8)} - new.keys():
-            state.pop(name, None)
+        for replaced in PAIR if self.part else (key,):
+            for name in {replaced, *names_of(replaced, SIGNED8)} - new.keys():
+                state.pop(name, None)
         state.update(new)
+        if all(dict.__contains__(state, each) or dict.__contains__(state, f"{each}_codes") for each in PAIR):
+            for name in PAIR_NAMES:
+                state.pop(name, None)
 
-    def converted(self, like: Tensor, kind: int, device: torch.device | None = None) -> Moment:
-        """A copy in the format `kind`, laid out like `like`. It rounds to nearest."""
-        new, source = Moment.empty(like, kind, device), self
+    def converted(self, like: Tensor, kind: int, home: Home = None) -> Moment:
+        """A copy in the format `kind`, laid out like `like`. It rounds to nearest.
+
+        One moment cannot be paired by itself. For those formats the result is any values, which are to be paired next.
+        """
+        if kind >= PAIRED_FIRST:
+            return self if self.scales is None else self.converted(self.values, BF16, torch.device("cpu"))
+        new, source = Moment.empty(like, kind, home), self
         if self.scales is not None and not same_order(self.values, new.values):
             source = self.converted(self.values, BF16)  # bf16 holds every code's value exactly.
         if kind == source.kind or (kind == FP32 and source.scales is None):
@@ -120,7 +142,8 @@ class CodedState(dict[str, Any]):
         self._slot = type(slot)(slot.name, slot.parameter, slot.parameter, slot.sharded)
 
     def __contains__(self, key: object) -> bool:
-        return super().__contains__(key) or super().__contains__(f"{key}_codes")
+        names = key, f"{key}_codes", *PAIR_NAMES[: key in PAIR]
+        return any(map(super().__contains__, names))
 
     @outside_inference_mode
     def __missing__(self, key: str) -> Tensor:
@@ -145,6 +168,13 @@ def show_values(optimizer: Optimizer, slot: Slot) -> None:
         optimizer.state[slot.parameter] = CodedState(state, slot)
 
 
+def decode(codes: Tensor, scales: Tensor, kind: int) -> Tensor:
+    """The values of int32 codes, each with its block's scale."""
+    if kind >= PAIRED_FIRST:
+        return cast(Tensor, pairs.load_pair(codes, scales)[kind - PAIRED_FIRST])
+    return cast(Tensor, formats.load_state(codes, scales, kind))
+
+
 class Moments:
     """One moment of several parameters, all in the same format."""
 
@@ -156,8 +186,7 @@ class Moments:
     def load(self, pack: Pack) -> Tensor:
         if not self._scales:
             return pack.read(self._stored).float()
-        values: Tensor = formats.load_state(pack.read_bits(self._stored), pack.read_scales(self._scales), self.kind)
-        return values
+        return decode(pack.read_bits(self._stored), pack.read_scales(self._scales), self.kind)
 
     def store(self, pack: Pack, values: Tensor, noise: Tensor | None) -> None:
         if self.kind == FP32:

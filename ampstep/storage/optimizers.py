@@ -14,7 +14,9 @@ class Narrowable(NamedTuple):
     squares: tuple[str, ...] = ()
     """These are never negative, and are divided by. Compact storage never rounds them to 0."""
     fewest_bits: int = 8
-    """It is 16 if a moment is divided by fp32 state. 8 bits may round a block's tiny values up many times over."""
+    """It is 16 if the update magnifies small values. 8 bits may round a block's tiny values up many times over."""
+    temporaries: int = 8
+    """The bytes that its `step()` allocates for each element of a parameter while it updates that."""
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -28,26 +30,28 @@ class Narrowable(NamedTuple):
 
 _FIRST_MOMENT = Narrowable(("exp_avg",))
 _BOTH_MOMENTS = Narrowable(("exp_avg",), ("exp_avg_sq",))
-_MOMENTUM = Narrowable(("momentum_buffer",))
+# Muon gives all directions of its momentum one size, and so would blow up the noise of 8 bits.
+_MUON = Narrowable(("momentum_buffer",), fewest_bits=16, temporaries=10)
+_LEAN_LION = Narrowable(("exp_avg",), temporaries=4)
 
 # The keys are a package and a class, so that nothing has to be imported. A subclass may compute anything, and is not
 # found. Before you add a class, read its `step()`: no trial can show that it never looks at other parameters.
 ONE_BY_ONE = {
-    ("torch", "Muon"): _MOMENTUM,
-    ("torch", "Adafactor"): Narrowable(),
+    ("torch", "Muon"): _MUON,
+    ("torch", "Adafactor"): Narrowable(temporaries=4),
     ("torch", "NAdam"): _BOTH_MOMENTS,
     ("torch", "RAdam"): _BOTH_MOMENTS,
     # `exp_inf` is a running maximum, which would keep the highest error.
-    ("torch", "Adamax"): Narrowable(("exp_avg",), fewest_bits=16),
+    ("torch", "Adamax"): Narrowable(("exp_avg",), fewest_bits=16, temporaries=4),
     ("torch", "Adadelta"): Narrowable(squares=("square_avg", "acc_delta")),
-    ("torch", "ASGD"): Narrowable(),
-    ("torch", "Rprop"): Narrowable(),
+    ("torch", "ASGD"): Narrowable(temporaries=0),
+    ("torch", "Rprop"): Narrowable(temporaries=12),
     ("torch", "SparseAdam"): Narrowable(),  # Widening a whole table's moments for a few rows would raise the peak.
     ("lion_pytorch", "Lion"): _FIRST_MOMENT,
-    ("pytorch_optimizer", "Lion"): _FIRST_MOMENT,
-    ("timm", "Lion"): _FIRST_MOMENT,
+    ("pytorch_optimizer", "Lion"): _LEAN_LION,
+    ("timm", "Lion"): _LEAN_LION,
     ("timm", "Adafactor"): _FIRST_MOMENT,
-    ("timm", "Muon"): _MOMENTUM,
+    ("timm", "Muon"): _MUON,
     ("transformers", "Adafactor"): _FIRST_MOMENT,
 }
 

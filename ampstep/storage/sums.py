@@ -14,8 +14,9 @@ from torch import Tensor
 from ampstep.storage import formats
 from ampstep.storage.formats import BLOCK
 from ampstep.storage.packs import Pack, blocks_in, packs_of
-from ampstep.tensors import multi_tensor
-from ampstep.tensors.layout import pointers, stretch_of
+from ampstep.tensors import multi_tensor, offload
+from ampstep.tensors.layout import is_dense, is_plain, pointers, stretch_of
+from ampstep.tensors.offload import Home, Host
 from ampstep.tensors.tables import BF16, CODES, NONE, SQUARED8, Table
 from ampstep.tensors.transfers import joined
 
@@ -54,14 +55,15 @@ def is_coded(tensor: Tensor) -> bool:
     return tensor.dtype is CODES
 
 
-def empty_sum(like: Tensor, kind: int, device: torch.device | None = None) -> Tensor:
+def empty_sum(like: Tensor, kind: int, home: Home = None) -> Tensor:
     """A sum without values, laid out like the dense tensor `like`."""
-    device = device or like.device
-    if kind == BF16:
-        return torch.empty_strided(like.shape, like.stride(), dtype=torch.bfloat16, device=device)
-    start = -(-2 * blocks_in(like.numel()) // _ALIGNMENT) * _ALIGNMENT
-    memory = torch.empty(start + like.numel(), dtype=torch.int8, device=device)
-    return memory.as_strided(like.shape, like.stride(), start).view(CODES)
+    dtype, start = (torch.bfloat16, 0) if kind == BF16 else (torch.int8, _room_for_scales(like.numel()))
+    memory = offload.empty_flat(start + like.numel(), dtype, like.device, home)
+    return memory.as_strided(like.shape, like.stride(), start).view(dtype if kind == BF16 else CODES).detach()
+
+
+def _room_for_scales(size: int) -> int:
+    return -(-2 * blocks_in(size) // _ALIGNMENT) * _ALIGNMENT
 
 
 def parts_of(codes: Tensor) -> tuple[Tensor, Tensor]:
@@ -70,9 +72,9 @@ def parts_of(codes: Tensor) -> tuple[Tensor, Tensor]:
     return plain, stretch_of(plain, -size, size).view(torch.int16)
 
 
-def from_parts(plain: Tensor, scales: Tensor, device: torch.device) -> Tensor:
+def from_parts(plain: Tensor, scales: Tensor, home: Home) -> Tensor:
     """A new 8-bit sum from what `parts_of` has returned."""
-    codes = empty_sum(plain, SQUARED8, device)
+    codes = empty_sum(plain, SQUARED8, home)
     for target, source in zip(parts_of(codes), (plain, scales), strict=True):
         target.copy_(source)
     return codes
@@ -81,6 +83,33 @@ def from_parts(plain: Tensor, scales: Tensor, device: torch.device) -> Tensor:
 def moved_sum(total: Tensor, device: torch.device) -> Tensor:
     """`total.to(device)`, for a sum in any format."""
     return from_parts(*parts_of(total), device) if is_coded(total) and total.device != device else total.to(device)
+
+
+def placed_sum(total: Tensor, host: Host | None) -> Tensor:
+    """A sum in any format, or its offloaded copy."""
+    if host is None or offload.is_offloaded(total) or not is_plain(total) or not is_dense(total):
+        return total
+    return from_parts(*parts_of(total), host) if is_coded(total) else offload.placed(total, host)
+
+
+def _parts_of_stretch(total: Tensor, start: int, size: int) -> list[Tensor]:
+    if not is_coded(total):
+        return [stretch_of(total, start, size)]
+    (plain, scales), rows = parts_of(total), blocks_in(size)
+    return [stretch_of(plain, start, size), stretch_of(scales, len(scales) - start // BLOCK - rows, rows)]
+
+
+def read_stretch(total: Tensor, start: int, size: int) -> Tensor:
+    """Some whole blocks of a dense sum, as a flat sum of their own."""
+    plain, *scales = _parts_of_stretch(total, start, size)
+    return from_parts(plain, scales[0], None) if scales else plain
+
+
+def write_stretch(total: Tensor, start: int, part: Tensor) -> None:
+    for target, source in zip(
+        *(_parts_of_stretch(*each, len(part)) for each in ((total, start), (part, 0))), strict=True
+    ):
+        target.copy_(source)
 
 
 class Sums:

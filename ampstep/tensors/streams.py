@@ -31,7 +31,7 @@ class CallersStreams:
             return
         if (current := torch.cuda.current_stream(parameter.device)) != callers and parameter.grad is not None:
             callers.wait_stream(current)
-            record_use(parameter.grad, callers)
+            record_use(torch_internals.local(parameter.grad), callers)
 
     def entered(self, device: torch.device) -> AbstractContextManager[object]:
         """A block in which a hook's work on `device` goes to the caller's stream."""

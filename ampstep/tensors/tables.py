@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 # How kernels name element types. NONE: there is no such tensor. The 8-bit ones are those of `storage/formats.py`.
 NONE, FP32, FP16, BF16, SIGNED8, UNSIGNED8, SQUARED8 = range(7)
+PAIRED_FIRST, PAIRED_SECOND = 7, 8
+"""Adam's two moments where they share one byte, as `storage/pairs.py` has it."""
 CODES = torch.bits8
 """The dtype of an 8-bit sum of gradients. torch has no arithmetic for it, so codes cannot be taken for values."""
 KINDS = {torch.float32: FP32, torch.float16: FP16, torch.bfloat16: BF16, CODES: SQUARED8}

@@ -15,7 +15,9 @@ from torch import Tensor
 
 from ampstep.compat.torch_internals import get_data, is_dtensor, local, set_data, spread_like, version
 from ampstep.storage import split
+from ampstep.tensors import offload
 from ampstep.tensors.layout import Place, buffer_of, is_dense, is_plain, place_of, same_order
+from ampstep.tensors.offload import Host
 from ampstep.tensors.streams import wait_for_all_streams
 from ampstep.weights.kept import ATTRIBUTE, Kept, held, keep
 from ampstep.weights.saved_master import WHOLE, with_edits
@@ -37,6 +39,8 @@ class Master:
         """The bits of a split master beyond those of the weight. A master of 16 bits has none."""
         self.alias: Tensor | None = None
         """For a split master: a second tensor on the weight's memory, on which hooks find the fp32 gradient."""
+        self.host: Host | None = None
+        """Where its values or low bits are to be allocated, if they are offloaded."""
         self.place: Place | None = None
         """Where in memory the weight was when the master was last fitted to it."""
         self.steps: WeakSet[StepWeights] = WeakSet()
@@ -54,7 +58,7 @@ class Master:
         self._process = os.getpid()
 
     @staticmethod
-    def of(weight: Tensor, step: StepWeights, bits: int | None) -> Master:
+    def of(weight: Tensor, step: StepWeights, bits: int | None, host: Host | None) -> Master:
         """The weight's master, which has yet to be fitted. The last step to ask for `bits` sets its format."""
         kept = keep(weight)
         if (master := kept.master()) is None:
@@ -62,6 +66,7 @@ class Master:
             master.kept, kept.master, held[id(weight)] = kept, weakref.ref(master), kept
             master._unpark()
         master.wanted = master.bits if bits is None else bits
+        master.host = host
         master.steps.add(step)
         if master.is_shared or len(master.steps) > 1:
             master.mark_shared()
@@ -133,6 +138,10 @@ class Master:
     def has_moved(self) -> bool:
         return self.place != place_of(local(self.weight))
 
+    @property
+    def is_misplaced(self) -> bool:
+        return (stored := self.stored) is not None and not offload.is_placed(stored, self.host)
+
     def bits_to_have(self) -> int:
         """Only a dense bf16 weight with no neighbours can be split."""
         weight = local(self.weight)
@@ -149,9 +158,9 @@ class Master:
             self._become_split(bits)
             return
         known = self.known_values()
-        fits = known.dtype is torch.float32 and known.device == weight.device
+        fits = known.dtype is torch.float32 and known.device == weight.device and offload.is_placed(known, self.host)
         if must_copy or not (fits and (same_order(known, weight) or not is_dense(weight))):
-            known = torch.empty_like(weight, dtype=torch.float32, requires_grad=False).copy_(known)
+            known = offload.empty_like(weight, torch.float32, self.host).copy_(known.detach())
         self.become_whole(known)
 
     def known_values(self) -> Tensor:
@@ -176,9 +185,11 @@ class Master:
         if bits == 16:
             self.low = None
         elif old_low is None or (bits, old_low.device) != (self.bits, weight.device) or not same_order(old_low, weight):
-            self.low = torch.zeros_like(weight, dtype=split.LOW_DTYPES[bits])
+            self.low = offload.empty_like(weight, split.LOW_DTYPES[bits], self.host).zero_()
             if old_low is not None and old_low.shape == weight.shape:
                 split.copy_low_bits(self.low, old_low)
+        else:
+            self.low = offload.placed(old_low, self.host)
         self.bits, self.values, self._versions, self.alias = bits, None, None, self._new_alias()
         self.place, self.dtype = place_of(weight), weight.dtype
         if old_values is not None and local(old_values).shape == weight.shape:

@@ -18,6 +18,7 @@ from ampstep.compat.inference import outside_inference_mode
 from ampstep.compat.torch_internals import is_dtensor, local, spread_like
 from ampstep.storage.moments import Moment
 from ampstep.storage.split import LOW_DTYPES
+from ampstep.tensors.offload import host_of, is_offloaded
 from ampstep.tensors.precision import HALF_DTYPES
 from ampstep.tensors.shards import named_shard, shard_name
 from ampstep.tensors.spill import spilled
@@ -38,6 +39,7 @@ EXTRAS = "ampstep"
 
 # `Optimizer.load_state_dict` rounds each tensor to its parameter's dtype, unless it is under this key.
 _UNROUNDED, _LOW = "step", "low"
+_CPU = torch.device("cpu")
 _ATTRIBUTE, _EXACT_STATE = "_ampstep_masters", "_ampstep_exact_state"
 
 
@@ -133,14 +135,14 @@ class OptimizerFiles:
             for key, moment in ((key, each) for key in self.moment_keys if (each := Moment.find(state, key))):
                 if moment.kind in (FP32, kind):
                     moment.put(state, key, slot)
-                elif folder is not None and moment.values.is_cpu and moment.values.numel():
+                elif folder is not None and _is_on_host(moment.values, slot) and moment.values.numel():
                     to_spill.append((state, key, moment, slot))
                 else:
                     # The copies go to the CPU, except for shards, which frameworks gather.
-                    device = None if slot.sharded else torch.device("cpu")
-                    moment.converted(moment.values, kind, device).put(state, key, slot)
+                    home = host_of(moment.values) if slot.sharded else _CPU
+                    moment.converted(moment.values, kind, home).put(state, key, slot)
         if folder is not None and to_spill:
-            widened = (moment.converted(moment.values, kind).values for _, _, moment, _ in to_spill)
+            widened = (moment.converted(moment.values, kind, _CPU).values for _, _, moment, _ in to_spill)
             for (state, key, _, slot), values in zip(to_spill, spilled(widened, folder), strict=True):
                 Moment(values).put(state, key, slot)
 
@@ -160,6 +162,10 @@ class OptimizerFiles:
         for place, parameter in enumerate(self._parameters() if masters else ()):
             _offer(parameter, masters.get(place))
         return result
+
+
+def _is_on_host(values: Tensor, slot: Slot) -> bool:
+    return values.is_cpu or (is_offloaded(values) and not slot.sharded)
 
 
 def has_had_a_step(optimizer: Optimizer) -> bool:
@@ -273,7 +279,7 @@ def _without_masters(states: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def _has_master(parameter: Tensor) -> bool:
-    return (kept := kept_with(parameter)) is not None and kept.master() is not None
+    return parameter.dtype in HALF_DTYPES and (kept := kept_with(parameter)) is not None and kept.master() is not None
 
 
 def _entry_for(parameter: Tensor, keeps_split: bool) -> dict[str, Any] | None:

@@ -1,7 +1,7 @@
 """The parameters that a step updates, kept in line with optimizers that the user may change at any time."""
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import attrgetter, is_, itemgetter
 from typing import Any, cast
 from weakref import WeakValueDictionary
@@ -15,9 +15,12 @@ from ampstep.compat import torch_internals
 from ampstep.compat.optimizers import state_holders
 from ampstep.errors import AmpStepError, list_names
 from ampstep.storage.compact import Compact, Storage, storage_of
+from ampstep.storage.formats import BLOCK
 from ampstep.storage.keys import keys_for, shifted
+from ampstep.tensors import offload
 from ampstep.tensors.batches import SHARES, batches
-from ampstep.tensors.layout import KnownShapes, overlapping
+from ampstep.tensors.layout import KnownShapes, is_plain, overlapping
+from ampstep.tensors.offload import Host
 from ampstep.tensors.tables import Table
 from ampstep.weights.low_bits import exact_values
 from ampstep.weights.masters import Master
@@ -25,6 +28,7 @@ from ampstep.weights.names import model_names
 
 Group = dict[str, Any]
 
+_LEAST_ROWS = 256
 _members_of, _master = itemgetter("params"), attrgetter("master")
 _is_cpu, _is_cuda = attrgetter("is_cpu"), attrgetter("is_cuda")
 
@@ -53,6 +57,10 @@ class Slot:
     """What tells its rounding noise from that of other parameters."""
     storage: Compact | None = None
     """The storage that the user has asked for, if the slot's optimizer can be compact."""
+    state_host: Host | None = None
+    """Where its master and its state are allocated, if those are offloaded."""
+    sum_host: Host | None = None
+    """The same for the sum of its gradients."""
     first_element: int = 0
     """If the slot stands for a stretch of a parameter, where that begins."""
 
@@ -90,11 +98,13 @@ class Slot:
         return self.distributed(exact_values(self.parameter).float()) if self.split_bits else self.optimized
 
     def empty(self, dtype: torch.dtype, device: torch.device | str | None = None) -> Tensor:
-        """A new tensor that is laid out and sharded like the parameter."""
-        shard = torch_internals.local(self.parameter)
-        return self.distributed(
-            torch.empty_like(shard, dtype=dtype, device=device or shard.device, requires_grad=False)
-        )
+        """A new tensor for its state that is laid out and sharded like the parameter."""
+        home = self.state_host if device is None else torch.device(device)
+        return self.distributed(offload.empty_like(torch_internals.local(self.parameter), dtype, home))
+
+    @property
+    def is_offloaded(self) -> bool:
+        return self.state_host is not None and torch_internals.local(self.parameter).is_cuda
 
     def distributed(self, shard: Tensor) -> Tensor:
         """Wraps this rank's shard in a DTensor if the parameter is one. It stays on the same memory."""
@@ -126,8 +136,11 @@ def sharing_memory(parameters: "ParameterSet", slots: Sequence[Slot]) -> list[li
 
 
 def sparse_weights(model: nn.Module | None) -> set[Tensor]:
-    modules = () if model is None else model.modules()
-    return {m.weight for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
+    return {each.weight for each in _embeddings_in(model) if each.sparse}
+
+
+def _embeddings_in(model: nn.Module | None) -> list[nn.Embedding | nn.EmbeddingBag]:
+    return [] if model is None else [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
 
 
 _of_living_steps: "WeakValueDictionary[int, ParameterSet]" = WeakValueDictionary()
@@ -152,7 +165,10 @@ class ParameterSet:
         find_sources: Callable[[], dict[Tensor, Tensor]] = dict,
         storages: Mapping[Optimizer, Storage] | None = None,
         keys_noise_by_shape: bool = False,
+        offloads: str | None = None,
     ) -> None:
+        self.state_host = None if offloads is None else Host()
+        self.sum_host = Host(recycles=True) if offloads == "all" else None
         self._keys_noise_by_shape = keys_noise_by_shape
         self.optimizers, self.storages = optimizers, storages or {}
         self.model = model
@@ -197,6 +213,7 @@ class ParameterSet:
     def _rebuild(self, groups: list[Group]) -> None:
         known = {slot.parameter: slot for slot in self.slots}
         names, sources = self._names(), self._find_sources()
+        self._embeddings = {each.weight for each in _embeddings_in(self.model)} if self.storages else set()
         placed: dict[Tensor, tuple[Slot, int]] = {}
         taken: set[str] = set()
         owners = [optimizer for optimizer in self.optimizers for _ in optimizer.param_groups]
@@ -216,6 +233,7 @@ class ParameterSet:
                     if not name or name in taken:
                         name = f"group{index}.param{position}"
                     slot = Slot(name, parameter, source, torch_internals.is_dtensor(parameter))
+                    slot.state_host, slot.sum_host = self.state_host, self.sum_host
                     self.review_decay([slot])
                 placed[parameter], storages[slot] = (slot, index), self._storage_for(slot, owners[index])
                 taken.add(slot.name)
@@ -243,7 +261,17 @@ class ParameterSet:
     def _storage_for(self, slot: Slot, optimizer: Optimizer) -> Compact | None:
         """A function is not asked about a lazy module's parameter until that has a shape."""
         storage = self.storages.get(optimizer)
-        return None if callable(storage) and is_lazy(slot.in_model) else storage_of(storage, slot.name, slot.in_model)
+        found = None if callable(storage) and is_lazy(slot.in_model) else storage_of(storage, slot.name, slot.in_model)
+        if found is not None and found.state_bits < 16 and self._is_narrow_table(slot):
+            return replace(found, state_bits=16)  # A rare row would share its scale with frequent ones, and lag.
+        return found
+
+    def _is_narrow_table(self, slot: Slot) -> bool:
+        """Whether it is an embedding with several rows to a block. Without a model, its shape must tell."""
+        weight = slot.in_model
+        if is_lazy(weight) or weight.ndim != 2 or weight.shape[1] >= BLOCK:
+            return False
+        return len(weight) >= _LEAST_ROWS if self.model is None else weight in self._embeddings
 
     def refuse_resized(self, with_gradients: Container[Slot]) -> None:
         """Refuses a new shape while a sum or state has the old one. Fused kernels would write out of bounds."""
@@ -397,6 +425,16 @@ class ParameterSet:
     def state_of(self, slot: Slot) -> dict[str, Any]:
         """The optimizer's state for `slot`, without creating an entry."""
         return cast(dict[str, Any], self.owners[slot.group].state.get(slot.parameter, {}))
+
+    def place_state(self, slots: Iterable[Slot]) -> None:
+        """Offloads the state that an optimizer has made by itself, or brings back what an earlier step offloaded."""
+        for slot in slots:
+            state = self.state_of(slot)
+            for key, value in list(dict.items(state)) if isinstance(state, dict) else ():
+                shard = torch_internals.local(value) if isinstance(value, Tensor) else None
+                if shard is not None and is_plain(shard) and not offload.is_placed(shard, slot.state_host):
+                    moved = offload.placed(shard, slot.state_host)
+                    state[key] = moved if shard is value else torch_internals.spread_like(moved, value)
 
 
 def states_of(optimizer: Optimizer, parameters: list[Tensor]) -> list[dict[str, Any]]:

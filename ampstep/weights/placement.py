@@ -7,6 +7,7 @@ import torch
 
 from ampstep.compat.torch_internals import local
 from ampstep.tensors.layout import overlapping, span_of
+from ampstep.tensors.offload import empty_flat
 from ampstep.tensors.precision import HALF_DTYPES
 from ampstep.weights.masters import Master
 
@@ -31,7 +32,7 @@ def _share(masters: list[Master]) -> None:
     weights, values = [local(each.weight) for each in masters], [each.known_values() for each in masters]
     spans = [span for span in map(span_of, weights) if span is not None]
     start, end, width = min(span[1] for span in spans), max(span[2] for span in spans), weights[0].element_size()
-    block = torch.zeros((end - start) // width, dtype=torch.float32, device=weights[0].device)
+    block = empty_flat((end - start) // width, torch.float32, weights[0].device, masters[-1].host).zero_()
     overlaps = WeakSet(masters)
     for master, weight, known in zip(masters, weights, values, strict=True):
         view = block.as_strided(weight.shape, weight.stride(), (weight.data_ptr() - start) // width)

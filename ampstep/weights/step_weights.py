@@ -141,11 +141,11 @@ class StepWeights:
         bits = WHOLE if slot.storage is None else slot.storage.master_bits
         if (master := slot.master) is None:
             _check_master(slot)
-            master = slot.master = Master.of(slot.parameter, self, bits)
+            master = slot.master = Master.of(slot.parameter, self, bits, slot.state_host)
         elif is_needed:
             master.want_at_least(bits)
         is_other = master.bits != master.wanted and master.bits != master.bits_to_have()
-        return master if master.has_moved or is_other else None
+        return master if master.has_moved or is_other or (master.is_misplaced and not master.overlaps) else None
 
     def _fit(self, masters: list[Master]) -> bool:
         """Fits `masters`, and any shared one whose weight has left the common memory."""
@@ -301,9 +301,9 @@ class StepWeights:
         """For the user, who may do anything inside, and even load the model."""
         self.before_change()
         self.reconcile()
-        slots = self._parameters.slots + self._trained_and_frozen()
+        slots, workspace = self._parameters.slots + self._trained_and_frozen(), Workspace(self._parameters.state_host)
         try:
-            with self._inside("step.fp32_weights()"), self._swapped_in(slots, is_for_user=True):
+            with self._inside("step.fp32_weights()"), self._swapped_in(slots, workspace, is_for_user=True):
                 self._note_swap()
                 try:
                     yield
@@ -319,7 +319,7 @@ class StepWeights:
         for slot in self._parameters.with_outsiders():
             kept = None if slot.master or slot.parameter.requires_grad else kept_with(slot.parameter)
             if kept is not None and kept.stored is not None and slot.parameter.dtype in HALF_DTYPES:
-                slots.append(replace(slot, master=Master.of(slot.parameter, self, None)))
+                slots.append(replace(slot, master=Master.of(slot.parameter, self, None, self._parameters.state_host)))
         self._fit([master for master in masters_of(slots) if master.has_moved])
         self._adopt_edits(slots)
         return slots

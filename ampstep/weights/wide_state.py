@@ -73,6 +73,7 @@ class WideState:
                 if self._is_16_bit_by_choice(holder, slot, key):
                     continue
                 state[key] = value.float()
+                self._parameters.place_state([slot])
                 if float(state.get("step", 1)) != 0 and local(value).any():
                     self._log.warn_once(
                         "rounded state",

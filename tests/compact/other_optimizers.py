@@ -9,7 +9,7 @@ from tests.other_optimizers import load
 
 # For each: its package, its class, its options, and the state that is expected to get 8-bit codes.
 SERVED = {
-    "Muon": ("torch.optim", "Muon", {"lr": 0.01}, {"momentum_buffer"}),
+    "Muon": ("torch.optim", "Muon", {"lr": 0.01}, set()),
     "Adafactor": ("torch.optim", "Adafactor", {}, set()),
     "NAdam": ("torch.optim", "NAdam", {}, {"exp_avg", "exp_avg_sq"}),
     "RAdam": ("torch.optim", "RAdam", {"lr": 0.01}, {"exp_avg", "exp_avg_sq"}),
@@ -21,7 +21,7 @@ SERVED = {
     "pytorch_optimizer.Lion": ("pytorch_optimizer", "Lion", {"lr": 1e-3}, {"exp_avg"}),
     "timm.Lion": ("timm.optim", "Lion", {"lr": 1e-3}, {"exp_avg"}),
     "timm.Adafactor": ("timm.optim", "Adafactor", {"lr": 0.01, "betas": (0.9, 0.99)}, {"exp_avg"}),
-    "timm.Muon": ("timm.optim", "Muon", {"lr": 0.01}, {"momentum_buffer"}),
+    "timm.Muon": ("timm.optim", "Muon", {"lr": 0.01}, set()),
     "transformers.Adafactor": ("transformers.optimization", "Adafactor", {"beta1": 0.9}, {"exp_avg"}),
 }
 # Importing another package takes seconds.

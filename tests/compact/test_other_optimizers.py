@@ -174,7 +174,7 @@ def test_calls_are_bounded_and_adamw_beside_muon_keeps_its_kernels(monkeypatch, 
         32 < calls.count(muon) <= 65 and (adamw in calls) == (default_engine() == "torch-fused") and not caplog.messages
     )
     assert {each.dtype for each in step.state_dict()["masters"].values()} == {torch.int8}
-    assert "momentum_buffer_codes" in muon.state[matrices[-1]] and "exp_avg_codes" in adamw.state[vector]
+    assert muon.state[matrices[-1]]["momentum_buffer"].itemsize == 2 and "exp_avg_codes" in adamw.state[vector]
 
 
 def test_a_step_hook_is_called_once_and_sees_all_gradients(caplog):
@@ -195,7 +195,7 @@ def test_a_failure_in_one_batch_leaves_a_usable_step(monkeypatch):
     assert run.train(1, 2).step.updates == 2
 
 
-@pytest.mark.parametrize(("name", "peak"), [("Muon", 5.1), ("Adafactor", 4.1)])
+@pytest.mark.parametrize(("name", "peak"), [("Muon", 6.1), ("Adafactor", 4.1)])
 @pytest.mark.parametrize("window", [1, 2])
 def test_the_peak(name, peak, window, monkeypatch):
     monkeypatch.setattr(packs, "CAPACITY", {"cpu": 2**13, "other": 2**13})

@@ -55,7 +55,7 @@ def test_a_string_is_the_same_as_its_compact():
     assert f"storage={Compact(24, 8)}" in repr(OptimizerStep(torch.optim.AdamW([weight]), storage="24/8"))
 
 
-@pytest.mark.parametrize("storage", ["24", "24/", "24-8", "compact", "", "8/24", "24/4", "24/8/8/8", 3.0, [24, 8]])
+@pytest.mark.parametrize("storage", ["24", "24/", "24-8", "compact", "", "8/24", "24/2", "24/8/8/8", 3.0, [24, 8]])
 def test_any_other_string_is_refused_and_by_a_framework_at_once(storage):
     error = ValueError if isinstance(storage, str) else TypeError
     with pytest.raises(error, match="24/8|_bits must be one of"):

@@ -203,7 +203,7 @@ def test_codes_that_have_lost_their_scales_are_refused(engine):
     assert_same(run.masters(), before)
 
 
-@pytest.mark.parametrize("arguments", [(8,), (32, 24), (32.0,), ("32",), (True,), (None,), (32, 4)])
+@pytest.mark.parametrize("arguments", [(8,), (32, 24), (32.0,), ("32",), (True,), (None,), (32, 2)])
 def test_other_bits_are_refused(arguments):
     with pytest.raises((ValueError, TypeError), match="master_bits|state_bits"):
         Compact(*arguments)

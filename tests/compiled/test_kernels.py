@@ -17,7 +17,7 @@ from tests.support import assert_same, gradient, parameter, poisoned
 
 pytestmark = pytest.mark.compiled_only
 
-STORAGES = [None, Compact(32, 32), Compact(32, 16), Compact(16, 16), Compact(24, 8)]
+STORAGES = [None, Compact(32, 32), Compact(32, 16), Compact(16, 16), Compact(24, 8), Compact(24, 4)]
 
 
 @pytest.mark.parametrize("accumulation_steps", [1, 2])

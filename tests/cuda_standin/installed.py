@@ -49,7 +49,7 @@ def listening(listener):
 
 
 def note_use(address: int, writes: bool) -> None:
-    """Work on the current stream reads or writes the allocation that holds `address`. Host memory is ignored."""
+    """Work on the current stream reads or writes the allocation that holds `address`."""
     library.note_use(ctypes.c_void_p(address), ctypes.c_bool(writes))
 
 
@@ -100,9 +100,26 @@ def _index_or_current(device):
     return index if (index := _index(device)) >= 0 else library.exchange_device(-1)
 
 
-def _memory_allocated(device=None):
-    library.allocated_bytes.restype = ctypes.c_size_t
-    return library.allocated_bytes(_index_or_current(device))
+library.held_bytes.restype = library.peak_bytes.restype = ctypes.c_size_t
+
+
+def pinned_bytes() -> int:
+    """What `cudaHostRegister` has pinned, in whole pages."""
+    return library.held_bytes(2)
+
+
+class _Runtime:
+    """What `torch.cuda.cudart()` returns. Its functions give CUDA's error code."""
+
+    @staticmethod
+    def cudaHostRegister(address, size, flags):
+        library.pin(ctypes.c_void_p(address), ctypes.c_size_t(-(-size // 4096) * 4096))
+        return 0
+
+    @staticmethod
+    def cudaHostUnregister(address):
+        library.unpin(ctypes.c_void_p(address))
+        return 0
 
 
 def _replace_cuda_functions():
@@ -123,7 +140,10 @@ def _replace_cuda_functions():
         is_available=constant(True),
         is_bf16_supported=constant(True),
         is_current_stream_capturing=constant(False),
-        memory_allocated=_memory_allocated,
+        cudart=constant(_Runtime),
+        memory_allocated=lambda device=None: library.held_bytes(_index_or_current(device)),
+        max_memory_allocated=lambda device=None: library.peak_bytes(_index_or_current(device)),
+        reset_peak_memory_stats=lambda device=None: library.reset_peak(_index_or_current(device)),
         synchronize=lambda device=None: library.synchronize(_index(device)),
         # The devices draw from the CPU's generator.
         manual_seed_all=constant(None),
@@ -136,6 +156,7 @@ def _replace_cuda_functions():
         default_stream=_default_stream,
         set_stream=_set_stream,
     )
+    vars(torch.cuda.random).update(get_rng_state=torch.cuda.get_rng_state, set_rng_state=torch.cuda.set_rng_state)
     # peft imports bitsandbytes, which looks this up.
     torch._C._cuda_getCurrentRawStream = lambda device: _current_stream(device).cuda_stream
 

@@ -252,7 +252,16 @@ extern "C" void synchronize(int device) { Guard().synchronizeDevice(device); }
 
 extern "C" void note_use(const void* memory, bool writes) { races.use("a raw kernel", memory, std::nullopt, writes); }
 
-extern "C" size_t allocated_bytes(int device) { return races.allocated_bytes(device); }
+extern "C" void pin(const void* memory, size_t size) { races.pin(memory, size, current_device); }
+
+extern "C" void unpin(const void* memory) { races.unpin(memory); }
+
+// The place after the last device is the pinned memory.
+extern "C" size_t held_bytes(int place) { return races.held[place]; }
+
+extern "C" size_t peak_bytes(int place) { return races.peak[place]; }
+
+extern "C" void reset_peak(int place) { races.peak[place] = races.held[place]; }
 
 // The text lasts until the next call.
 extern "C" const char* take_hazards() {

@@ -66,6 +66,26 @@ class Races {
     block.size = size, block.home = number(current_stream(device)), block.serial = ++allocations_;
     // The work that its stream has queued may still be using the memory for an earlier tensor.
     block.uses.push_back({"its allocation", block.home, clocks_[block.home][block.home], 0, size, true});
+    count(block, size);
+  }
+
+  // Pinned memory, which a device reaches over the bus. No stream orders the host's own use of it.
+
+  void pin(const void* memory, size_t size, DeviceIndex device) {
+    std::lock_guard lock(mutex_);
+    Block& block = blocks_[address(memory)];
+    block.size = size, block.home = number(current_stream(device)), block.owners = 1, block.is_pinned = true;
+    count(block, size);
+  }
+
+  void unpin(const void* memory) {
+    std::lock_guard lock(mutex_);
+    const Block& block = blocks_.at(address(memory));
+    for (auto& use : block.uses) {
+      if (!is_finished(use)) hazards_ += str("too early: the host takes pinned memory back before ", describe(use), "\n");
+    }
+    count(block, -block.size);
+    blocks_.erase(address(memory));
   }
 
   void free(const void* memory) {
@@ -79,6 +99,7 @@ class Races {
       freed_in_use_.push_back({*use, block.home, allocations_});
       reported[use->stream] = true;
     }
+    count(block, -block.size);
     blocks_.erase(found);
   }
 
@@ -91,7 +112,10 @@ class Races {
   void use(const char* what, const void* memory, std::optional<size_t> size, bool writes) {
     std::lock_guard lock(mutex_);
     auto found = containing(memory);
-    if (found == blocks_.end()) return;
+    if (found == blocks_.end()) {
+      hazards_ += str("pageable: ", what, " touches memory that is neither a device's nor pinned\n");
+      return;
+    }
     Block& block = found->second;
     int stream = number(current_stream(block.home / kStreamsPerDevice));
     size_t begin = size ? address(memory) - found->first : 0;
@@ -101,12 +125,8 @@ class Races {
     block.uses.push_back(now);
   }
 
-  size_t allocated_bytes(DeviceIndex device) {
-    std::lock_guard lock(mutex_);
-    size_t total = 0;
-    for (auto& [_, block] : blocks_) total += block.home / kStreamsPerDevice == device ? block.size : 0;
-    return total;
-  }
+  // The bytes that each device holds, and after those the pinned ones.
+  std::array<size_t, kDevices + 1> held{}, peak{};
 
   // One on each line.
   std::string take_hazards() {
@@ -127,6 +147,7 @@ class Races {
     int home = 0;
     uint64_t serial = 0;
     int owners = 0;  // The results of one CPU kernel may share their memory.
+    bool is_pinned = false;
     std::bitset<kStreams> recorded;
     std::vector<Use> uses;
   };
@@ -135,6 +156,11 @@ class Races {
     int home;
     uint64_t last_serial;  // Any later block of the same stream could be this memory.
   };
+
+  void count(const Block& block, size_t change) {
+    int place = block.is_pinned ? kDevices : block.home / kStreamsPerDevice;
+    peak[place] = std::max(peak[place], held[place] += change);
+  }
 
   static uintptr_t address(const void* memory) { return reinterpret_cast<uintptr_t>(memory); }
   static int number(Stream stream) { return stream.device_index() * kStreamsPerDevice + stream.id(); }

@@ -37,12 +37,13 @@ def feed(step, model):
         (torch.bfloat16, optim.AdamW, None, 2, (2, 4, 8, 4)),
         (torch.bfloat16, optim.AdamW, "32/16/16", 2, (2, 2, 4, 2)),
         (torch.bfloat16, optim.AdamW, "24/8/8", 1, (2, 1, 2 * CODED, CODED)),
+        (torch.bfloat16, optim.AdamW, "24/4/8", 2, (2, 1, CODED, CODED)),
         (torch.bfloat16, optim.AdamW, "16/8/8", 2, (2, 0, 2 * CODED, CODED)),
         (torch.float16, optim.AdamW, "24/8/8", 2, (2, 4, 2 * CODED, CODED)),
         (torch.bfloat16, partial(optim.Adam, amsgrad=True), "24/8", 2, (2, 1, 10, 4)),
         (torch.bfloat16, optim.SGD, "24/8/8", 2, (2, 1, 0, CODED)),
         pytest.param(
-            torch.bfloat16, lambda each: optim.Muon(each, ns_steps=0), "24/8/8", 2, (2, 1, CODED, CODED), id="Muon"
+            torch.bfloat16, lambda each: optim.Muon(each, ns_steps=0), "24/8/8", 2, (2, 1, 2, CODED), id="Muon"
         ),
         (torch.bfloat16, optim.Adafactor, "24/32/8", 2, (2, 1, 4 / 128 + 4 / 256, CODED)),
     ],
@@ -52,10 +53,12 @@ def test_it_is_right_before_and_after_the_first_update(dtype, kind, storage, win
     step = OptimizerStep(optimizer := kind(model), model, storage=storage, accumulation_steps=window)
     before = told(step)
     assert not optimizer.state
-    assert list(before) == ["weights", "masters", "state", "gradients", "total"]
+    assert list(before) == ["weights", "masters", "state", "gradients", "total", "device"]
     # The step counts take 4 bytes for each tensor.
-    assert list(before.values()) == pytest.approx([each * SIZE for each in (*expected, sum(expected))], abs=4 * COUNT)
-    assert f"{sum(expected):.2f} bytes each" in str(step).splitlines()[-1]
+    assert list(before.values())[:5] == pytest.approx(
+        [each * SIZE for each in (*expected, sum(expected))], abs=4 * COUNT
+    )
+    assert f"{sum(expected):.2f} bytes each" in str(step).splitlines()[-3]
     assert [feed(step, model) for _ in range(window)][-1].updated
     assert told(step) == before
     with step.fp32_weights():
@@ -118,3 +121,27 @@ def test_a_group_counts_as_soon_as_it_is_added():
     assert told(step)["total"] == (3 + CODED) * SIZE
     with pytest.raises(ValueError, match="twice|more than"):
         feed(step, model)
+
+
+def test_a_model_on_the_meta_device_is_told_of_as_if_on_a_gpu():
+    with torch.device("meta"):
+        model = matrices()
+    step = OptimizerStep(optim.AdamW(model), model, storage="24/8/8", offload="all", accumulation_steps=8)
+    assert "6.05 bytes each" in str(step)
+    # The device has the weights, one of four gradients, and a 64th of them that waits.
+    assert [told(step)[key] / SIZE for key in ("device", "host")] == pytest.approx([2.5 + 2 / 64, 1 + 3 * CODED], 1e-3)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("name", "storage"),
+    [*((name, "24/8/8") for name in ("Adafactor", "lion_pytorch.Lion", "NAdam")), ("NAdam", None), ("Adamax", "32/16")],
+)
+def test_the_peak_of_an_optimizers_own_step_with_one_tensor_of_40_percent(name, storage):
+    with Alive(10 * 2**19) as alive:
+        model = nn.ParameterList(torch.ones(rows, 1024, dtype=torch.bfloat16) for rows in [2048, *[256] * 12])
+        step = OptimizerStep(maker(name)(model), model, storage=storage, accumulation_steps=2)
+        expected = told(step)["device"]
+        for _ in range(4):
+            step(sum(p.sum().float() for p in model))
+    assert alive.peak == pytest.approx(expected, rel=0.05)

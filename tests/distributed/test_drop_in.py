@@ -18,7 +18,7 @@ from ampstep import UnsupportedError, cast_model
 from tests.distributed.support import Collectives, as_lists, batch, data_ranks, net, on, squared_error, wrap
 from tests.support import assert_same, through_a_file, whole
 
-each_storage = pytest.mark.parametrize("storage", [None, "24/8"])
+each_storage = pytest.mark.parametrize("storage", [None, "24/8", "24/4"])
 
 
 class Job:

@@ -55,7 +55,7 @@ class Job(NamedTuple):
 
     @property
     def shards_dtype(self):
-        """Under mixed precision, Accelerate widens the trained weights."""
+        """Under mixed precision, Accelerate by itself widens the trained weights."""
         return torch.float32 if self.mixed else self.dtype
 
 
@@ -136,7 +136,7 @@ def test_trainer_from_start_to_export(name, tmp_path):
     exported = load_file(next((tmp_path / "export").glob("*model.safetensors")))
     for key, master in weights.items():
         saved = exported[key.replace(".default", "")]
-        assert saved.dtype is job.shards_dtype
+        assert saved.dtype is job.dtype
         torch.testing.assert_close(saved.float(), master, rtol=2**-8 if saved.dtype is torch.bfloat16 else 0, atol=0)
 
     second = resumed(trainer_for(job, tmp_path, step_options=scale), tmp_path / "checkpoint-3")

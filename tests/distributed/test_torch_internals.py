@@ -119,7 +119,9 @@ def test_restart_static_graph():
     for _ in range(2):
         with model.no_sync():
             own_loss(model).backward()
-    internals.ddp_restart_static_graph(model)
+    internals.ddp_free_buckets(model)
+    internals.DdpRestart(model)
+    model.static_graph = True
     for _ in range(3):
         model.zero_grad()
         own_loss(model).backward()

@@ -38,7 +38,9 @@ def in_phases_of_two(end):
 def test_phases_and_retries_keep_the_masters(storage, frees):
     accelerator, model, indices, kept = accelerate.Accelerator(cpu=True), Weights(torch.bfloat16), iter(range(16)), []
 
-    @accelerate.find_executable_batch_size(starting_batch_size=8)
+    attempts = iter(range(1, 9))
+
+    @accelerate.find_executable_batch_size(starting_batch_size=256)
     def train(batch_size):
         if frees:
             accelerator.free_memory()
@@ -47,7 +49,7 @@ def test_phases_and_retries_keep_the_masters(storage, frees):
         kept[:] = [step] if frees else []
         for _ in range(2):
             step(prepared(next(indices)))
-        if batch_size > 1:
+        if next(attempts) < 8:
             raise RuntimeError("CUDA out of memory.")
         return masters(step, model)
 

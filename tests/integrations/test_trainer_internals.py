@@ -26,7 +26,7 @@ def test_the_stock_trainer_calls_each_in_this_order(tmp_path):
         return lambda *args, **kwargs: calls.append(name) or original(*args, **kwargs)
 
     watched = type("Watched", (transformers.Trainer,), {name: recording(name) for name in trainer_internals.OVERRIDDEN})
-    trained(transformers.Trainer, tmp_path, save_strategy="steps", save_steps=1, max_steps=1)
+    trained(transformers.Trainer, tmp_path, save_strategy="steps", save_steps=1, eval_steps=1, max_steps=1)
     best = {"load_best_model_at_end": True, "eval_strategy": "steps", "options": {"eval_dataset": rows(2)}}
     trained(
         watched, tmp_path, save_strategy="steps", save_steps=1, max_steps=2, resume=tmp_path / "checkpoint-1", **best

@@ -57,6 +57,8 @@ def build(kind, folder, model=None, *, options=None, arguments_class=transformer
     trainer = kind(
         model=gpt2() if model is None else model, args=arguments, **{"train_dataset": rows(), **(options or {})}
     )
+    if not hasattr(trainer, "step"):
+        trainer.accelerator.gradient_accumulation_steps = 1  # From 5.3 to 5.5.0 the stock Trainer divides by it twice.
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
 

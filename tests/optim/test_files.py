@@ -10,7 +10,7 @@ from tests.memory import Alive
 from tests.optim.support import Loop, assert_follows, plain
 from tests.support import assert_same, through_a_file
 
-each_storage = pytest.mark.parametrize("storage", [None, "32/16", "24/8", "16/8"])
+each_storage = pytest.mark.parametrize("storage", [None, "32/16", "24/8", "24/4", "16/8"])
 
 
 @each_storage
@@ -34,7 +34,7 @@ def test_a_resume_that_loads_before_the_model_is_cast(storage):
 @each_storage
 def test_it_goes_on_from_the_files_of_torchs_class(storage):
     loop = Loop(dtype=torch.float32, storage=storage, seed=7).load(through_a_file(plain().train(0, 1).saved()))
-    assert_follows(loop.train(2, 3), plain().train(0, 1, 2, 3), 0.05 if storage else 0)
+    assert_follows(loop.train(2, 3), plain().train(0, 1, 2, 3), {None: 0, "24/4": 0.4}.get(storage, 0.05))
 
 
 @each_storage
@@ -42,7 +42,7 @@ def test_torchs_class_goes_on_from_its_files(storage):
     saved = through_a_file((loop := Loop(storage=storage, lr=0.01).train(0, 1)).saved())
     saved["model"] = fp32_state_dict(saved["model"], saved["optimizer"])
     assert_same(list(saved["model"].values()), [each.cpu() for each in loop.masters()])
-    share = {None: 0, "16/8": 0.2}.get(storage, 0.05)
+    share = {None: 0, "16/8": 0.2, "24/4": 0.4}.get(storage, 0.05)
     assert_follows(plain(seed=7).load(saved).train(2, 3), plain(lr=0.01).train(0, 1, 2, 3), share)
 
 
@@ -65,12 +65,13 @@ def test_its_files_move_to_a_step_and_back(storage, other, step_first):
 
 
 @pytest.mark.full
-def test_adamw_allocates_7_bytes_for_each_parameter_and_2_more_to_save_or_load(tmp_path, device):
+@pytest.mark.parametrize(("storage", "most"), [("24/8", 7.1), ("24/4", 6.05)])
+def test_the_bytes_that_adamw_allocates_in_training_a_save_and_a_load(storage, most, tmp_path, device):
     """The layers are 1/64 of the model each, and a gradient is made before it is added."""
 
     def job():
         model = nn.ParameterList(torch.ones(512, 1024, dtype=torch.bfloat16) for _ in range(64))
-        return model, ampstep.optim.AdamW(model.parameters(), storage="24/8", max_grad_norm=1.0)
+        return model, ampstep.optim.AdamW(model.parameters(), storage=storage, max_grad_norm=1.0)
 
     with Alive(64 * 512 * 1024, device, counts_files=False) as alive:
         model, optimizer = job()
@@ -79,11 +80,11 @@ def test_adamw_allocates_7_bytes_for_each_parameter_and_2_more_to_save_or_load(t
             for p in [*model] * 3:
                 p.backward(torch.ones_like(p))
             optimizer.step()
-        assert alive.total / alive.parameters < 7.1 and (alive.per_parameter() < 7.1 or device != "cpu")
+        assert alive.total / alive.parameters < most and (alive.per_parameter() < most + 0.01 or device != "cpu")
         optimizer.zero_grad()
         torch.save(optimizer.state_dict(), tmp_path / "optimizer.pt")
-        assert alive.per_parameter() < 9.1
+        assert alive.per_parameter() < most + 2
     saved = torch.load(tmp_path / "optimizer.pt", map_location="cpu", mmap=True)
     with Alive(alive.parameters, device, counts_files=False) as alive:
         job()[1].load_state_dict(saved)
-    assert alive.per_parameter() < 7.1
+    assert alive.per_parameter() < most

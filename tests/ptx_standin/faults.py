@@ -8,13 +8,13 @@ from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.errors import PTXASError
 
 from ampstep.engines.triton import kernels
-from ampstep.engines.triton.trial import require
+from ampstep.engines.triton.trial import attempt
 from tests.ptx_standin.driver import Launcher
 
 
 def forget_trials():
     """As in a new process."""
-    require.cache_clear()
+    attempt.cache_clear()
 
 
 def wrong_instruction(patch, kernel, pattern, replacement, count=0):

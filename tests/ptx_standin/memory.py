@@ -1,6 +1,7 @@
 """Which addresses a kernel may touch, and whether its threads get in each other's way."""
 
 import ctypes
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ampstep.storage.sums import is_coded, parts_of
+from ampstep.tensors.offload import is_offloaded
 from tests.cuda_standin.installed import note_use
 
 Array = NDArray[Any]
@@ -18,7 +20,9 @@ BASE = 4096
 HOST = np.frombuffer(memoryview((ctypes.c_uint8 * (2**47 - BASE)).from_address(BASE)), np.uint8)
 
 _real_data_ptr = torch.Tensor.data_ptr
-_known: dict[tuple[int, int, int], StorageWeakRef] = {}
+_known: dict[tuple[int, int, int, bool], StorageWeakRef] = {}
+bus = Counter()
+"""The bytes of offloaded tensors that kernels have read and written. A load of several threads counts once."""
 
 
 class Fault(RuntimeError):
@@ -33,7 +37,7 @@ def noting_data_ptr(tensor: torch.Tensor) -> int:
         end = start + (last + 1) * tensor.element_size()
         # The scales of an 8-bit sum lie before its codes, and a kernel reaches both by this address.
         first = _real_data_ptr(parts_of(tensor)[1]) if is_coded(tensor) else start
-        _known[tensor.get_device(), first, end] = StorageWeakRef(tensor.untyped_storage())
+        _known[tensor.get_device(), first, end, is_offloaded(tensor)] = StorageWeakRef(tensor.untyped_storage())
     return start
 
 
@@ -43,14 +47,17 @@ class LiveTensors:
     def __init__(self, device: int) -> None:
         for key in [key for key, storage in _known.items() if storage.expired()]:
             del _known[key]
-        spans = np.array([(-(2**63), -(2**63)), *sorted(key[1:] for key in _known if key[0] == device)])
+        spans = np.array([(-(2**63), -(2**63), False), *sorted(key[1:] for key in _known if key[0] == device)])
         self._starts, self._ends = spans[:, 0].copy(), np.maximum.accumulate(spans[:, 1])
+        self._is_offloaded = spans[:, 2].astype(bool)
         self._was_used = {writes: np.zeros(len(spans), bool) for writes in (False, True)}
 
     def hold(self, addresses: Array, size: int, writes: bool) -> Array:
         """For each address, whether `size` bytes from there on are within one of the tensors."""
         tensors = np.searchsorted(self._starts, addresses, "right") - 1
         self._was_used[writes][tensors] = True
+        if (on_host := self._is_offloaded[tensors]).any():
+            bus["written" if writes else "read"] += size * len(np.unique(addresses[on_host]))
         return addresses + size <= self._ends[tensors]
 
     def tell_streams(self) -> None:

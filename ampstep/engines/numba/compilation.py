@@ -16,10 +16,10 @@ from numba.core.caching import FunctionCache
 from numpy import float32
 
 from ampstep.engines import options, plan
-from ampstep.engines.numba import conversion_loops, elements, inner_loops, memory, sum_loops, vectors
+from ampstep.engines.numba import conversion_loops, elements, inner_loops, memory, stretches, sum_loops, vectors
 from ampstep.engines.rules import binding
 from ampstep.engines.rules.binding import Compiler, source_stamp
-from ampstep.storage import formats
+from ampstep.storage import formats, pairs
 from ampstep.tensors import tables
 
 # numpy's error model divides by zero as torch does, where Python's would raise.
@@ -85,7 +85,9 @@ def _stamp(kernel_file: str) -> str:
         inner_loops,
         memory,
         options,
+        pairs,
         plan,
+        stretches,
         sum_loops,
         tables,
         vectors,

@@ -9,18 +9,19 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ampstep.engines.numba.vectors import F32, I8, I16, I32, I64, OPERATIONS, Array, Vector
-from ampstep.storage import formats
+from ampstep.storage import formats, pairs
 from ampstep.storage.formats import BLOCK
-from ampstep.tensors.tables import BF16, FP16, FP32, SIGNED8, SQUARED8, UNSIGNED8
+from ampstep.tensors.tables import BF16, FP16, FP32, PAIRED_FIRST, SIGNED8, SQUARED8, UNSIGNED8
 
 # A loop takes several hardware vectors at once, since each waits long for its square root and its division.
 LANES = 32
 # A loop prefetches this many elements ahead. The arithmetic keeps the processor too busy to run ahead by itself.
-AHEAD = 256
+AHEAD = 512
 
 FORMATS = formats.bound(lambda function: function, OPERATIONS)
+PAIRS = pairs.bound(lambda function: function, OPERATIONS)
 as_bits, as_value = OPERATIONS["as_bits"], OPERATIONS["as_value"]
-ELEMENTS = {FP32: F32, FP16: ir.HalfType(), BF16: I16, SIGNED8: I8, UNSIGNED8: I8, SQUARED8: I8}
+ELEMENTS = {FP32: F32, FP16: ir.HalfType(), BF16: I16, SIGNED8: I8, UNSIGNED8: I8, SQUARED8: I8, PAIRED_FIRST: I8}
 
 
 def widened(loaded: Vector) -> Vector:

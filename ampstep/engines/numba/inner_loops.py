@@ -4,8 +4,6 @@ Left to itself, numba widens the formats' int32 arithmetic to 64 bits, and LLVM 
 rule and the formats are not compiled here, but called on `Vector`s.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
@@ -18,20 +16,22 @@ from ampstep.engines.numba.elements import (
     ELEMENTS,
     FORMATS,
     LANES,
+    PAIRS,
     Gradient,
     as_bits,
     column_operation,
     in_blocks,
     widened,
 )
-from ampstep.engines.numba.vectors import F32, I8, I16, I32, I64, OPERATIONS, Array, Variable, Vector, where
+from ampstep.engines.numba.stretches import Stretch, in_stretches
+from ampstep.engines.numba.vectors import F32, I8, I16, I32, I64, OPERATIONS, Array, Vector, where
+from ampstep.engines.options import FACTOR, KEEP, L2, LIMIT
 from ampstep.engines.plan import GRAD, KEY, SCALES, STATE, TARGET, WEIGHT, Variant
 from ampstep.engines.rules.base import MAX_STATE
 from ampstep.engines.rules.binding import Compiler
-from ampstep.storage import formats
-from ampstep.storage.formats import BLOCK
+from ampstep.storage.paired_moments import Step
 from ampstep.tensors.merging import Merge
-from ampstep.tensors.tables import FP16, FP32, NONE, SIGNED8, SQUARED8
+from ampstep.tensors.tables import FP16, FP32, NONE, PAIRED_SECOND, SIGNED8
 
 _RULES = Compiler(lambda function: function, OPERATIONS)
 
@@ -66,7 +66,9 @@ def update_loop(variant: Variant) -> Any:
 
     def update(_: Any, column: Any, tensors: Any, first: Any, count: Any, numbers: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            _Chunk(builder, variant, args[0], args[1], cgutils.unpack_tuple(builder, args[4])).emit(args[2], args[3])
+            is_coded = max(variant.state_kinds) >= SIGNED8
+            kind = _PairedChunk if variant.state_bits == 4 else _CodedChunk if is_coded else _Chunk
+            kind(builder, variant, args[0], args[1], cgutils.unpack_tuple(builder, args[4])).emit(args[2], args[3])
             return context.get_dummy_value()
 
         return types.void(types.int64, types.int64, types.int64, types.int64, numbers), emit
@@ -75,7 +77,7 @@ def update_loop(variant: Variant) -> Any:
 
 
 class _Chunk:
-    """Emits the update's loops. New 8-bit state waits on the stack, since its scale depends on the whole block."""
+    """Emits the update's loops. Without 8-bit state, one loop does it all and waits only for memory."""
 
     def __init__(self, builder: Any, variant: Variant, column: Any, tensors: Any, numbers: list[Any]) -> None:
         def entry(row: int) -> Any:
@@ -83,110 +85,104 @@ class _Chunk:
             return builder.load(builder.gep(table, [builder.mul(tensors, I64(row))]))
 
         self._builder, self._variant, self._numbers = builder, variant, numbers
-        self._rule, self._key = _RULES.update(variant.formula), builder.trunc(entry(KEY), I32)
+        self._rule, self._key = _RULES.update(variant.formula), entry(KEY)
         self._gradient = Gradient(builder, entry(GRAD), variant.gradient_kind)
         self._weight = Array(builder, entry(WEIGHT), ELEMENTS.get(variant.weight_kind, I16))
         self._target = Array(builder, entry(TARGET), {0: F32, 24: I8}.get(variant.master_bits, I16))
-        self._kinds = {place: kind for place, kind in enumerate(variant.state_kinds) if kind != NONE}
+        self._kinds = {place: k for place, k in enumerate(variant.state_kinds) if k not in (NONE, PAIRED_SECOND)}
         self._state = {place: Array(builder, entry(STATE + place), ELEMENTS[k]) for place, k in self._kinds.items()}
         coded = [place for place, kind in self._kinds.items() if kind >= SIGNED8]
         self._scales = {place: Array(builder, entry(SCALES + place), I16) for place in coded}
-        self._waiting = {place: Array.on_stack(builder, F32, BLOCK) for place in coded}
-        self._noise = Array.on_stack(builder, I32, BLOCK)
-        self._stretch = BLOCK if coded or variant.gradient_kind == SQUARED8 else LANES
-        """Elements per turn of the outer loop. What is left after the last full turn goes element by element."""
         self._lanes, self._has_extras = LANES, True
         """The width of the loop being emitted, and whether it has the extras: clipping by value and L2 decay."""
 
     def emit(self, first: Any, count: Any) -> None:
         """Emits the update of `count` elements from `first`, which must be the start of a block."""
         builder = self._builder
-        whole_blocks, end = builder.add(first, builder.and_(count, I64(-self._stretch))), builder.add(first, count)
         _, limit, _, l2 = (Vector.filled(builder, each, 1) for each in self._numbers[:4])
         # Few runs have the extras, which would cost the others a tenth of the time.
         with builder.if_else(((limit < float("inf")) | (l2 != 0)).first()) as branches:
             for branch, self._has_extras in zip(branches, (True, False), strict=True):
-                with branch, cgutils.for_range_slice(builder, first, whole_blocks, I64(self._stretch)) as (start, _):
-                    self._block(start, I64(self._stretch))
+                with branch:
+                    in_stretches(builder, first, count, self._stretch, is_tail=False)
         self._lanes, self._has_extras = 1, True
-        with builder.if_then(builder.icmp_signed("<", whole_blocks, end)):
-            self._block(whole_blocks, builder.sub(end, whole_blocks))
+        in_stretches(builder, first, count, self._stretch, is_tail=True)
 
-    def _block(self, start: Any, count: Any) -> None:
-        builder, lanes = self._builder, self._lanes
-        number = builder.sdiv(start, I64(BLOCK))
-        scales = {place: self._filled(each.load(number, 1).first()) for place, each in self._scales.items()}
-        self._gradient_scale = self._gradient.scale(start, lanes)
-        largest = {place: Variable(self._filled(I32(0))) for place in scales}
-        order = Vector(builder, ir.VectorType(I32, lanes)(list(range(lanes))))
-        elements = Variable(self._filled(builder.trunc(start, I32)) + order)
-        with self._loop(start, count) as (index, within):
-            for array in self._streamed():
-                array.prefetch(builder.add(index, I64(AHEAD)))
-            noise = FORMATS["random_bits"](self._filled(self._key), elements.get())
-            elements.set(elements.get() + lanes)
-            self._noise.store(within, noise)
-            for place, values in self._update(index, scales, noise).items():
-                self._waiting[place].store(within, values)
-                largest[place].set(largest[place].get().call("smax", as_bits(values) & formats.MAGNITUDE))
-        for place in scales:
-            scales[place] = FORMATS["scale_of"](largest[place].get().largest())
-            self._scales[place].store(number, Vector.filled(builder, scales[place].first(), 1))
-        with self._loop(start, count) as (index, within):
-            for place, scale in scales.items():
-                values, noise = self._waiting[place].load(within, lanes), self._noise.load(within, lanes)
-                self._state[place].store(index, FORMATS["store_state"](values, scale, noise, self._kinds[place]))
+    def _stretch(self, stretch: Stretch) -> None:
+        next_noise = stretch.noise(self._key)
+        with stretch.blocks() as block:
+            scale = self._gradient.scale(block.start, self._lanes)
+            with block.elements() as (index, _):
+                self._prefetch(index, self._gradient, *self._narrow_weight(), *self._narrow_state())
+                weight, noise = self._load_weight(index), next_noise()
+                grad = self._with_extras(self._load_gradient(index, scale), weight)
+                weight, new = self._run_rule(
+                    weight, grad, {place: self._load_state(index, place) for place in self._kinds}
+                )
+                for place, values in new.items():
+                    self._store_state(index, place, values, None, noise)
+                self._store_weight(index, weight, noise)
 
-    def _streamed(self) -> list[Array | Gradient]:
-        """The arrays to prefetch, of which a turn reads at most a cache line. The hardware prefetches wider ones."""
-        weight = [] if self._variant.weight_kind == NONE else [self._weight]
-        low_bits = [self._target] if self._variant.master_bits > 16 else []
-        state = [self._state[place] for place, kind in self._kinds.items() if kind != FP32]
-        return [self._gradient, *weight, *low_bits, *state]
+    def _first_stage(self, stretch: Stretch) -> tuple[Array, Array]:
+        """Loads the gradients and the masters, for an update that goes in stages."""
+        grads, weights = stretch.room(), stretch.room()
+        with stretch.blocks() as block:
+            scale = self._gradient.scale(block.start, self._lanes)
+            with block.elements() as (index, within):
+                self._prefetch(index, self._gradient, *self._narrow_weight())
+                weights.store(within, weight := self._load_weight(index))
+                grads.store(within, self._with_extras(self._load_gradient(index, scale), weight))
+        return grads, weights
 
-    @contextmanager
-    def _loop(self, start: Any, count: Any) -> Iterator[tuple[Any, Any]]:
-        """Gives an element's index in the tensor and in the block."""
-        with cgutils.for_range_slice(self._builder, I64(0), count, I64(self._lanes)) as (within, _):
-            yield self._builder.add(start, within), within
+    def _prefetch(self, index: Any, *arrays: Array | Gradient) -> None:
+        """Of each array a turn reads at most a cache line. The hardware prefetches wider ones by itself."""
+        for array in arrays:
+            array.prefetch(self._builder.add(index, I64(AHEAD)))
+
+    def _narrow_weight(self) -> list[Array]:
+        return [self._weight] * (self._variant.weight_kind != NONE) + [self._target] * (self._variant.master_bits > 16)
+
+    def _narrow_state(self) -> list[Array]:
+        return [self._state[place] for place, kind in self._kinds.items() if kind != FP32]
 
     def _filled(self, scalar: Any) -> Vector:
         return Vector.filled(self._builder, scalar, self._lanes)
 
-    def _update(self, index: Any, scales: dict[int, Vector], noise: Vector) -> dict[int, Vector]:
-        """Emits the update of one vector, and stores all but the new 8-bit state, which it returns."""
-        _, _, keep, _, *coefficients = map(self._filled, self._numbers)
-        weight = self._load_weight(index) * keep
-        grad = self._load_gradient(index, weight)
-        state = [grad] * MAX_STATE
-        for place, kind in self._kinds.items():
-            stored = self._state[place].load(index, self._lanes)
-            state[place] = stored if kind == FP32 else FORMATS["load_state"](stored, scales.get(place), kind)
-        weight, *state = self._rule(weight, grad, *state, *coefficients)
-        for place, kind in self._kinds.items():
-            if place not in scales:
-                new = state[place] if kind == FP32 else FORMATS["store_state"](state[place], None, noise, kind)
-                self._state[place].store(index, new)
-        self._store_weight(index, weight, noise)
-        return {place: state[place] for place in scales}
+    def _run_rule(self, weight: Vector, grad: Vector, state: dict[int, Vector]) -> tuple[Vector, dict[int, Vector]]:
+        every = (state.get(place, grad) for place in range(MAX_STATE))
+        weight, *new = self._rule(weight, grad, *every, *map(self._filled, self._numbers[4:]))
+        return weight, {place: new[place] for place in state}
 
-    def _load_gradient(self, index: Any, weight: Vector) -> Vector:
-        factor, limit, _, l2 = map(self._filled, self._numbers[:4])
-        grad = self._gradient.load(index, self._lanes, self._gradient_scale) * factor
+    def _load_state(self, index: Any, place: int, scale: Vector | None = None) -> Vector:
+        stored, kind = self._state[place].load(index, self._lanes), self._kinds[place]
+        values: Vector = stored if kind == FP32 else FORMATS["load_state"](stored, scale, kind)
+        return values
+
+    def _store_state(self, index: Any, place: int, values: Vector, scale: Vector | None, noise: Vector) -> None:
+        kind = self._kinds[place]
+        self._state[place].store(index, values if kind == FP32 else FORMATS["store_state"](values, scale, noise, kind))
+
+    def _load_gradient(self, index: Any, scale: Vector | None) -> Vector:
+        return self._gradient.load(index, self._lanes, scale) * self._filled(self._numbers[FACTOR])
+
+    def _with_extras(self, grad: Vector, weight: Vector) -> Vector:
         if not self._has_extras:
             return grad
+        limit, l2 = self._filled(self._numbers[LIMIT]), self._filled(self._numbers[L2])
         grad = where(grad > limit, limit, where(grad < limit * -1.0, limit * -1.0, grad))
         return where(l2 != 0, grad + l2 * weight, grad)  # `0 * weight` would be NaN for a mask's infinity.
 
     def _load_weight(self, index: Any) -> Vector:
+        """The master after decoupled decay."""
         bits, kind = self._variant.master_bits, self._variant.weight_kind
-        target = None if bits == 16 else self._target.load(index, self._lanes)
+        target: Any = None if bits == 16 else self._target.load(index, self._lanes)
         weight = None if kind == NONE else self._weight.load(index, self._lanes)
+        master: Vector
         if bits:
-            joined: Vector = FORMATS["load_master"](weight, target, bits)
-            return joined
-        assert target is not None
-        return target if weight is None else _unless_edited(target, widened(weight), kind)
+            master = FORMATS["load_master"](weight, target, bits)
+        else:
+            master = target if weight is None else _unless_edited(target, widened(weight), kind)
+        return master * self._filled(self._numbers[KEEP])
 
     def _store_weight(self, index: Any, values: Vector, noise: Vector) -> None:
         bits, kind = self._variant.master_bits, self._variant.weight_kind
@@ -195,6 +191,85 @@ class _Chunk:
             self._weight.store(index, weight)
         if bits != 16:
             self._target.store(index, target)
+
+
+class _CodedChunk(_Chunk):
+    """Emits the update with 8-bit state, which is limited by arithmetic and so goes in stages."""
+
+    def _stretch(self, stretch: Stretch) -> None:
+        lanes, (grads, weights), noises = self._lanes, self._first_stage(stretch), stretch.room(I32)
+        state = {place: stretch.room() for place in self._kinds}
+        with stretch.blocks() as block:
+            scales = {place: block.scale_in(each) for place, each in self._scales.items()}
+            with block.elements() as (index, within):
+                self._prefetch(index, *self._narrow_state())
+                for place, room in state.items():
+                    room.store(within, self._load_state(index, place, scales.get(place)))
+        with stretch.blocks() as block:
+            largest = {place: block.largest() for place in self._scales}
+            with block.elements() as (index, within):
+                old = {place: room.load(within, lanes) for place, room in state.items()}
+                weight, new = self._run_rule(weights.load(within, lanes), grads.load(within, lanes), old)
+                weights.store(within, weight)
+                for place, values in new.items():
+                    state[place].store(within, values)
+                for place, each in largest.items():
+                    each.see(new[place])
+            for place, each in largest.items():
+                self._scales[place].store(block.number, FORMATS["scale_of"](each.found()))
+        next_noise = stretch.noise(self._key)
+        with stretch.elements() as (index, within):
+            noises.store(within, noise := next_noise())
+            self._store_weight(index, weights.load(within, lanes), noise)
+        with stretch.blocks() as block:
+            scales = {place: block.scale_in(each) for place, each in self._scales.items()}
+            with block.elements() as (index, within):
+                for place, room in state.items():
+                    self._store_state(
+                        index, place, room.load(within, lanes), scales.get(place), noises.load(within, lanes)
+                    )
+
+
+class _PairedChunk(_Chunk):
+    """Emits the update with both moments in one byte, in stages. Each block has two scales to find in turn."""
+
+    def _stretch(self, stretch: Stretch) -> None:
+        lanes, codes, scales = self._lanes, self._state[0], self._scales[0]
+        (grads, weights), (firsts, seconds, roots) = self._first_stage(stretch), (stretch.room() for _ in range(3))
+        noises, low_codes, ratios, tops = (stretch.room(I32) for _ in range(4))
+        with stretch.blocks() as block:
+            scale, largest = block.scale_in(scales), block.largest()
+            with block.elements() as (index, within):
+                self._prefetch(index, codes)
+                grad, old = grads.load(within, lanes), PAIRS["load_pair"](codes.load(index, lanes), scale)
+                _, new = self._run_rule(grad, grad, dict(enumerate(old)))
+                firsts.store(within, new[0])
+                seconds.store(within, new[1])
+                largest.see(new[1])
+            tops.store(block.place, PAIRS["top_of"](largest.found()))
+        next_noise = stretch.noise(self._key)
+        with stretch.blocks() as block:
+            top = block.scale_in(tops, block.place)
+            with block.elements() as (index, within):
+                noises.store(within, noise := next_noise())
+                low_codes.store(within, PAIRS["store_second"](seconds.load(within, lanes), top, noise))
+        with stretch.blocks() as block:
+            top, largest = block.scale_in(tops, block.place), block.largest()
+            with block.elements() as (index, within):
+                roots.store(within, root := PAIRS["root_of"](PAIRS["load_second"](low_codes.load(within, lanes), top)))
+                ratios.store(within, ratio := PAIRS["ratio_of"](firsts.load(within, lanes), root))
+                largest.see(ratio)
+            scales.store(block.number, PAIRS["scale_of_pair"](tops.load(block.place, 1), largest.found()))
+        with stretch.blocks() as block:
+            scale = block.scale_in(scales)
+            with block.elements() as (index, within):
+                first, second, ratio, root = (each.load(within, lanes) for each in (firsts, seconds, ratios, roots))
+                high_bits, stored = PAIRS["store_first"](first, ratio, root, scale)
+                codes.store(index, low_codes.load(within, lanes) | high_bits)
+                numbers = map(self._filled, self._numbers[-len(Step._fields) :])
+                weights.store(within, PAIRS["settled"](weights.load(within, lanes), first, stored, second, *numbers, 0))
+        with stretch.elements() as (index, within):
+            self._store_weight(index, weights.load(within, lanes), noises.load(within, lanes))
 
 
 def _unless_edited(master: Vector, weight: Vector, kind: int) -> Vector:

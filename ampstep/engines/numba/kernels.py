@@ -139,10 +139,10 @@ def apply_kernel(variant: Variant) -> Any:
             else:
                 step = float64(1 if load_i64(column, FRESH * tensors) else 2)
             c = rule_coefficients(step, load_f64(own, 0), load_f64(own, 1), load_f64(own, 2), load_f64(own, 3))
-            c0, c1, c2 = float32(c[0]), float32(c[1]), float32(c[2])
-            c3, c4, c5 = float32(c[3]), float32(c[4]), float32(c[5])
+            c0, c1, c2, c3 = float32(c[0]), float32(c[1]), float32(c[2]), float32(c[3])
+            c4, c5, c6, c7 = float32(c[4]), float32(c[5]), float32(c[6]), float32(c[7])
 
-            numbers = factor, limit, keep, l2, c0, c1, c2, c3, c4, c5
+            numbers = factor, limit, keep, l2, c0, c1, c2, c3, c4, c5, c6, c7
             inner_loop(column, tensors, load_i64(chunks, 3 * chunk + 1), load_i64(chunks, 3 * chunk + 2), numbers)
 
     stamp = source_stamp([inspect.getfile(formula.rule.coefficients), inspect.getfile(formula.rule.update)])

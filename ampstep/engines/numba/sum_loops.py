@@ -16,11 +16,10 @@ from ampstep.engines.numba.elements import (
     as_value,
     column_operation,
     in_blocks,
-    noise_at,
 )
+from ampstep.engines.numba.stretches import Stretch, in_stretches
 from ampstep.engines.numba.vectors import F32, I16, I32, I64, Array, Variable, Vector
 from ampstep.storage import formats
-from ampstep.storage.formats import BLOCK
 from ampstep.storage.sums import SumVariant
 from ampstep.tensors.tables import BF16, FP32, NONE
 
@@ -30,7 +29,8 @@ def add_loop(variant: SumVariant) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         chunk = _Chunk(builder, variant, *args[:4])
-        in_blocks(builder, args[4], args[5], chunk.block)
+        for is_tail in (False, True):
+            in_stretches(builder, args[4], args[5], chunk.stretch, is_tail)
         return context.get_dummy_value()
 
     return column_operation(emit)
@@ -80,30 +80,31 @@ class _Chunk:
         )
         self._scales = Array(builder, total, I16)
         self._gradient = None if variant.gradient_kind == NONE else Gradient(builder, gradient, variant.gradient_kind)
-        self._waiting = Array.on_stack(builder, F32, BLOCK)
 
-    def block(self, start: Any, count: Any, lanes: int) -> None:
-        builder = self._builder
-        old_scale = None if self._variant.is_first else self._old.scale(start, lanes)
-        largest = Variable(Vector.filled(builder, I32(0), lanes))
-        with cgutils.for_range_slice(builder, I64(0), count, I64(lanes)) as (within, _):
-            index = builder.add(start, within)
-            values = self._sum(index, lanes, old_scale)
-            if self._variant.sum_kind == BF16:
-                self._new.store(index, FORMATS["store_bf16_sum"](values, noise_at(builder, self._key, index, lanes)))
-                return
-            self._waiting.store(within, values)
-            largest.set(largest.get().call("smax", as_bits(values) & formats.MAGNITUDE))
-        scale = FORMATS["unit_of"](largest.get().largest())
-        self._scales.store(Gradient.place_of_scale(builder, start), Vector.filled(builder, scale.first(), 1))
-        with cgutils.for_range_slice(builder, I64(0), count, I64(lanes)) as (within, _):
-            index = builder.add(start, within)
-            self._new.store(
-                index,
-                FORMATS["store_sum"](
-                    self._waiting.load(within, lanes), scale, noise_at(builder, self._key, index, lanes)
-                ),
+    def stretch(self, stretch: Stretch) -> None:
+        builder, lanes, sums, noises = self._builder, stretch.lanes, stretch.room(), stretch.room(I32)
+        next_noise = stretch.noise(self._key)
+        if self._variant.sum_kind == BF16:
+            with stretch.elements() as (index, _):
+                self._new.store(index, FORMATS["store_bf16_sum"](self._sum(index, lanes, None), next_noise()))
+            return
+        with stretch.blocks() as block:
+            old_scale, largest = (
+                None if self._variant.is_first else self._old.scale(block.start, lanes),
+                block.largest(),
             )
+            with block.elements() as (index, within):
+                sums.store(within, values := self._sum(index, lanes, old_scale))
+                largest.see(values)
+            self._scales.store(Gradient.place_of_scale(builder, block.start), FORMATS["unit_of"](largest.found()))
+        with stretch.elements() as (_, within):
+            noises.store(within, next_noise())
+        with stretch.blocks() as block:
+            scale = self._old.scale(block.start, lanes)
+            with block.elements() as (index, within):
+                self._new.store(
+                    index, FORMATS["store_sum"](sums.load(within, lanes), scale, noises.load(within, lanes))
+                )
 
     def _sum(self, index: Any, lanes: int, old_scale: Vector | None) -> Vector:
         terms = []

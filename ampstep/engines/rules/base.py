@@ -11,12 +11,13 @@ from typing import NamedTuple
 import torch
 from torch.optim import Optimizer
 
+from ampstep.storage.moments import PAIR
 from ampstep.tensors.elementwise import Number
 from ampstep.tensors.tables import BF16, FP32, NONE, SIGNED8, UNSIGNED8
 from ampstep.weights.parameters import Group
 
 # No rule may need more than this. The kernels spell out this many arguments, so raising one means adding to them.
-MAX_STATE, MAX_OPTIONS, MAX_COEFFICIENTS = 3, 4, 6
+MAX_STATE, MAX_OPTIONS, MAX_COEFFICIENTS = 3, 4, 8
 
 
 def sqrt(x: Number) -> Number:
@@ -67,6 +68,8 @@ class Rule:
     """Switches under which some state cannot bear rounding, each with the keys of that state."""
     needs_16_bits: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """The same for state that is divided by fp32 state. 8 bits may round a block's tiny values up many times over."""
+    may_pair: Callable[[Group], bool] = lambda group: False
+    """Whether the first two moments bear sharing one byte under this group's options."""
     counts_steps: bool = True
     """Whether the state has a `"step"`. Without one, `step` is 2 in every update after the first."""
     initial_state: Callable[[Optimizer], Mapping[str, float]] = lambda optimizer: {}
@@ -79,7 +82,7 @@ class Rule:
         return self.coefficients.__code__.co_argcount - 1
 
     def formula(self, group: Group) -> "Formula":
-        return Formula(self, tuple(bool(group[option]) for option in self.switches))
+        return Formula(self, tuple(bool(group[option]) for option in self.switches), self.may_pair(group))
 
 
 class Formula(NamedTuple):
@@ -87,6 +90,7 @@ class Formula(NamedTuple):
 
     rule: Rule
     switches: tuple[bool, ...]
+    may_pair: bool = False
 
     @property
     def name(self) -> str:
@@ -94,6 +98,8 @@ class Formula(NamedTuple):
 
     def kind_of(self, key: str, state_bits: int) -> int:
         """The format in which the state under `key` is stored."""
+        if state_bits == 4 and self.may_pair and key in PAIR:
+            return PAIR[key]
         is_on = dict(zip(self.rule.switches, self.switches, strict=True))
         if state_bits == 32 or any(is_on[switch] and key in keys for switch, keys in self.rule.needs_fp32.items()):
             return FP32

@@ -1,5 +1,6 @@
 """Running an optimizer's own `step()` on fp32 masters, moments and gradients. Compact ones are widened in batches."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,20 +15,22 @@ from ampstep.compat.torch_internals import local
 from ampstep.engines import optimizer_state
 from ampstep.engines.base import Update
 from ampstep.engines.plan import formulas_of
-from ampstep.engines.rules import RULE_OF
+from ampstep.engines.rules import RULE_OF, adam
 from ampstep.engines.torch import engine as torch_engine
 from ampstep.engines.torch import stretches
 from ampstep.engines.torch.groups import in_parts
 from ampstep.engines.torch.scratch import Scratch
 from ampstep.gradients.closed_window import Gradients, widened
+from ampstep.storage import paired_moments
 from ampstep.storage.conversions import Conversion, SmallBatch, Workspace
-from ampstep.storage.moments import Moment, show_values
+from ampstep.storage.moments import PAIR, Moment, show_values
 from ampstep.storage.split import in_order_of
 from ampstep.tensors import multi_tensor
 from ampstep.tensors.batches import Piece, batches
 from ampstep.tensors.layout import has_formats, is_dense, same_order
 from ampstep.tensors.merging import Merge, Merger
-from ampstep.tensors.tables import FP32
+from ampstep.tensors.tables import FP32, PAIRED_FIRST, PAIRED_SECOND
+from ampstep.tensors.transfers import read
 from ampstep.weights.parameters import Slot, in_shares, keys_of
 from ampstep.weights.step_weights import StepWeights
 
@@ -141,6 +144,8 @@ class _Batch(Workspace):
                 for slot in gradients.slots:
                     slot.parameter.grad = None
                 update.parameters.restore_grad_dtypes()
+        if update.parameters.state_host is not None:
+            update.parameters.place_state(gradients.slots)
 
     def like(self, tensor: Tensor) -> Tensor:
         return self._scratch.like(tensor)
@@ -177,6 +182,7 @@ class _Batch(Workspace):
                 if kind != FP32:
                     sets.setdefault((key, kind, local(slot.parameter).device), []).append(slot)
         stored: dict[tuple[Slot, str], Moment] = {}
+        has_moved = False
         try:
             for (key, kind, _), members in sets.items():
                 found = {slot: each for slot in members if (each := Moment.find(state_of(slot), key)) is not None}
@@ -187,9 +193,33 @@ class _Batch(Workspace):
                     stored[slot, key] = moment
                     Moment(values).put(state_of(slot), key, slot)
             yield
+            has_moved = True
         finally:
             for (key, kind, _), members in sets.items():
-                self._narrow(key, kind, members, stored)
+                if kind == PAIRED_FIRST:
+                    self._pair(members, stored, has_moved)
+                elif kind != PAIRED_SECOND:
+                    self._narrow(key, kind, members, stored)
+
+    def _pair(self, members: list[Slot], stored: dict[tuple[Slot, str], Moment], has_moved: bool) -> None:
+        """As `_narrow`, for both of Adam's moments. The masters are still swapped in, and pay for the rounding."""
+        parameters, alike = self._update.parameters, defaultdict(list)
+        states = {slot: state for slot in members if PAIR.keys() <= dict.keys(state := parameters.state_of(slot))}
+        counts = read(*(torch.as_tensor(each["step"]).reshape(1) for each in states.values())) if states else []
+        for slot, count in zip(states, counts, strict=True):
+            alike[slot.group, count].append(slot)
+        for (group, count), slots in alike.items():
+            weights = [local(slot.parameter) for slot in slots]
+            targets = [
+                stored.get((slot, "exp_avg")) or Moment.empty(like, PAIRED_FIRST, slot.state_host)
+                for slot, like in zip(slots, weights, strict=True)
+            ]
+            moments = [[local(states[slot][key]) for slot in slots] for key in PAIR]
+            step = adam.step_for_pairs(count, parameters.groups[group]) if has_moved else None
+            paired_moments.narrow(targets, moments, weights, keys_of(self._update.seed, slots), step)
+            for slot, target in zip(slots, targets, strict=True):
+                target.put(states[slot], "exp_avg", slot)
+                show_values(parameters.owners[group], slot)
 
     def _narrow(self, key: str, kind: int, members: list[Slot], stored: dict[tuple[Slot, str], Moment]) -> None:
         """Stores what the state holds under `key`. That may be a new tensor, as after a parameter's first update."""
@@ -198,7 +228,7 @@ class _Batch(Workspace):
             found, like = Moment.find(parameters.state_of(slot), key), local(slot.parameter)
             if found is not None and found.kind == FP32 and found.values.shape == like.shape:
                 slots.append(slot)
-                moments.append(stored.get((slot, key)) or Moment.empty(like, kind))
+                moments.append(stored.get((slot, key)) or Moment.empty(like, kind, slot.state_host))
                 wide.append(in_order_of(moments[-1].values, found.values.detach()))
         if slots:
             self.convert(Conversion.of_moments(moments, wide, keys_of(self._update.seed, slots)))

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from ampstep.engines.rules.binding import Compiler
-from ampstep.storage import formats
+from ampstep.storage import formats, pairs
 
 
 @triton.jit
@@ -84,13 +84,14 @@ _OPERATIONS = {"power": _power, "relu": _relu, "where": _where, **_NAMES}
 PLAIN = Compiler(triton.jit, _OPERATIONS | {"divide": _plain_divide, "sqrt": _plain_sqrt})
 IN_FP32 = PLAIN if IS_INTERPRETED else Compiler(triton.jit, _OPERATIONS | {"divide": _divide, "sqrt": _sqrt})
 
-_CONSTANTS = {name: tl.constexpr(value) for name, value in vars(formats).items() if type(value) in (int, float)}
+_CONSTANTS = {
+    name: tl.constexpr(value) for name, value in (vars(formats) | vars(pairs)).items() if type(value) in (int, float)
+}
 _EXACT = {
     "reciprocal": _plain_reciprocal if IS_INTERPRETED else _reciprocal,
+    "divide": _plain_divide if IS_INTERPRETED else _divide,
     "sqrt": _plain_sqrt if IS_INTERPRETED else _sqrt,
 }
-FORMATS = formats.bound(
-    triton.jit,
-    {"as_bits": _as_bits, "as_value": _as_value, "at_least": _at_least, "at_most": _at_most, "where": _where}
-    | {"Constant": tl.constexpr, **_NAMES, **_CONSTANTS, **_EXACT},
-)
+_FOR_FORMATS = {"as_bits": _as_bits, "as_value": _as_value, "at_least": _at_least, "at_most": _at_most, "where": _where}
+_FOR_FORMATS |= {"Constant": tl.constexpr, **_NAMES, **_CONSTANTS, **_EXACT}
+FORMATS = formats.bound(triton.jit, _FOR_FORMATS) | pairs.bound(triton.jit, _FOR_FORMATS)

@@ -20,6 +20,7 @@ from ampstep.engines.triton.memory import (
     FP32,
     MAGNITUDE,
     NONE,
+    PAIRED,
     PER_SCALE,
     TAIL,
     address_of,
@@ -27,11 +28,14 @@ from ampstep.engines.triton.memory import (
     load,
     load_gradient,
     load_master,
+    load_pair,
     load_state,
     random_bits,
     round_to,
+    settled,
     store,
     store_master,
+    store_pair,
     store_state,
     store_sum,
     units_of,
@@ -278,7 +282,8 @@ def decide(
         decays = tl.load(table + DECAYS * tensors + index, mask=mine, other=0) != 0
         fresh = tl.load(table + FRESH * tensors + index, mask=mine, other=0).to(tl.float32)
         step = tl.where(count > 0, count, 2 - fresh).to(tl.float64)
-        c0, c1, c2, c3, c4, c5 = COEFFICIENTS(step, tl.load(own), tl.load(own + 1), tl.load(own + 2), tl.load(own + 3))
+        o0, o1, o2, o3 = tl.load(own), tl.load(own + 1), tl.load(own + 2), tl.load(own + 3)
+        c0, c1, c2, c3, c4, c5, c6, c7 = COEFFICIENTS(step, o0, o1, o2, o3)
 
         row = rows + ROW_LENGTH * index
         tl.store(row + GO, go.to(tl.float32), mask=mine)
@@ -293,6 +298,8 @@ def decide(
         tl.store(row + OWN + 3, c3, mask=mine)
         tl.store(row + OWN + 4, c4, mask=mine)
         tl.store(row + OWN + 5, c5, mask=mine)
+        tl.store(row + OWN + 6, c6, mask=mine)
+        tl.store(row + OWN + 7, c7, mask=mine)
         first += LANES
 
 
@@ -332,8 +339,8 @@ def apply(
     keep = tl.load(row + KEEP)
     l2 = tl.load(row + L2)
     own = row + OWN
-    c0, c1, c2 = tl.load(own), tl.load(own + 1), tl.load(own + 2)
-    c3, c4, c5 = tl.load(own + 3), tl.load(own + 4), tl.load(own + 5)
+    c0, c1, c2, c3 = tl.load(own), tl.load(own + 1), tl.load(own + 2), tl.load(own + 3)
+    c4, c5, c6, c7 = tl.load(own + 4), tl.load(own + 5), tl.load(own + 6), tl.load(own + 7)
 
     at = tl.full([], 0, tl.int32)
     for part in tl.static_range(2):
@@ -341,8 +348,11 @@ def apply(
             lanes = tl.arange(0, BLOCK if part == 0 else TAIL)
             # All loads come before the first store, which the compiler would not move them past.
             g = load_gradient(gradient, units, at, lanes, end, GRADIENT_KIND, part == 0, BLOCK if part == 0 else TAIL)
-            s0 = load_state(state0, scales0, at, lanes, end, KIND0, part == 0) if KIND0 != NONE else g
-            s1 = load_state(state1, scales1, at, lanes, end, KIND1, part == 0) if KIND1 != NONE else g
+            if KIND0 == PAIRED:
+                s0, s1 = load_pair(state0, scales0, at, lanes, end, part == 0)
+            else:
+                s0 = load_state(state0, scales0, at, lanes, end, KIND0, part == 0) if KIND0 != NONE else g
+                s1 = load_state(state1, scales1, at, lanes, end, KIND1, part == 0) if KIND1 != NONE else g
             s2 = load_state(state2, scales2, at, lanes, end, KIND2, part == 0) if KIND2 != NONE else g
             if MASTER_BITS > 0:
                 p = load_master(weight, target, at, lanes, end, MASTER_BITS, part == 0)
@@ -357,11 +367,16 @@ def apply(
             # `minimum` and `maximum` would turn a NaN into a number, but no update is run on a NaN.
             g = tl.minimum(tl.maximum(g * factor * second_factor, -limit), limit)
             g = tl.where(l2 != 0, g + l2 * p, g)  # `0 * p` would be NaN for a mask's infinity.
-            p, s0, s1, s2 = UPDATE(p, g, s0, s1, s2, c0, c1, c2, c3, c4, c5)
+            moved, s0, s1, s2 = UPDATE(p, g, s0, s1, s2, c0, c1, c2, c3, c4, c5, c6, c7)
             noise = random_bits(key, first.to(tl.int32) + at + lanes)
-            store_state(state0, scales0, at, lanes, end, s0, noise, KIND0, part == 0)
-            store_state(state1, scales1, at, lanes, end, s1, noise, KIND1, part == 0)
-            store_state(state2, scales2, at, lanes, end, s2, noise, KIND2, part == 0)
+            if KIND0 == PAIRED:
+                stored = store_pair(state0, scales0, at, lanes, end, s0, s1, noise, part == 0)
+                p = settled(p, s0, stored, s1, c3, c4, c5, c6, c7, 0)
+            else:
+                p = moved
+                store_state(state0, scales0, at, lanes, end, s0, noise, KIND0, part == 0)
+                store_state(state1, scales1, at, lanes, end, s1, noise, KIND1, part == 0)
+                store_state(state2, scales2, at, lanes, end, s2, noise, KIND2, part == 0)
             if MASTER_BITS > 0:
                 store_master(weight, target, at, lanes, end, p, noise, MASTER_BITS, part == 0)
             else:

@@ -82,7 +82,7 @@ def decide(rule: Rule) -> Build:
 def apply(variant: Variant) -> Build:
     # With 64 registers four programs fit on a multiprocessor, and with 80 three. Left to itself, the assembler takes
     # over 100 for some builds, and spills others to memory to get below 50.
-    is_large = variant.state_bits == 8 or variant.gradient_kind == SQUARED8 or len(variant.formula.state) > 2
+    is_large = variant.state_bits <= 8 or variant.gradient_kind == SQUARED8 or len(variant.formula.state) > 2
     kinds = *variant.state_kinds, variant.gradient_kind, variant.weight_kind
     return Build("apply", (IN_FP32.update(variant.formula), *kinds, variant.master_bits), 8, 80 if is_large else 64)
 

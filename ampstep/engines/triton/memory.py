@@ -15,7 +15,7 @@ from ampstep.tensors import tables
 
 # A kernel can read only those globals that are `constexpr`.
 NONE, FP32, FP16, BF16 = map(tl.constexpr, (tables.NONE, tables.FP32, tables.FP16, tables.BF16))
-SQUARED8 = tl.constexpr(tables.SQUARED8)
+SQUARED8, PAIRED = tl.constexpr(tables.SQUARED8), tl.constexpr(tables.PAIRED_FIRST)
 MAGNITUDE, PER_SCALE = tl.constexpr(formats.MAGNITUDE), tl.constexpr(formats.BLOCK)
 
 BLOCK = tl.constexpr(1024)
@@ -28,6 +28,9 @@ join_master, split_master = FORMATS["load_master"], FORMATS["store_master"]
 decode, encode = FORMATS["load_state"], FORMATS["store_state"]
 decode_sum, encode_sum, encode_bf16_sum = FORMATS["load_sum"], FORMATS["store_sum"], FORMATS["store_bf16_sum"]
 unit_of = FORMATS["unit_of"]
+decode_pair, top_of, scale_of_pair = FORMATS["load_pair"], FORMATS["top_of"], FORMATS["scale_of_pair"]
+encode_second, decode_second, encode_first = FORMATS["store_second"], FORMATS["load_second"], FORMATS["store_first"]
+root_of, ratio_of, settled = FORMATS["root_of"], FORMATS["ratio_of"], FORMATS["settled"]
 
 
 @triton.jit
@@ -147,12 +150,71 @@ def load_state(
     if KIND <= BF16:
         values = load(address, at, lanes, end, KIND, WHOLE)
     else:
-        rows = tl.arange(0, (BLOCK if WHOLE else TAIL) // PER_SCALE)
-        pointer = scales.to(tl.pointer_type(tl.int16)) + at // PER_SCALE + rows
-        scale = tl.load(pointer) if WHOLE else tl.load(pointer, mask=rows * PER_SCALE < end - at, other=0)
         codes = _load_as(address, at, lanes, end, tl.int8, WHOLE).to(tl.int32)
-        values = decode(codes, _for_each_lane(scale.to(tl.int32), BLOCK if WHOLE else TAIL), KIND)
+        values = decode(codes, _load_scales(scales, at, end, WHOLE), KIND)
     return values
+
+
+@triton.jit
+def _load_scales(scales: tl.tensor, at: tl.tensor, end: tl.tensor, WHOLE: tl.constexpr) -> tl.tensor:
+    """The scale of each lane of a block of a moment."""
+    rows = tl.arange(0, (BLOCK if WHOLE else TAIL) // PER_SCALE)
+    pointer = scales.to(tl.pointer_type(tl.int16)) + at // PER_SCALE + rows
+    scale = tl.load(pointer) if WHOLE else tl.load(pointer, mask=rows * PER_SCALE < end - at, other=0)
+    return _for_each_lane(scale.to(tl.int32), BLOCK if WHOLE else TAIL)
+
+
+@triton.jit
+def _store_scales(scales: tl.tensor, at: tl.tensor, end: tl.tensor, scale: tl.tensor, WHOLE: tl.constexpr) -> None:
+    rows = tl.arange(0, (BLOCK if WHOLE else TAIL) // PER_SCALE)
+    pointer = scales.to(tl.pointer_type(tl.int16)) + at // PER_SCALE + rows
+    tl.debug_barrier()  # Several threads load a scale that one of them stores.
+    if WHOLE:
+        tl.store(pointer, scale.to(tl.int16))
+    else:
+        tl.store(pointer, scale.to(tl.int16), mask=rows * PER_SCALE < end - at)
+
+
+@triton.jit
+def _largest(magnitudes: tl.tensor, at: tl.tensor, lanes: tl.tensor, end: tl.tensor, WHOLE: tl.constexpr) -> tl.tensor:
+    """The largest of the bits that share each scale of a moment."""
+    if not WHOLE:
+        magnitudes = tl.where(lanes < end - at, magnitudes, 0)
+    return tl.max(tl.reshape(magnitudes, ((BLOCK if WHOLE else TAIL) // PER_SCALE, PER_SCALE)), 1)
+
+
+@triton.jit
+def load_pair(
+    address: tl.tensor, scales: tl.tensor, at: tl.tensor, lanes: tl.tensor, end: tl.tensor, WHOLE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    codes = _load_as(address, at, lanes, end, tl.int8, WHOLE).to(tl.int32)
+    first, second = decode_pair(codes, _load_scales(scales, at, end, WHOLE))
+    return first, second
+
+
+@triton.jit
+def store_pair(
+    address: tl.tensor,
+    scales: tl.tensor,
+    at: tl.tensor,
+    lanes: tl.tensor,
+    end: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    noise: tl.tensor,
+    WHOLE: tl.constexpr,
+) -> tl.tensor:
+    """Returns the first moment as it has been stored."""
+    SIZE: tl.constexpr = BLOCK if WHOLE else TAIL
+    top = top_of(_largest(second.to(tl.int32, bitcast=True) & MAGNITUDE, at, lanes, end, WHOLE))
+    codes = encode_second(second, _for_each_lane(top, SIZE), noise)
+    root = root_of(decode_second(codes, _for_each_lane(top, SIZE)))
+    ratio = ratio_of(first, root)
+    scale = scale_of_pair(top, _largest(ratio, at, lanes, end, WHOLE))
+    high_bits, stored = encode_first(first, ratio, root, _for_each_lane(scale, SIZE))
+    store(address, at, lanes, end, (codes | high_bits).to(tl.int8), WHOLE)
+    _store_scales(scales, at, end, scale, WHOLE)
+    return stored
 
 
 @triton.jit
@@ -173,18 +235,9 @@ def store_state(
     elif KIND == BF16:
         store(address, at, lanes, end, encode(values, noise, noise, KIND).to(tl.int16), WHOLE)
     elif KIND != NONE:
-        magnitudes = values.to(tl.int32, bitcast=True) & MAGNITUDE
-        if not WHOLE:
-            magnitudes = tl.where(lanes < end - at, magnitudes, 0)
-        scale = scale_of(tl.max(tl.reshape(magnitudes, (SIZE // PER_SCALE, PER_SCALE)), 1))
+        scale = scale_of(_largest(values.to(tl.int32, bitcast=True) & MAGNITUDE, at, lanes, end, WHOLE))
         store(address, at, lanes, end, encode(values, _for_each_lane(scale, SIZE), noise, KIND).to(tl.int8), WHOLE)
-        rows = tl.arange(0, SIZE // PER_SCALE)
-        pointer = scales.to(tl.pointer_type(tl.int16)) + at // PER_SCALE + rows
-        tl.debug_barrier()  # Several threads load a scale that one of them stores.
-        if WHOLE:
-            tl.store(pointer, scale.to(tl.int16))
-        else:
-            tl.store(pointer, scale.to(tl.int16), mask=rows * PER_SCALE < end - at)
+        _store_scales(scales, at, end, scale, WHOLE)
 
 
 @triton.jit

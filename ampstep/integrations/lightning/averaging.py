@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import StochasticWeightAveraging
 from torch import Tensor, nn
 
 from ampstep.compat import lightning_internals
-from ampstep.compat.lightning_internals import average_of, callbacks_of
+from ampstep.compat.lightning_internals import WeightAveraging, average_of, callbacks_of
 from ampstep.tensors.precision import HALF_DTYPES
 from ampstep.weights.casting import cast_model
 from ampstep.weights.low_bits import exact_values, set_exact_values

@@ -26,6 +26,7 @@ _LIGHTNINGS_OWN = {"accumulation_steps": "Trainer(accumulate_grad_batches=...)",
 def plugin_options(
     *,
     storage: str | Compact | StorageFunction | None = None,
+    offload: Literal["state", "all"] | None = None,
     loss_scale: float | LossScale | GradScaler | None = None,
     max_grad_norm: float | None = None,
     clip: ClipNorm | ClipValue | AdaptiveClip | Callable[[list[Tensor]], object] | None = None,
@@ -47,6 +48,7 @@ def plugin_options(
     Decay(weight_decay, no_decay, [])
     HookList(options["hooks"])
     SkipPolicy(on_nonfinite, max_consecutive_skips, make_scale(loss_scale, computes_in_fp16=False), Log())
+    one_of("offload", offload, (None, "state", "all"))
     one_of("engine", engine, ENGINES)
     one_of("on_stray_grad", options.get("on_stray_grad", "raise"), ACTIONS)
     flag("cuda_sync", cuda_sync)

@@ -56,6 +56,7 @@ class AmpStepPrecision(Precision):
         self, precision: str | torch.dtype = "auto", *, keep_fp32: KeepFp32 | None = None, **step_options: Any
     ) -> None:
         super().__init__()
+        lightning_internals.check_version()
         if keep_fp32 is not None and not callable(keep_fp32):
             raise TypeError(f"keep_fp32 must be a function of (name, module), got {keep_fp32!r}.")
         self._keep_fp32 = keep_fp32

@@ -1,17 +1,51 @@
-"""Mending what Trainer does as it loads a checkpoint's weights into the model."""
+"""Mending what Trainer does to the model's weights as it shards them, or loads a checkpoint's into them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+import accelerate
 import torch
 from transformers import PreTrainedModel
 
+from ampstep.checkpoint.checkpointer import checked_run
 from ampstep.compat import torch_internals, trainer_internals
+from ampstep.integrations.files import read_step_file
 from ampstep.integrations.patching import intercepted
 from ampstep.tensors.precision import HALF_DTYPES
 from ampstep.weights import low_bits
+
+
+def keeping_16_bits(trainer: Any, checkpoint: str | None) -> AbstractContextManager[None]:
+    """Around FSDP2's wrapping, where Accelerate would make bf16 weights fp32 under `bf16=True`, as TRL has it.
+
+    A run whose checkpoint has no masters is left to that, since its weights may have been fp32.
+    """
+    trained = {each.dtype for each in trainer.model.parameters() if each.requires_grad}
+    if not trainer.is_fsdp_enabled or trained != {torch.bfloat16} or trainer.accelerator.mixed_precision != "bf16":
+        return nullcontext()
+    if checkpoint and not any(each["master_for"] for each in _saved_parameters(checkpoint)):
+        return nullcontext()
+    return intercepted(accelerate.accelerator, "fsdp2_prepare_model", _without_widening)
+
+
+def _saved_parameters(checkpoint: str) -> Any:
+    return () if (state := read_step_file(checkpoint)) is None else checked_run(state)["parameters"]
+
+
+def _without_widening(prepare: Callable[..., Any], accelerator: Any, model: Any) -> Any:
+    return prepare(_WithoutMixedPrecision(accelerator), model)
+
+
+class _WithoutMixedPrecision:
+    mixed_precision = "no"
+
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._accelerator, name)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from ampstep.engines.triton.launches import launching_on
 from ampstep.engines.triton.trial import conversion, decision, sums, update
 from ampstep.engines.triton.trial.scratch import WrongResult
 from ampstep.errors import AmpStepError
+from ampstep.tensors import offload
 
 _ATTEMPTS: dict[str, Callable[..., None]] = {
     "measure": sums.try_measure,
@@ -28,14 +29,18 @@ _ATTEMPTS: dict[str, Callable[..., None]] = {
 }
 
 
-@cache
 def require(device: torch.device, kernel: str, *build: object) -> None:
     """Raises `TrialFailed`, unless the kernel passes. A pass lasts for the process, as the compiled code does.
 
     `build` has the arguments of the function of that name in `launches.py`.
     """
-    if IS_INTERPRETED:
-        return
+    if not IS_INTERPRETED:
+        attempt(device, device in offload.devices_in_use, kernel, *build)
+
+
+@cache
+def attempt(device: torch.device, is_offloaded: bool, kernel: str, *build: object) -> None:
+    """Once a device has offloaded tensors, its trials are made anew, and `Scratch` is offloaded too."""
     # An error that the user's own kernels have left on the device comes out here, and is not blamed on ours.
     torch.cuda.current_stream(device).synchronize()
     way_out = f"start again with the environment variable {ENGINE_VARIABLE}=torch-fused, which engine='auto' obeys"

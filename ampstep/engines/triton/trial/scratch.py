@@ -15,6 +15,7 @@ from ampstep.engines.triton.launches import Build
 from ampstep.storage import sums
 from ampstep.storage.moments import DTYPES
 from ampstep.storage.sums import Addition, SumVariant, empty_sum, is_coded, parts_of
+from ampstep.tensors import offload
 from ampstep.tensors.tables import CODES, FP32, SQUARED8, Table, chunks_of
 
 CHUNK = 2048
@@ -37,7 +38,8 @@ class Scratch:
     """One block of device memory, with guard values around each tensor. The order is `add`, `run`, `read`."""
 
     def __init__(self, device: torch.device) -> None:
-        self._memory = torch.empty(_CAPACITY, dtype=torch.uint8, device=device)
+        host = offload.Host() if device in offload.devices_in_use else None
+        self._memory = offload.empty_flat(_CAPACITY, torch.uint8, device, host)
         self._sent = self._fetched = torch.from_numpy(np.full(_CAPACITY, _GUARD, np.uint8))
         self._is_output = np.zeros(_CAPACITY, bool)
         self._end = 0

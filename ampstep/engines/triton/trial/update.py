@@ -14,8 +14,9 @@ from ampstep.engines.rules.base import MAX_COEFFICIENTS
 from ampstep.engines.triton import kernels, launches
 from ampstep.engines.triton.trial.decision import coefficients_for
 from ampstep.engines.triton.trial.scratch import CHUNK, Scratch, chunks_for, compare, doubles, in_format, uniform
+from ampstep.storage import paired_moments, pairs
 from ampstep.storage.keys import keys_for
-from ampstep.storage.moments import DTYPES, Moment, Moments
+from ampstep.storage.moments import DTYPES, PAIR, Moment, Moments
 from ampstep.storage.packs import Pack
 from ampstep.storage.split import LOW_DTYPES, SplitMasters
 from ampstep.storage.sums import Sums
@@ -63,6 +64,7 @@ def _cases() -> list[_Case]:
 
 def _drawn(variant: Variant, case: _Case) -> _Tensors:
     rule, size = variant.formula.rule, case.size
+    moments: dict[int, Moment] = {}
     # The master's sign is the opposite of the gradient's, so that the update adds to its magnitude.
     master = uniform(size, -2, -1, 0)
     if size > 3 and not case.l2:
@@ -81,8 +83,11 @@ def _drawn(variant: Variant, case: _Case) -> _Tensors:
         if kind != NONE:
             values = uniform(size, 0.01, 0.5, 3 + place) * spread * case.magnitude
             values = (values.abs() + case.magnitude) * case.magnitude if key in rule.squares else values
-            stored = Moment(values).converted(values, kind).tensors
-            tensors.update(zip((STATE + place, SCALES + place), stored, strict=False))
+            moments[place] = Moment(values).converted(values, kind)
+    if variant.state_bits == 4:
+        moments = {0: paired_moments.paired(moments[0], moments[1], master, None)}
+    for place, moment in moments.items():
+        tensors.update(zip((STATE + place, SCALES + place), moment.tensors, strict=False))
     return tensors
 
 
@@ -93,6 +98,8 @@ def _stored(variant: Variant, tensors: _Tensors) -> tuple[Pack, SplitMasters | N
         for place, key in enumerate(variant.formula.rule.state)
         if STATE + place in tensors
     }
+    if variant.state_bits == 4:
+        moments = {key: Moments([Moment(tensors[STATE], tensors[SCALES], part)]) for key, part in PAIR.items()}
     lows = [tensors[TARGET]] if TARGET in tensors else []
     split = SplitMasters([tensors[WEIGHT]], lows) if variant.master_bits else None
     return Pack([Piece(0, 0, len(tensors[GRAD]))], tensors[GRAD].device), split, moments
@@ -100,7 +107,7 @@ def _stored(variant: Variant, tensors: _Tensors) -> tuple[Pack, SplitMasters | N
 
 def _update(variant: Variant, tensors: _Tensors, row: Tensor, key: int) -> None:
     """Applies the update in torch. `row` is what `decide` would have written for this parameter."""
-    (pack, split, moments), (rule, switches) = _stored(variant, tensors), variant.formula
+    (pack, split, moments), (rule, switches, _) = _stored(variant, tensors), variant.formula
     grad = Sums([tensors[GRAD]]).load(pack) * row[FACTOR] * row[kernels.SECOND_FACTOR.value]
     grad.clamp_(-row[LIMIT], row[LIMIT])
     weight = pack.read([tensors[TARGET]]) if split is None else split.load(pack)
@@ -111,10 +118,17 @@ def _update(variant: Variant, tensors: _Tensors, row: Tensor, key: int) -> None:
         grad += row[L2] * weight
     coefficients = [each for each in row[OWN : OWN + MAX_COEFFICIENTS] if not each.isnan()]
     state = [moments[name].load(pack) if name in moments else grad for name in rule.state]
-    weight, *state = rule.update(weight, grad, *state, *coefficients, *switches)
+    moved, *state = rule.update(weight, grad, *state, *coefficients, *switches)
     noise = pack.noise(np.array([key]))
-    for name, each in moments.items():
-        each.store(pack, state[rule.state.index(name)], noise)
+    if variant.state_bits == 4:
+        stored = paired_moments.store([Moment(tensors[STATE], tensors[SCALES])], pack, state[0], state[1], noise)
+        weight = pairs.settled(
+            weight, state[0], stored, state[1], *paired_moments.Step(*map(float, coefficients[3:])), 0
+        )
+    else:
+        weight = moved
+        for name, each in moments.items():
+            each.store(pack, state[rule.state.index(name)], noise)
     if split is None:
         pack.write([tensors[TARGET]], weight)
     else:
@@ -132,7 +146,7 @@ def _values(variant: Variant, tensors: _Tensors) -> dict[tuple[str, float], Tens
     if WEIGHT in tensors:
         found["the 16-bit weights", _STEPS[variant.weight_kind]] = tensors[WEIGHT].float()
     for key, each in moments.items():
-        found[key, _STEPS[each.kind]] = each.load(pack)
+        found[key, _STEPS.get(each.kind, 1.0)] = each.load(pack)
     return {key: values.reshape(-1)[: len(tensors[GRAD])] for key, values in found.items()}
 
 
