@@ -1,6 +1,7 @@
 """Peak memory, counted from the tensors that are alive."""
 
 import gc
+import time
 import weakref
 from unittest import mock
 
@@ -19,7 +20,7 @@ class Alive(TorchDispatchMode):
     def __init__(self, parameters, device_type=None, counts_files=True):
         super().__init__()
         self.parameters, self.device_type, self.counts_files = parameters, device_type, counts_files
-        self.sizes, self.total, self.peak = {}, 0, 0
+        self.sizes, self.total, self.peak, self._has_sent = {}, 0, 0, False
 
     def __enter__(self):
         gc.collect()  # An earlier test's step would move its masters to the host meanwhile, and those would count.
@@ -48,6 +49,10 @@ class Alive(TorchDispatchMode):
                 self.sizes[storage._cdata] = storage.nbytes()
                 self.total += storage.nbytes()
                 weakref.finalize(storage, self._freed, storage._cdata)
+        if self._has_sent and self.total > self.peak:
+            time.sleep(0.05)  # gloo's threads let go of a message's tensors a moment after it has arrived.
+            self._has_sent = False
+        self._has_sent |= function.namespace == "c10d"
         self.peak = max(self.peak, self.total)
         return result
 

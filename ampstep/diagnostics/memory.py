@@ -48,7 +48,7 @@ class MemoryReport:
         idle += [parameter for _, parameter in self._parameters.outsiders() if not is_lazy(parameter)]
         states = list(map(self._state, slots))
         rows = {
-            "weights": sum(_size(slot) * _weight_dtype(slot).itemsize for slot in trained),
+            "weights": sum(_size(slot) * slot.weight_dtype.itemsize for slot in trained),
             "masters": sum(map(_master, slots)),
             "state": None if None in states else sum(filter(None, states)),
             "gradients": sum(map(self._gradient, trained)),
@@ -88,7 +88,7 @@ class MemoryReport:
     def _gradient(self, slot: Slot) -> int:
         if (kind := kind_of_sum(slot)) != NONE:
             return _bytes_in(kind, _size(slot))
-        dtype = _weight_dtype(slot)
+        dtype = slot.weight_dtype
         is_wide = self._is_summed or slot.buffer is not None or slot.parameter is not slot.in_model
         return _size(slot) * (at_least_fp32(dtype) if is_wide else dtype).itemsize
 
@@ -108,7 +108,7 @@ class MemoryReport:
         long_sides = sorted({side for side in shape if side >= _LONG_SIDE})
         sides = dict(enumerate(long_sides, _LONG_SIDE))
         small = {side: short for short, side in sides.items()}
-        dtype = at_least_fp32(_weight_dtype(slot))
+        dtype = at_least_fp32(slot.weight_dtype)
         if (state := self._try_out(slot.group, tuple(small.get(side, side) for side in shape), dtype)) is None:
             return None
         total = 0
@@ -131,10 +131,6 @@ def _lines(rows: Mapping[str, int | None], count: int) -> Iterator[str]:
 
 def _size(slot: Slot) -> int:
     return local(slot.in_model).numel()
-
-
-def _weight_dtype(slot: Slot) -> torch.dtype:
-    return slot.in_model.dtype if slot.master is None else slot.master.dtype  # A master may be swapped in.
 
 
 def _master(slot: Slot) -> int:

@@ -29,10 +29,10 @@ def in_backward(parameters: ParameterSet, slots: Sequence[Slot], ranks: Ranks, i
     tied = {slot.in_model for slot in slots if uses[slot.in_model] > 1}
     arriving, waiting, batch = [0], 0, 0
     for slot in slots:
-        size = local(slot.in_model).numel() * slot.in_model.element_size()
+        size = local(slot.in_model).numel() * slot.weight_dtype.itemsize
         # Autograd holds both parts of a tied weight's gradient, and their sum.
         arriving.append(0 if slot.sharded else size * (is_added(slot) + 2 * (slot.in_model in tied)))
-        if is_added(slot) and (slot.in_model.dtype in HALF_DTYPES or slot.storage or slot.sharded):
+        if is_added(slot) and (slot.weight_dtype in HALF_DTYPES or slot.storage or slot.sharded):
             is_early = slot.in_model.numel() >= LARGE and (not slot.sharded or slot.sum_host is not None)
             batch, waiting = batch + size * is_early, waiting + size * (not is_early)
     batch = min(batch // SHARES, 2 * MOST_WAITING) if parameters.sum_host is not None else batch // SHARES
@@ -54,11 +54,11 @@ def in_update(
     if is_compact or slots[0].state_host is not None:
         batch = stretch if has_rule else max(*sizes, min(sum(sizes), max(sum(sizes) // SHARES, SMALLEST_BATCH)))
         largest = max(slots, key=lambda slot: slot.in_model.numel())
-        has_split_master = largest.storage is not None and largest.in_model.dtype is torch.bfloat16
+        has_split_master = largest.storage is not None and largest.weight_dtype is torch.bfloat16
         widened = 4 * batch * (1 + has_split_master + sum(kind != FP32 for kind in kinds(largest).values()))
     else:
         batch = sum(sizes)
-        widened = 2 * batch * (not is_summed and slots[0].in_model.dtype in HALF_DTYPES)
+        widened = 2 * batch * (not is_summed and slots[0].weight_dtype in HALF_DTYPES)
     # On a GPU, most of torch's optimizers make their temporaries for all tensors at once.
     at_once = batch if device != "cpu" and optimizer.defaults.get("foreach", False) is None else min(batch, max(sizes))
     own = (narrowable(optimizer) or Narrowable()).temporaries * at_once

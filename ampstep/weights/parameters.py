@@ -72,6 +72,11 @@ class Slot:
         return master.bits if master is not None and is_split else 0
 
     @property
+    def weight_dtype(self) -> torch.dtype:
+        """The dtype of the model's weight, also while its master is swapped in."""
+        return self.in_model.dtype if self.master is None else self.master.dtype
+
+    @property
     def exact_dtype(self) -> torch.dtype:
         """The dtype of the optimizer's arithmetic."""
         return self.parameter.dtype if self.master is None else torch.float32

@@ -179,9 +179,12 @@ def test_it_resumes_exactly_also_by_way_of_another_storage(owner, other, engine)
             getattr(resumed, name).load_state_dict(through_a_file(getattr(last, name).state_dict()))
         last, found = resumed, resumed.optimizer.state_dict()["state"][0]
         torch.testing.assert_close(
-            [found[key] for key in PAIR], [state[key] for key in PAIR], rtol=0.07 * (other == "32/8"), atol=0
+            [found[key].cpu() for key in PAIR],
+            [state[key].cpu() for key in PAIR],
+            rtol=0.07 * (other == "32/8"),
+            atol=0,
         )
-    if owner == "step" and other != "32/8":
+    if owner == "step" and other in ("32/4", "32/16"):
         assert_same(last.feed(*gradients[3:]).master, run.feed(*gradients[3:]).master)
 
 

@@ -21,7 +21,7 @@ STORAGES = [None, Compact(32, 32), Compact(32, 16), Compact(16, 16), Compact(24,
 
 
 @pytest.mark.parametrize("accumulation_steps", [1, 2])
-@pytest.mark.parametrize("storage", STORAGES, ids=["default", "32-32", "32-16", "16-16", "24-8"])
+@pytest.mark.parametrize("storage", STORAGES, ids=["default", "32-32", "32-16", "16-16", "24-8", "24-4"])
 @pytest.mark.parametrize("mode", ["fp32", "fp16-master", "bf16-master"])
 def test_they_give_numbas_very_bits(mode, storage, accumulation_steps):
     pytest.importorskip("numba")

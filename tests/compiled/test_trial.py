@@ -17,7 +17,7 @@ from tests.support import Looking, assert_same, gradient, make_step, parameter, 
 if not ptx_standin.is_installed():
     pytest.skip("needs -p tests.ptx_standin", allow_module_level=True)
 
-from ampstep.engines.triton import kernels
+from ampstep.engines.triton import kernels, trial
 from tests.ptx_standin import driver, faults
 from tests.ptx_standin.memory import LiveTensors
 from tests.ptx_standin.settings import settings
@@ -207,7 +207,7 @@ def test_running_out_of_memory_does_not_cost_the_engine(monkeypatch):
 )
 def test_each_build_is_tried_before_its_first_use_and_no_other_is(options, monkeypatch):
     launched = {True: set(), False: set()}
-    call, check = driver.Launcher.__call__, faults.require.__wrapped__
+    call, check = driver.Launcher.__call__, trial.require
     is_trial = False
 
     def launch(launcher, *arguments):
@@ -218,6 +218,7 @@ def test_each_build_is_tried_before_its_first_use_and_no_other_is(options, monke
     def require(*arguments):
         nonlocal is_trial
         is_trial = True
+        faults.forget_trials()
         check(*arguments)
         is_trial = False
 

@@ -107,6 +107,6 @@ def test_the_commands_of_the_manual_train_save_and_resume(number, tmp_path):
         ["--max_steps", "2", "--resume_from_checkpoint", f"{tmp_path}/run/checkpoint-1"],
     ):
         done = subprocess.run(command + more, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr[-3000:]
+        assert done.returncode == 0, done.stderr
         assert "precision='bf16-master'" in done.stdout and f"updates={more[1]}" in done.stdout
     assert ("\n  host " in done.stdout) == (number == 0)

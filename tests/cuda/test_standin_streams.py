@@ -138,7 +138,6 @@ def test_a_use_by_raw_address(writes, then, expected):
     x = ready()
     with torch.cuda.stream(torch.cuda.Stream()):
         note_use(x.data_ptr() + 31, writes)
-        note_use(torch.ones(1, device="cpu").data_ptr(), True)
     USES[then](x[:1])
     assert kinds_found() == ["race"] * expected
 

@@ -28,6 +28,11 @@ def _foreach_copy(targets, sources, non_blocking=False):
         target.copy_(source, non_blocking)
 
 
+def _addmm_in_dtype(total, left, right, dtype, *, beta=1, alpha=1, out):
+    """Only CUDA has it, and TRL's loss calls it."""
+    return out.copy_(torch.addmm(total.to(dtype), left.to(dtype), right.to(dtype), beta=beta, alpha=alpha))
+
+
 def _foreach_norm(tensors, order=2, dtype=None):
     """CUDA sums in a tree, which is far more exact than the CPU's running sum, and overflows just the same."""
     norms = []
@@ -91,6 +96,8 @@ def register():
     """The kernels last as long as what this returns."""
     library = torch.library.Library("aten", "IMPL")
     library.impl("_foreach_copy_", _foreach_copy, "CUDA")
+    if "dtype_out" in torch.ops.aten.addmm.overloads():
+        library.impl("addmm.dtype_out", _addmm_in_dtype, "CUDA")
     library.impl("_foreach_norm.Scalar", _foreach_norm, "CUDA")
     for name, decouples in (("_fused_adam_", False), ("_fused_adamw_", True)):
         for overload in (name, f"{name}.tensor_lr"):

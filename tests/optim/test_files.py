@@ -83,7 +83,7 @@ def test_the_bytes_that_adamw_allocates_in_training_a_save_and_a_load(storage, m
         assert alive.total / alive.parameters < most and (alive.per_parameter() < most + 0.01 or device != "cpu")
         optimizer.zero_grad()
         torch.save(optimizer.state_dict(), tmp_path / "optimizer.pt")
-        assert alive.per_parameter() < most + 2
+        assert alive.per_parameter() < most + 2.1  # A tensor that is being converted is 1/64 of the model.
     saved = torch.load(tmp_path / "optimizer.pt", map_location="cpu", mmap=True)
     with Alive(alive.parameters, device, counts_files=False) as alive:
         job()[1].load_state_dict(saved)
