@@ -22,7 +22,7 @@ from examples import finetune
 
 MODEL, HELD_OUT = "distilbert/distilgpt2", 48
 PLAIN = "fp32", "plain autocast", "plain bf16"
-RUNS = [*PLAIN, "default", "32/16/16", "24/8/8", "16/8/8"]
+RUNS = [*PLAIN, "default", "32/16/16", "24/8/8", "24/4/8", "16/8/8"]
 
 
 def paragraphs_of_the_help_topics():

@@ -19,8 +19,8 @@ from bench.products import fast_bf16_products, fast_muon
 
 ROWS, LEARNING_RATE, WEIGHT_DECAY, WARM_UP, MAX_NORM = 8, 2e-3, 0.1, 200, 1.0
 RUNS = [
-    *(f"AdamW {storage}" for storage in ("fp32", "32/16/16", "24/8/8", "16/8/8", "bf16")),
-    *(f"Muon {storage}" for storage in ("fp32", "24/8/8", "24/16/8")),
+    *(f"AdamW {storage}" for storage in ("fp32", "32/16/16", "24/8/8", "24/4/8", "16/8/8", "bf16")),
+    *(f"Muon {storage}" for storage in ("fp32", "24/8/8")),
 ]
 """`fp32` and `bf16` are plain torch loops on such weights. Muon leaves all but the blocks' matrices to AdamW."""
 
