@@ -27,7 +27,7 @@ from ampstep.step import OptimizerStep
 from ampstep.storage.compact import Compact
 from ampstep.weights.casting import cast_model
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "EMA",

@@ -1,4 +1,4 @@
-"""Training under NVIDIA's `apex.amp`, which needs CUDA and apex 25.05 or older. See docs/apex.md."""
+"""Training under NVIDIA's `apex.amp`, which needs CUDA and apex 25.05 or older. See docs/migrating.md."""
 
 import sys
 

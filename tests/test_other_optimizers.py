@@ -76,7 +76,7 @@ def test_every_optimizer_matches_or_is_refused(package, mode):
 
 
 def test_the_manual_lists_the_refused():
-    manual = (Path(__file__).parents[1] / "docs" / "fine-tuning.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[1] / "docs" / "troubleshooting.md").read_text(encoding="utf-8")
     assert {*REFUSED, *REFUSED_WITH_MASTERS} <= set(re.findall(r"`(\w+)`", manual))
 
 

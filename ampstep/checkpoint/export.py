@@ -42,13 +42,14 @@ def fp32_state_dict(model_state: Mapping[str, Any], step_state: Mapping[str, Any
     Args:
         model_state: `model.state_dict()`, or the contents of a weights file.
         step_state: The `step.state_dict()` that was saved with it, Trainer's `ampstep.pt`, or a Lightning checkpoint.
-            Or the `optimizer.state_dict()` that was saved with it.
+            Or the `optimizer.state_dict()` that was saved with it, or a whole checkpoint that has such states.
 
     Raises:
         CheckpointError: The two were not saved together, a trained weight is missing, or the step had no model.
     """
     step_state = _checked_arguments(model_state, step_state)
-    run, masters = _as_a_steps(step_state, model_state) if "param_groups" in step_state else _of_a_step(step_state)
+    optimizers = [] if _is_steps(step_state) else _optimizers_in(step_state)
+    run, masters = _as_a_steps(optimizers, model_state) if optimizers else _of_a_step(step_state)
     entries = {entry["name"]: entry for entry in run["parameters"] if entry["master_for"] is not None}
     weights = {key: value for key, value in model_state.items() if _is_weight(value)}
     if not any(map(is_dtensor, weights.values())):
@@ -110,15 +111,29 @@ def _of_a_step(state: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, A
     return {**run, "parameters": [*run["parameters"], *frozen.values()]}, masters
 
 
-def _as_a_steps(state: Mapping[str, Any], model_state: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, Any]]:
-    """The same for an optimizer's state. A master without a name is found by its values."""
-    keys, given = state_keys(state), state.get(EXTRAS, {}).get("names") or [None] * len(state_keys(state))
-    names = [
-        name or (key if isinstance(key, str) else f"parameter {key}") for key, name in zip(keys, given, strict=False)
-    ]
-    masters = {names[place] if names else given[place]: each for place, each in masters_in(state).items()}
+def _optimizers_in(saved: object) -> list[Mapping[str, Any]]:
+    """An optimizer's state itself, or those in a tool's whole checkpoint, where they may be in a list."""
+    if isinstance(saved, Mapping) and "param_groups" in saved:
+        return [saved]
+    parts = saved.values() if isinstance(saved, Mapping) else saved if isinstance(saved, list) else ()
+    return [state for part in parts for state in _optimizers_in(part)]
+
+
+def _as_a_steps(
+    states: list[Mapping[str, Any]], model_state: Mapping[str, Any]
+) -> tuple[Mapping[str, Any], dict[str, Any]]:
+    """As `_of_a_step`, for the states of optimizers. A master without a name is found by its values."""
+    masters: dict[str, SavedMaster] = {}
+    for number, state in enumerate(states):
+        keys, given = state_keys(state), state.get(EXTRAS, {}).get("names") or [None] * len(state_keys(state))
+        owner = f" of optimizer {number}" * (len(states) > 1)
+        names = [
+            name or (key if isinstance(key, str) else f"parameter {key}{owner}")
+            for key, name in zip(keys, given, strict=False)
+        ]
+        masters |= {names[place] if names else given[place]: each for place, each in masters_in(state).items()}
     halves = {each.dtype for each in model_state.values() if _is_weight(each) and each.dtype in HALF_DTYPES}
-    if halves and not masters and "complete" not in state.get(EXTRAS, {}):
+    if halves and not masters and not any("complete" in state.get(EXTRAS, {}) for state in states):
         fix = "Save it from an optimizer that has a step. For a framework's folder, pass the contents of ampstep.pt."
         raise mismatch("it is an optimizer's state without masters", fix)
     dtype = str(torch.float16 if halves == {torch.float16} else torch.bfloat16)

@@ -1,4 +1,4 @@
-"""`apex.amp` and its private names. docs/apex.md lists what cannot work with it."""
+"""`apex.amp` and its private names. docs/migrating.md lists what cannot work with it."""
 
 import importlib
 import sys

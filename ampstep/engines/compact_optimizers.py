@@ -15,7 +15,7 @@ from ampstep.storage.compact import Storage, storage_of
 from ampstep.storage.optimizers import narrowable
 from ampstep.weights.parameters import ParameterSet
 
-_FIX = "Use one that docs/compact-optimizers.md lists, such as torch.optim's AdamW, Muon or Adafactor"
+_FIX = "Use one that docs/compact.md lists, such as torch.optim's AdamW, Muon or Adafactor"
 
 
 def moment_keys(optimizer: Optimizer) -> tuple[str, ...]:

@@ -22,7 +22,7 @@ from ampstep.tensors.tables import BF16, KINDS, NONE
 from ampstep.weights.parameters import Slot, in_shares
 
 LONGEST_8_BIT_WINDOW = 64
-"""Each addition rounds the sum again. docs/compact.md has the noise that this adds to windows of several lengths."""
+"""Each addition rounds the sum again. docs/performance.md has the effect on windows of several lengths."""
 
 
 class Adder(Merger, Protocol):

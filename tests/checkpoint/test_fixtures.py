@@ -69,6 +69,19 @@ def test_versions_2_and_3_open_whole_and_continue(version, mode, bits, stays_com
     assert_ends_near_float64(run, bits)
 
 
+@pytest.mark.parametrize("bits", [(24, 4), None], ids=str)
+def test_paired_moments_of_version_4_open_whole_and_continue(bits, engine):
+    run, saved = loaded(4, "bf16-master", engine, (24, 4), bits)
+    exact = {"rtol": 0, "atol": 0, "check_device": False}
+    torch.testing.assert_close(without_masters(run.optimizer.state_dict())["state"], saved["optimizer"], **exact)
+    with run.step.fp32_weights():
+        torch.testing.assert_close(run.model.state_dict(), saved["masters"], **exact)
+    run.train(fixture.SAVED_AFTER, 3 * fixture.WINDOWS)
+    with run.step.fp32_weights():  # The weights have moved by up to 0.025.
+        found, expected = list(run.model.parameters()), whole_run_in_float64()[0]
+        torch.testing.assert_close(found, expected, rtol=0, atol=0.005, check_dtype=False)
+
+
 @pytest.mark.parametrize("bits", FORMATS, ids=str)
 def test_version_1_continues_in_any_storage(mode, bits, engine):
     assert_ends_near_float64(loaded(1, mode, engine, None, bits)[0], bits)

@@ -151,7 +151,9 @@ def test_the_manuals_recipe_for_offload_trains_with_nothing_left_on_the_gpu():
     pytest.importorskip("numba")
     names = script_names("cuda")
     names["make_model"] = lambda: nn.Sequential(nn.Linear(8, 128), nn.Linear(128, 128), nn.Tanh(), nn.Linear(128, 1))
-    exec(text_of(ROOT / "docs" / "offload.md").split("```")[1].removeprefix("python"), names)
+    exec(
+        text_of(ROOT / "docs" / "memory.md").split("<!-- not run -->")[1].split("```")[1].removeprefix("python"), names
+    )
     step, state = names["step"], names["optimizer"].state
     assert (step.updates, step.engine, dist.get_world_size()) == (3, "numba", 1)
     kept = [*state, *(value for each in state.values() for value in each.values())]

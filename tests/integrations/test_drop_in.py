@@ -71,7 +71,9 @@ def test_pytorch_lightning_in_bf16_true(storage, tmp_path):
         trainer.fit(Module(), torch.utils.data.DataLoader(range(6)), **resume)
         return trainer
 
-    fit(1).save_checkpoint(tmp_path / "last.ckpt")
+    (first := fit(1)).save_checkpoint(tmp_path / "last.ckpt")
+    saved = torch.load(tmp_path / "last.ckpt")
+    assert_same([ampstep.fp32_state_dict(saved["state_dict"], saved)["weight"]], masters_of(first.optimizers[0]))
     resumed, whole = (masters_of(each.optimizers[0]) for each in (fit(2, ckpt_path=tmp_path / "last.ckpt"), fit(2)))
     assert_same(resumed, whole)
     assert whole[0].mean().item() == pytest.approx(1 - 6e-4, abs=2e-5)

@@ -88,3 +88,15 @@ def test_the_bytes_that_adamw_allocates_in_training_a_save_and_a_load(storage, m
     with Alive(alive.parameters, device, counts_files=False) as alive:
         job()[1].load_state_dict(saved)
     assert alive.per_parameter() < most
+
+
+@pytest.mark.parametrize("storage", [None, "32/8"])
+def test_the_export_finds_several_optimizers_in_a_whole_checkpoint(storage):
+    model = nn.ParameterList(torch.full((40,), value, dtype=torch.bfloat16) for value in (1, 2))
+    optimizers = [ampstep.optim.SGD([each], lr=2**-12, storage=storage) for each in model]
+    sum(model).sum().backward()
+    for each in optimizers:
+        each.step()
+    saved = {"epoch": 1, "state_dict": model.state_dict(), "optimizers": [each.state_dict() for each in optimizers]}
+    exported = fp32_state_dict(saved["state_dict"], saved)
+    assert [each.unique().tolist() for each in exported.values()] == [[1 - 2**-12], [2 - 2**-12]]

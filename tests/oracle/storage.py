@@ -1,4 +1,4 @@
-"""What compact storage may make of a value, from docs/compact.md, in numpy."""
+"""What compact storage may make of a value, from docs/formats.md, in numpy."""
 
 import functools
 
