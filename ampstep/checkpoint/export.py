@@ -22,7 +22,7 @@ from ampstep.tensors.precision import HALF_DTYPES
 from ampstep.tensors.shards import named_shard, shard_name
 from ampstep.tensors.transfers import sendable
 from ampstep.weights.names import bare_names, is_outside_model
-from ampstep.weights.optimizer_files import EXTRAS, masters_in, state_keys
+from ampstep.weights.optimizer_files import EXTRAS, FiledMaster, masters_in, state_keys
 from ampstep.weights.parameters import Slot
 from ampstep.weights.saved_master import SavedMaster, is_rounding
 
@@ -123,7 +123,7 @@ def _as_a_steps(
     states: list[Mapping[str, Any]], model_state: Mapping[str, Any]
 ) -> tuple[Mapping[str, Any], dict[str, Any]]:
     """As `_of_a_step`, for the states of optimizers. A master without a name is found by its values."""
-    masters: dict[str, SavedMaster] = {}
+    masters: dict[str, FiledMaster] = {}
     for number, state in enumerate(states):
         keys, given = state_keys(state), state.get(EXTRAS, {}).get("names") or [None] * len(state_keys(state))
         owner = f" of optimizer {number}" * (len(states) > 1)
