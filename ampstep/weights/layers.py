@@ -11,6 +11,8 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from ampstep.compat.torch_internals import local
+from ampstep.storage.split import nearest_weights
+from ampstep.tensors.layout import is_plain
 from ampstep.tensors.precision import HALF_DTYPES
 from ampstep.tensors.shards import named_shard, shard_name
 from ampstep.weights import low_bits
@@ -71,13 +73,21 @@ class _Hook:
         return getattr, (nullcontext(), "__exit__")
 
 
-def _before_load(layer: nn.Module, state: Mapping[str, Any], prefix: str, metadata: Mapping[str, Any], *_: Any) -> None:
+def _before_load(layer: nn.Module, state: dict[str, Any], prefix: str, metadata: Mapping[str, Any], *_: Any) -> None:
     for name, weight in layer.named_parameters(recurse=False):
         incoming = state.get(prefix + name)
         if not isinstance(incoming, Tensor) or metadata.get("assign_to_params_buffers"):
             continue
         if not (is_lazy(weight) or weight.is_meta or incoming.is_meta) and local(incoming).shape == local(weight).shape:
             low_bits.before_load(weight, local(incoming).detach())
+            if incoming.dtype is torch.float32 and is_plain(incoming) and _has_split_master(weight):
+                # torch would round ties another way, and a checkpoint's low bits would then not find their weight.
+                state[prefix + name] = nearest_weights(incoming.detach())
+
+
+def _has_split_master(weight: Tensor) -> bool:
+    master = None if (kept := kept_with(weight)) is None else kept.master()
+    return master is not None and master.low is not None and weight.dtype is torch.bfloat16
 
 
 def _after_load(layer: nn.Module, _: object) -> None:

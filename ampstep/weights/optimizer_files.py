@@ -284,8 +284,11 @@ def _has_master(parameter: Tensor) -> bool:
 
 def _entry_for(parameter: Tensor, keeps_split: bool) -> dict[str, Any] | None:
     """A whole master is given as it is, as torch gives its state. A split one is otherwise widened onto the host."""
-    if parameter.dtype not in HALF_DTYPES or (kept := kept_with(parameter)) is None:
+    if (kept := kept_with(parameter)) is None:
         return None
+    if parameter.dtype not in HALF_DTYPES:
+        is_master = (master := kept.master()) is not None and master.is_swapped_in
+        return {_UNROUNDED: parameter.detach()} if is_master else None
     if keeps_split and not is_dtensor(parameter):
         low_bits.settle(parameter)
         if (master := kept.master()) is not None and master.is_split and not master.is_swapped_in:

@@ -28,7 +28,7 @@ from ampstep.weights.names import model_names
 
 Group = dict[str, Any]
 
-_LEAST_ROWS = 256
+_FEW_ROWS, _ROWS_PER_COLUMN = 64, 10
 _members_of, _master = itemgetter("params"), attrgetter("master")
 _is_cpu, _is_cuda = attrgetter("is_cpu"), attrgetter("is_cuda")
 
@@ -267,16 +267,20 @@ class ParameterSet:
         """A function is not asked about a lazy module's parameter until that has a shape."""
         storage = self.storages.get(optimizer)
         found = None if callable(storage) and is_lazy(slot.in_model) else storage_of(storage, slot.name, slot.in_model)
-        if found is not None and found.state_bits < 16 and self._is_narrow_table(slot):
-            return replace(found, state_bits=16)  # A rare row would share its scale with frequent ones, and lag.
+        if found is not None and found.state_bits < (least := self._least_state_bits(slot.in_model)):
+            return replace(found, state_bits=least)
         return found
 
-    def _is_narrow_table(self, slot: Slot) -> bool:
-        """Whether it is an embedding with several rows to a block. Without a model, its shape must tell."""
-        weight = slot.in_model
-        if is_lazy(weight) or weight.ndim != 2 or weight.shape[1] >= BLOCK:
-            return False
-        return len(weight) >= _LEAST_ROWS if self.model is None else weight in self._embeddings
+    def _least_state_bits(self, weight: Tensor) -> int:
+        """A rare row of an embedding lags if it shares a block, and so a scale, with frequent ones."""
+        if is_lazy(weight) or weight.ndim != 2 or weight.shape[1] % BLOCK == 0:
+            return 4
+        rows, width = weight.shape
+        # Without a model, the shape must tell what may be an embedding.
+        looks_like_one = rows > (_FEW_ROWS if width < BLOCK else _ROWS_PER_COLUMN * width)
+        if not (looks_like_one if self.model is None else weight in self._embeddings):
+            return 4
+        return 16 if width < BLOCK else 8
 
     def refuse_resized(self, with_gradients: Container[Slot]) -> None:
         """Refuses a new shape while a sum or state has the old one. Fused kernels would write out of bounds."""

@@ -30,7 +30,7 @@ def test_Muon_does_not_blow_up_the_noise_in_directions_that_have_no_gradient():
 
 
 @pytest.mark.parametrize("storage", ["32/8", "32/4"])
-@pytest.mark.parametrize(("rows", "knows_model"), [(8, True), (256, False)])
+@pytest.mark.parametrize(("rows", "knows_model"), [(8, True), (70, False)])
 def test_a_rare_row_of_a_narrow_embedding_keeps_its_pace(storage, rows, knows_model):
     gradients = torch.randn(60, rows, 16) + 1
     gradients[:, 3] *= 1e-5 * (torch.arange(60) % 20 == 0).view(-1, 1)
@@ -39,3 +39,14 @@ def test_a_rare_row_of_a_narrow_embedding_keeps_its_pace(storage, rows, knows_mo
         for each in (storage, None)
     )
     assert (found @ expected / (expected @ expected)).item() == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize(("rows", "knows_model"), [(8, True), (2000, False)])
+def test_so_does_one_that_shares_only_its_ends_with_other_rows(rows, knows_model):
+    gradients = torch.randn(40, rows, 192) + 1
+    gradients[:, 3] *= 2e-3 * (torch.arange(40) % 20 == 0).view(-1, 1)
+    found, expected = (
+        movement(zeros(nn.Embedding(rows, 192)), torch.optim.AdamW, each, gradients, knows_model)[3, :64]
+        for each in ("32/4", None)
+    )
+    assert (found @ expected / (expected @ expected)).item() == pytest.approx(1, abs=0.05)

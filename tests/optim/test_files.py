@@ -24,6 +24,30 @@ def test_a_resume_is_exact(kind, storage, dtype, order):
 
 
 @each_storage
+def test_so_is_one_that_was_saved_inside_fp32_weights(storage):
+    loop = Loop(storage=storage).train(0, 1)
+    with loop.optimizer.fp32_weights():
+        saved = through_a_file(loop.saved())
+    assert_same(Loop(storage=storage, seed=7).load(saved).masters(), loop.masters())
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)], ids=str)
+@pytest.mark.parametrize("storage", ["32/8", "24/8"])
+def test_a_step_resumes_from_an_export_whose_masters_have_ties(storage, order):
+    def job():
+        model = nn.ParameterList([torch.ones(3, dtype=torch.bfloat16)])
+        return model, OptimizerStep(torch.optim.SGD(model.parameters(), lr=1), model, storage=storage)
+
+    (model, step), resumed = job(), job()
+    step((model[0] * torch.tensor([-(2**-8), 2**-12, 0])).sum())
+    saved = through_a_file((fp32_state_dict(model.state_dict(), step.state_dict()), step.state_dict()))
+    for index in order:
+        resumed[index].load_state_dict(saved[index])
+    with resumed[1].fp32_weights():
+        assert resumed[0][0].tolist() == [1 + 2**-8, 1 - 2**-12, 1]
+
+
+@each_storage
 def test_a_resume_that_loads_before_the_model_is_cast(storage):
     loop = Loop(storage=storage).train(0, 1)
     resumed = Loop(dtype=torch.float32, storage=storage, seed=7).load(through_a_file(loop.saved()))
