@@ -78,7 +78,7 @@ def test_preparing_an_optimizer_that_has_trained_keeps_its_state(storage, caplog
     model, optimizer = accelerator.prepare(model, optimizer)
     after = prepare_step(accelerator, optimizer, model, storage=storage)
     with after.fp32_weights():
-        assert_same([flat(model), optimizer.state_dict()], before)
+        assert_same([flat(model), without_masters(optimizer.state_dict())], before)
     assert after(model(3)).updated and caplog.messages == []
 
 
