@@ -37,8 +37,10 @@ def _foreach_norm(tensors, order=2, dtype=None):
     """CUDA sums in a tree, which is far more exact than the CPU's running sum, and overflows just the same."""
     norms = []
     for tensor in tensors:
-        result_dtype = (dtype or tensor.dtype).to_real()
-        norm = torch.linalg.vector_norm(tensor.to(torch.promote_types(tensor.dtype, torch.float64)), order)
+        result_dtype, wide = (dtype or tensor.dtype).to_real(), torch.promote_types(tensor.dtype, torch.float64)
+        # CUDA makes no wide copy of the tensor, so one must not count in a test's peak memory.
+        norm, *more = (torch.linalg.vector_norm(part.to(wide), order) for part in tensor.reshape(-1).split(2**20))
+        norm = torch.linalg.vector_norm(torch.stack([norm, *more]), order) if more else norm
         if order == 2 and result_dtype is not torch.float64:
             norm = torch.where(norm.square().float().isinf(), torch.inf, norm)
         norms.append(norm.to(result_dtype))
