@@ -101,15 +101,16 @@ class OptimizerFiles:
         saved = self._original("state_dict", replaced)(*args, **kwargs)
         if not isinstance(saved, dict):
             return saved
-        parameters = self._parameters()
-        if self.moment_keys and self.form.kind is not None:
-            self._widen_moments(saved["state"], zip(state_keys(saved), parameters, strict=True), self.form.kind)
+        parameters, has_copies = self._parameters(), False
+        if self.moment_keys and (kind := self.form.kind) is not None:
+            has_copies = self._widen_moments(saved["state"], zip(state_keys(saved), parameters, strict=True), kind)
         if not self.form.has_masters:
             # No two saves are then alike, so the file that has the masters can tell which one it belongs to.
             return saved | {EXTRAS: {"save": uuid.uuid4().hex}}
         found = (_entry_for(each, self.form.keeps_split) for each in parameters)
         masters = {place: entry for place, entry in enumerate(found) if entry is not None}
         if not masters:
+            saved |= {"state": _on_the_cpu(saved["state"])} if has_copies else {}
             # A master of 16 bits has nothing to save. The mark tells that from a state whose masters were left out.
             return saved | {EXTRAS: {"complete": True}} if any(map(_has_master, parameters)) else saved
         keys, apart = state_keys(saved), {}
@@ -120,31 +121,39 @@ class OptimizerFiles:
         for place, entry in masters.items():
             state = states.get(keys[place], {}) if is_usual else None
             if isinstance(state, dict) and (state or (keeps_none and parameters[place].requires_grad)):
-                states[keys[place]] = {**state, MASTER: _with_state(entry, state)}
+                states[keys[place]] = {**state, MASTER: entry}
+                has_copies |= _UNROUNDED in entry and entry[_UNROUNDED].is_cpu
             else:
                 apart[str(place)] = entry.get(_UNROUNDED, entry)
+        states = _on_the_cpu(states) if has_copies else states
+        for state in states.values():
+            _let_master_carry(state)
         extras = {"names": [self.names.get(each) for each in parameters], **({"masters": apart} if apart else {})}
         saved.update({"state": states} if is_usual else {}, **{EXTRAS: extras})
         return saved
 
-    def _widen_moments(self, states: dict[Any, Any], parameters: Iterable[tuple[Any, Tensor]], kind: int) -> None:
-        to_spill, folder = [], self.form.folder
+    def _widen_moments(self, states: dict[Any, Any], parameters: Iterable[tuple[Any, Tensor]], kind: int) -> bool:
+        """Returns whether any has been copied."""
+        to_spill, folder, has_copies = [], self.form.folder, False
         for index, parameter in (each for each in parameters if each[0] in states):
             state, slot = dict(states[index]), Slot("", parameter, parameter, is_dtensor(parameter))
             states[index] = state
             for key, moment in ((key, each) for key in self.moment_keys if (each := Moment.find(state, key))):
                 if moment.kind in (FP32, kind):
                     moment.put(state, key, slot)
-                elif folder is not None and _is_on_host(moment.values, slot) and moment.values.numel():
+                    continue
+                has_copies = True
+                if folder is not None and _is_on_host(moment.values, slot) and moment.values.numel():
                     to_spill.append((state, key, moment, slot))
                 else:
-                    # The copies go to the CPU, except for shards, which frameworks gather.
-                    home = host_of(moment.values) if slot.sharded else _CPU
+                    # The copies go to the CPU, except for shards that an integration's framework is to gather.
+                    home = host_of(moment.values) if slot.sharded and not self.form.has_masters else _CPU
                     moment.converted(moment.values, kind, home).put(state, key, slot)
         if folder is not None and to_spill:
             widened = (moment.converted(moment.values, kind, _CPU).values for _, _, moment, _ in to_spill)
             for (state, key, _, slot), values in zip(to_spill, spilled(widened, folder), strict=True):
                 Moment(values).put(state, key, slot)
+        return has_copies
 
     def _is_stateless(self) -> bool:
         optimizer: Any = self._optimizer()
@@ -225,15 +234,23 @@ def masters_in(saved: Mapping[str, Any]) -> dict[int, FiledMaster]:
     return found
 
 
-def _with_state(entry: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
+def _on_the_cpu(value: Any) -> Any:
+    """torch's helpers refuse a state on two devices. So where a part has been copied to the CPU, the rest follows."""
+    if type(value) is dict:
+        return {key: _on_the_cpu(each) for key, each in value.items()}
+    if is_dtensor(value):
+        return spread_like(local(value).cpu(), value)
+    return value.cpu() if type(value) is Tensor and value.ndim else value
+
+
+def _let_master_carry(state: Any) -> None:
     """Lets the master carry the exact state past the rounding of an optimizer that loads it before it has a step.
 
     `torch.save` writes each piece of memory once, and distributed checkpoints leave a tensor's attributes out.
     """
-    if not is_dtensor(values := entry.get(_LOW, entry)[_UNROUNDED]):
+    if (master := _master_in(state)) is not None and not is_dtensor(master.values):
         exact = {key: each for key, each in state.items() if type(each) is Tensor and each.is_floating_point()}
-        setattr(values, _EXACT_STATE, exact)
-    return entry
+        setattr(master.values, _EXACT_STATE, exact)
 
 
 def _exact_state(state: object) -> dict[str, Tensor]:

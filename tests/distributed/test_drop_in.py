@@ -9,12 +9,19 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.algorithms import Join
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import ampstep
 from ampstep import UnsupportedError, cast_model
+from tests import cuda_standin
 from tests.distributed.support import Collectives, as_lists, batch, data_ranks, net, on, squared_error, wrap
 from tests.support import assert_same, through_a_file, whole
 
@@ -46,9 +53,8 @@ class Job:
     def states(self, options=None):
         return dict(zip("mo", get_state_dict(self.model, self.optimizer, options=options), strict=True))
 
-    def load(self, state, options=None):
-        both = {"model_state_dict": state["m"], "optim_state_dict": state["o"]}
-        set_state_dict(self.model, self.optimizer, **both, options=options)
+    def load(self, state):
+        set_state_dict(self.model, self.optimizer, model_state_dict=state["m"], optim_state_dict=state["o"])
         return self
 
 
@@ -160,14 +166,23 @@ def test_a_distributed_checkpoint_of_2_ranks(wrapper, storage, ranks, pool, tmp_
         assert goes_on == went_on or ranks != 2
 
 
-@each_storage
-@pytest.mark.ranks(2)
-def test_a_whole_state_under_fsdp(storage):
-    job, options = Job("fsdp", storage=storage).train(0, 1), StateDictOptions(full_state_dict=True)
-    resumed = Job("fsdp", storage=storage, seed=1).load(through_a_file(job.states(options)), options)
+@pytest.mark.parametrize("storage", [None, "24/8", "24/4", "24/32", "16/8"])
+@pytest.mark.parametrize("wrapper", [on(2, "fsdp"), on(2, "ddp")])
+@pytest.mark.parametrize("is_broadcast", [False, True])
+@pytest.mark.every_case
+def test_a_whole_state(storage, wrapper, is_broadcast):
+    job = Job(wrapper, storage=storage).train(0, 1)
+    saved = through_a_file(job.states(StateDictOptions(full_state_dict=True)))
+    if is_broadcast and dist.get_rank():
+        saved = {"m": {}, "o": {}}
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=is_broadcast)
+    resumed = Job(wrapper, storage=storage, seed=1)
+    set_model_state_dict(resumed.model, saved["m"], options=options)
+    set_optimizer_state_dict(resumed.model, resumed.optimizer, saved["o"], options=options)
     assert_same(resumed.train(2).masters(), job.train(2).masters())
 
 
+@pytest.mark.skipif(cuda_standin.is_installed(), reason="there FSDP1 gives NaN with torch's own optimizer too")
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("use_orig_params", [False, True])
 def test_fsdp1_trains_and_is_refused_the_clip(use_orig_params):

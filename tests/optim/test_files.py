@@ -65,7 +65,7 @@ def test_it_goes_on_from_the_files_of_torchs_class(storage):
 def test_torchs_class_goes_on_from_its_files(storage):
     saved = through_a_file((loop := Loop(storage=storage, lr=0.01).train(0, 1)).saved())
     saved["model"] = fp32_state_dict(saved["model"], saved["optimizer"])
-    assert_same(list(saved["model"].values()), [each.cpu() for each in loop.masters()])
+    assert_same([each.cpu() for each in saved["model"].values()], [each.cpu() for each in loop.masters()])
     share = {None: 0, "16/8": 0.2, "24/4": 0.4}.get(storage, 0.05)
     assert_follows(plain(seed=7).load(saved).train(2, 3), plain(lr=0.01).train(0, 1, 2, 3), share)
 

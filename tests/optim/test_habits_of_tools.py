@@ -22,7 +22,7 @@ each_storage = pytest.mark.parametrize("storage", [None, "24/8"])
 @pytest.mark.parametrize("kind", ["AdamW", "Adagrad"])
 @pytest.mark.parametrize("looks_first", [False, True])
 def test_the_model_is_cast_and_moved_after_the_optimizer_is_built(kind, storage, looks_first, device):
-    with torch.device("cpu"):
+    with torch.device(device if kind == "Adagrad" else "cpu"):  # torch's Adagrad cannot be moved either.
         loop = Loop(kind, torch.float32, storage=storage)
     if looks_first:  # Accelerate's wrapper does this.
         loop.optimizer.load_state_dict(loop.optimizer.state_dict())
