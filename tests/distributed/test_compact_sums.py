@@ -111,7 +111,9 @@ def test_resume_in_mid_window_is_exact(wrapper, bits):
 
 @pytest.mark.cpu_only
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(("storage", "most"), [("24/8", 9.03), ("24/8/16", 7.03), ("24/8/8", 6.05)])
+@pytest.mark.parametrize(
+    ("storage", "most"), [("24/8", 9.03), pytest.param("24/8/16", 7.03, marks=pytest.mark.long), ("24/8/8", 6.05)]
+)
 @pytest.mark.full
 def test_the_peak_under_ddp_is_that_of_one_process_and_a_few_buckets(storage, most):
     tensors, capacity = 64, packs.CAPACITY

@@ -10,7 +10,7 @@ import pytest
 
 from tests.distributed.planted_bugs import BUGS
 
-pytestmark = [pytest.mark.full, pytest.mark.cpu_only]
+pytestmark = [pytest.mark.long, pytest.mark.cpu_only]
 
 
 @pytest.mark.parametrize("name", BUGS)
