@@ -44,9 +44,9 @@ class StateProbe:
 
 
 def _zeros(slot: Slot, dtype: torch.dtype) -> Tensor:
-    if slot.sharded:
-        return torch.zeros_like(slot.parameter, dtype=dtype).to("cpu")
-    return torch.zeros_like(slot.parameter, dtype=dtype, device="cpu")
+    """In torch 2.6, `zeros_like` with a dtype would change the dtype that a DTensor parameter takes itself to have."""
+    torch_internals.local(zeros := slot.empty(dtype, "cpu")).zero_()
+    return zeros
 
 
 def _state_dtypes(

@@ -49,7 +49,7 @@ def make_safe(update: Update) -> set[int]:
         for key, value in state.items():
             is_moment = isinstance(value, Tensor) and value.shape == slot.parameter.shape
             if is_moment and not same_order(local(value), weight):
-                state[key] = torch.empty_like(slot.parameter, dtype=value.dtype).copy_(value)
+                state[key] = slot.empty(value.dtype, weight.device).copy_(value)
     return unfused
 
 
