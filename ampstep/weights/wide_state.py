@@ -82,7 +82,8 @@ class WideState:
                         "before casting the model.",
                     )
                 elif isinstance(holder, Adagrad) and float(state["step"]) == 0:  # Its constructor made 16-bit sums.
-                    state[key].fill_(holder.defaults["initial_accumulator_value"])
+                    initial, sums = holder.defaults["initial_accumulator_value"], local(value)
+                    local(state[key]).masked_fill_(sums == torch.full_like(sums, initial), initial)  # An edit stays.
 
     def _is_16_bit_by_choice(self, holder: Optimizer, slot: Slot, key: str) -> bool:
         """Whether the optimizer keeps this state in 16 bits even beside fp32 weights. It may fail on another dtype."""

@@ -132,3 +132,12 @@ def test_a_step_takes_it_with_its_options_and_gives_it_back():
     assert "Compact(master_bits=32, state_bits=32)" in str(step)
     assert_follows(loop.train(2), plain("SGD", lr=0.1, momentum=0.5).train(0, 1, 2, clip=1.0), 1e-6)
     assert len(calls) == 2
+
+
+def test_adagrads_first_sum_is_exact_unless_it_was_edited():
+    weight = torch.nn.Parameter(torch.zeros(2, dtype=torch.bfloat16))
+    optimizer = ampstep.optim.Adagrad([weight], initial_accumulator_value=0.1)
+    optimizer.state[weight]["sum"][1] = 0.5
+    weight.grad = torch.zeros_like(weight)
+    optimizer.step()
+    assert_same(optimizer.state[weight]["sum"], torch.tensor([0.1, 0.5]))

@@ -46,6 +46,11 @@ class LoopSubject(Subject):
 
 class LoopRun(Run):
     subject_class = LoopSubject
+    saved_frozen = frozenset()
+
+    def edit_weight(self, name, how, amount):
+        """A frozen weight's master is saved whole. Whether an edited element then keeps its low bits is left open."""
+        super().edit_weight(name, "fp32_weights" if self.recipe.compact and name in self.saved_frozen else how, amount)
 
     def compare(self, updated):
         assert self.subject.optimizers[0].skips == self.reference.skips
@@ -70,7 +75,7 @@ class LoopRun(Run):
 
     @action
     def resume(self, model_first):
-        old = self.subject
+        old, self.saved_frozen = self.subject, self.saved_frozen | self.frozen
         saved = through_a_file([old.model.state_dict(), old.optimizers[0].state_dict()])
         values, self.just_resumed, self.reference.skips = self._values_to_load_over(), True, 0
         new = LoopSubject(self.recipe, old.engine, values, self.frozen, self.added_groups, True, self.aliased)
