@@ -78,7 +78,8 @@ def test_batches_give_the_bits_of_a_plain_loop(name):
         reference.step()
         schedulers[0].step()
     assert_same(run.masters(), [p.detach() for p in plain])
-    assert_same(without_masters(run.optimizer.state_dict()), reference.state_dict())
+    both = without_masters(run.optimizer.state_dict()), reference.state_dict()
+    assert_same(*tree_map_only(torch.Tensor, torch.Tensor.cpu, both))
     assert all(p.grad is None and p.dtype is torch.bfloat16 for p in run.parameters)
 
 
