@@ -25,7 +25,7 @@ from tests.ptx_standin.settings import settings
 KERNELS = ["merge", "measure", "total", "decide", "apply"]
 # For each kernel, an instruction and a wrong one that it could be.
 WRONG = {
-    "merge": (r"add\.rn\.f32", "sub.rn.f32"),
+    "merge": (r"add\.rn\.f32", "sub.rn.f32", 0, False),  # Its variant that only copies has no addition.
     "measure": (r"mul\.rn\.f32", "add.rn.f32"),
     "total": (r"add\.rn\.f64", "sub.rn.f64"),
     "decide": (r"sqrt\.rn\.f64", "abs.f64"),

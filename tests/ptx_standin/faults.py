@@ -17,14 +17,14 @@ def forget_trials():
     attempt.cache_clear()
 
 
-def wrong_instruction(patch, kernel, pattern, replacement, count=0):
+def wrong_instruction(patch, kernel, pattern, replacement, count=0, must_have=True):
     ptx = Launcher.ptx
 
     def edited(launcher):
         if launcher.name != kernel:
             return ptx(launcher)
         text, found = re.subn(pattern, replacement, ptx(launcher), count=count)
-        if not found:
+        if must_have and not found:
             raise SystemExit(f"{kernel} has no {pattern}")  # The trial would take any Exception for the fault.
         return text
 
