@@ -10,6 +10,19 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+TENSORS, SIZE = 16, 2**16
+
+
+class Wide(torch.nn.Module):
+    """A model for Trainer that has next to no activations."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights = torch.nn.ParameterList(torch.ones(SIZE, dtype=torch.bfloat16) for _ in range(TENSORS))
+
+    def forward(self, input_ids, labels):
+        return {"loss": sum((each * 2).sum() for each in self.weights)}
+
 
 class Alive(TorchDispatchMode):
     """Follows the memory that torch's operations return, on one type of device or on all.

@@ -12,22 +12,12 @@ import torch
 
 from tests import cuda_standin
 from tests.integrations.support import fresh_frameworks
-from tests.memory import Alive
+from tests.memory import SIZE, TENSORS, Alive, Wide
 from tests.support import assert_same
 
 pytestmark = pytest.mark.cuda_only
 transformers = pytest.importorskip("transformers")
 ROOT = Path(__file__).parents[2]
-TENSORS, SIZE = 16, 2**16
-
-
-class Wide(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.weights = torch.nn.ParameterList(torch.ones(SIZE, dtype=torch.bfloat16) for _ in range(TENSORS))
-
-    def forward(self, input_ids, labels):
-        return {"loss": sum((each * 2).sum() for each in self.weights)}
 
 
 def test_a_save_and_a_resume_take_a_byte_for_each_parameter_and_the_largest_tensor(tmp_path, monkeypatch):

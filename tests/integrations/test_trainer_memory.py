@@ -4,7 +4,6 @@ import gc
 import sys
 
 import pytest
-import torch
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
@@ -12,19 +11,9 @@ pytest.importorskip("accelerate")
 from ampstep.integrations.transformers import AmpStepTrainer
 from ampstep.storage import packs
 from tests.integrations.trainer_runs import best_after, build
-from tests.memory import Alive
+from tests.memory import SIZE, TENSORS, Alive, Wide
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.full, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
-TENSORS, SIZE = 16, 2**16
-
-
-class Wide(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.weights = torch.nn.ParameterList(torch.ones(SIZE, dtype=torch.bfloat16) for _ in range(TENSORS))
-
-    def forward(self, input_ids, labels):
-        return {"loss": sum((each * 2).sum() for each in self.weights)}
 
 
 class Peaks(transformers.TrainerCallback):
